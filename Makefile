@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup demo test test-long test-gpu lint format stubs
+
+setup: $(VENV)/.ready
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/flashckpt demo
+
+test: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300
+
+test-long: setup
+	$(BIN)/pytest -m long --timeout 3600
+
+# Installs nothing: a GPU machine brings its own torch, and may have no network.
+test-gpu: export PYTHONPATH := $(CURDIR)/agent:$(CURDIR)/client:$(CURDIR)/proto
+test-gpu:
+	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) benchmarks/gpu.py
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# Stubs from this generator run on every protobuf release that we admit; newer ones do not.
+.venv-stubs/bin/python:
+	$(PYTHON) -m venv .venv-stubs
+	.venv-stubs/bin/pip install --quiet grpcio-tools==1.62.3 'setuptools<81'
+
+stubs: .venv-stubs/bin/python
+	$< -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
+		proto/flashckpt_proto/rpc/agent.proto

@@ -1,0 +1,47 @@
+"""Every error that flashckpt raises. A message names the key or file, the values, and what to do."""
+
+
+class CheckpointError(RuntimeError):
+    """Base of all flashckpt errors."""
+
+
+class UsageError(CheckpointError, ValueError):
+    """An argument or a setting is wrong."""
+
+
+class UnsupportedValueError(CheckpointError):
+    """The state holds something that could not be read back."""
+
+
+class MismatchError(CheckpointError):
+    """The checkpoint does not fit the state that it should fill."""
+
+
+class DamagedError(CheckpointError):
+    """Stored bytes are missing, unreadable or not what was written."""
+
+
+class UnavailableError(CheckpointError):
+    """A save is sound, but some of its pieces are out of this rank's reach."""
+
+
+class NoSpaceError(CheckpointError):
+    """A slot does not fit in shared memory."""
+
+
+class SlotLostError(CheckpointError):
+    """A slot vanished between its reservation and its seal."""
+
+
+class DeadlineError(CheckpointError, TimeoutError):
+    """A wait ran out of time."""
+
+
+class CheckpointWarning(UserWarning):
+    """Something was passed over, and the call went on."""
+
+
+def rebuild(kind: str, message: str) -> CheckpointError:
+    """The error that another process described by its class name and message."""
+    classes = {error.__name__: error for error in CheckpointError.__subclasses__()}
+    return classes.get(kind, CheckpointError)(message)

@@ -1,0 +1,52 @@
+"""The small file whose presence commits a save. It names no file: all names follow from the save's id."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+
+import xxhash
+
+from flashckpt_proto.formats.index import MAX_WORLD_SIZE
+from flashckpt_proto.formats.parsing import VERSION, check_version, parsing
+from flashckpt_proto.saves import SaveId
+
+MAX_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run_id: str
+    attempt: int
+    sequence: int
+    step: int
+    world_size: int
+    rescued: bool
+    time: float  # of the last seal, in seconds since the epoch
+    nbytes: int  # of the data files
+    metadata_checksum: str  # of `.metadata`
+
+    @property
+    def id(self) -> SaveId:
+        return SaveId(self.attempt, self.sequence)
+
+    def encode(self) -> bytes:
+        return _dump({"format": "flashckpt", "version": VERSION, **asdict(self)})
+
+    @classmethod
+    def decode(cls, name: str, data: bytes) -> "Manifest":
+        with parsing(name):
+            document = json.loads(data)
+            check_version(name, document["version"])
+            del document["checksum"]
+            if _dump(document) != data:
+                raise ValueError("it fails its checksum")
+            for field in fields(cls):
+                if type(document[field.name]) is not field.type:
+                    raise ValueError(f"its {field.name} has the wrong type")
+            if not 0 < document["world_size"] <= MAX_WORLD_SIZE or not 0 <= document["time"] < 1e11:
+                raise ValueError("its world size or time is out of range")
+            return cls(**{field.name: document[field.name] for field in fields(cls)})
+
+
+def _dump(document: dict[str, object]) -> bytes:
+    checksum = xxhash.xxh3_64_hexdigest(json.dumps(document).encode())
+    return json.dumps({**document, "checksum": checksum}).encode() + b"\n"

@@ -1,0 +1,39 @@
+"""Turns whatever a parser trips over in stored bytes into one error that names the file."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from google.protobuf.message import DecodeError
+
+from flashckpt_proto.errors import DamagedError
+
+VERSION = 1
+MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    RecursionError,
+    struct.error,
+    zlib.error,
+    DecodeError,
+)
+
+
+@contextmanager
+def parsing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED as error:
+        raise DamagedError(f"{name} is damaged: {str(error)[:200]}") from error
+
+
+def check_version(name: str, version: object) -> None:
+    if version != VERSION:
+        raise DamagedError(
+            f"{name} has format version {str(version)[:20]}, and this release reads version {VERSION}. "
+            "Upgrade flashckpt."
+        )

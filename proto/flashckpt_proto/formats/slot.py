@@ -1,0 +1,76 @@
+"""The header that makes a slot self-describing, so that a new agent can adopt it.
+
+The state and the flags are single bytes outside the checksummed record. A record changes only while
+the state is EMPTY, so a kill at any instant leaves either an empty slot or a whole record.
+"""
+
+import enum
+import struct
+from typing import NamedTuple
+
+import xxhash
+
+from flashckpt_proto.errors import UsageError
+from flashckpt_proto.formats.parsing import VERSION, check_version, parsing
+from flashckpt_proto.rpc import agent_pb2 as pb
+
+HEADER_BYTES = 32 << 10
+PAGE = 4096
+_MAGIC = b"FLASHSLT"
+_FIXED = struct.Struct("<8sIBBxxIQ")  # magic, version, state, flags, the record's length and checksum
+_STATE_AT, _FLAGS_AT = 12, 13
+
+
+class State(enum.IntEnum):
+    EMPTY = 0
+    RESERVED = 1
+    SEALED = 2
+
+
+class Flag(enum.IntFlag):
+    HASHED = 1  # the index is finished
+    COMPLETE = 2  # every rank of the job has sealed this save
+    PROMOTED = 4  # a MEMORY save that was later asked for on disk
+    COMMITTED = 8
+
+
+class Header(NamedTuple):
+    state: State
+    flags: Flag
+    record: pb.SlotRecord
+
+
+def write(slot: memoryview, state: State, record: pb.SlotRecord) -> None:
+    data = record.SerializeToString()
+    if _FIXED.size + len(data) > HEADER_BYTES:
+        raise UsageError(f"A slot's header takes {HEADER_BYTES} bytes at most, and this one has {len(data)}.")
+    clear(slot)
+    _FIXED.pack_into(slot, 0, _MAGIC, VERSION, State.EMPTY, 0, len(data), xxhash.xxh3_64_intdigest(data))
+    slot[_FIXED.size : _FIXED.size + len(data)] = data
+    slot[_STATE_AT] = state
+
+
+def clear(slot: memoryview) -> None:
+    slot[_STATE_AT] = State.EMPTY
+
+
+def flags(slot: memoryview) -> Flag:
+    return Flag(slot[_FLAGS_AT])
+
+
+def add_flag(slot: memoryview, flag: Flag) -> None:
+    slot[_FLAGS_AT] |= flag
+
+
+def read(name: str, slot: bytes | memoryview) -> Header:
+    with parsing(name):
+        magic, version, state, flag_bits, length, checksum = _FIXED.unpack_from(slot)
+        if state == State.EMPTY:
+            return Header(State.EMPTY, Flag(0), pb.SlotRecord())
+        if magic != _MAGIC:
+            raise ValueError("it has no slot header")
+        check_version(name, version)
+        data = bytes(slot[_FIXED.size : min(_FIXED.size + length, HEADER_BYTES)])
+        if xxhash.xxh3_64_intdigest(data) != checksum:
+            raise ValueError("its header fails its checksum")
+        return Header(State(state), Flag(flag_bits), pb.SlotRecord.FromString(data))

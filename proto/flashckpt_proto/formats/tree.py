@@ -1,0 +1,80 @@
+"""The shape of a saved state: containers, with numbered tensors and values as leaves."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+MAX_DEPTH = 100
+SEQUENCES = ("list", "tuple")
+MAPPINGS = ("dict", "OrderedDict", "defaultdict", "Counter")
+
+
+class OtherKey(NamedTuple):
+    """A key that is neither a string nor a 64-bit int."""
+
+    encoded: str
+    label: str
+
+    def __str__(self) -> str:
+        return self.label
+
+
+Key = str | int | OtherKey
+KeyPath = tuple[Key, ...]
+
+
+class Branch(NamedTuple):
+    """A container. A child n >= 0 is tensor n; a child n < 0 is plain value ~n."""
+
+    kind: str
+    children: dict[Key, "Branch | int"]
+    notes: dict[str, Any] | None = None
+
+
+Node = Branch | int
+Holder = TypeVar("Holder")
+
+
+def dotted(path: Iterable[Key]) -> str:
+    return ".".join(map(str, path)) or "the state"
+
+
+def leaves(branch: Branch, path: KeyPath = ()) -> Iterator[tuple[KeyPath, int]]:
+    for key, child in branch.children.items():
+        if isinstance(child, Branch):
+            yield from leaves(child, (*path, key))
+        else:
+            yield (*path, key), child
+
+
+def merged_children(nodes: Iterable[tuple[Holder, Node]]) -> dict[Key, list[tuple[Holder, Node]]]:
+    """The children of one path across several ranks' trees, with who holds each."""
+    merged: dict[Key, list[tuple[Holder, Node]]] = {}
+    for holder, node in nodes:
+        if isinstance(node, Branch):
+            for key, child in node.children.items():
+                merged.setdefault(key, []).append((holder, child))
+    return merged
+
+
+def to_json(branch: Branch) -> list[Any]:
+    children = [to_json(c) if isinstance(c, Branch) else c for c in branch.children.values()]
+    return [branch.kind, None if branch.kind in SEQUENCES else list(branch.children), children, branch.notes]
+
+
+def from_json(data: Any, tensors: int, values: int, depth: int = 0) -> Branch:
+    """Raises ValueError or TypeError if `data` is not a tree over so many tensors and values."""
+    kind, keys, children, notes = data
+    if depth > MAX_DEPTH or kind not in SEQUENCES + MAPPINGS or type(children) is not list:
+        raise ValueError("a container is malformed or nested too deeply")
+    if notes is not None and type(notes) is not dict:
+        raise ValueError("a container's notes are malformed")
+    if kind in SEQUENCES:
+        keys = range(len(children))
+    elif not {*map(type, keys)} <= {str, int}:
+        keys = [key if type(key) in (str, int) else OtherKey(*map(str.__str__, key)) for key in keys]
+    numbers = [child for child in children if type(child) is int]
+    if numbers and not (-values <= min(numbers) and max(numbers) < tensors):
+        raise ValueError("a leaf's number is out of range")
+    if len(numbers) < len(children):
+        children = [c if type(c) is int else from_json(c, tensors, values, depth + 1) for c in children]
+    return Branch(kind, dict(zip(keys, children, strict=True)), notes)

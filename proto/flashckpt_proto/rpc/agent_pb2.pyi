@@ -1,0 +1,312 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Storage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MEMORY: _ClassVar[Storage]
+    DISK: _ClassVar[Storage]
+MEMORY: Storage
+DISK: Storage
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SaveId(_message.Message):
+    __slots__ = ("attempt", "sequence")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    sequence: int
+    def __init__(self, attempt: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+
+class Run(_message.Message):
+    __slots__ = ("directory", "id", "keep_last", "keep_every", "rescue", "timeout", "job")
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEEP_LAST_FIELD_NUMBER: _ClassVar[int]
+    KEEP_EVERY_FIELD_NUMBER: _ClassVar[int]
+    RESCUE_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    directory: str
+    id: str
+    keep_last: int
+    keep_every: int
+    rescue: bool
+    timeout: float
+    job: str
+    def __init__(self, directory: _Optional[str] = ..., id: _Optional[str] = ..., keep_last: _Optional[int] = ..., keep_every: _Optional[int] = ..., rescue: bool = ..., timeout: _Optional[float] = ..., job: _Optional[str] = ...) -> None: ...
+
+class Trainer(_message.Message):
+    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    NODE_RANKS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    token: str
+    attempt: int
+    rank: int
+    node_ranks: _containers.RepeatedScalarFieldContainer[int]
+    whole: _containers.RepeatedCompositeFieldContainer[SaveId]
+    partial: _containers.RepeatedCompositeFieldContainer[SaveId]
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ...) -> None: ...
+
+class TrainerRef(_message.Message):
+    __slots__ = ("run_key", "token")
+    RUN_KEY_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    run_key: str
+    token: str
+    def __init__(self, run_key: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
+
+class Seal(_message.Message):
+    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset")
+    class SamplesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    NODE_RANKS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    VALUES_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    attempt: int
+    sequence: int
+    step: int
+    storage: Storage
+    rank: int
+    world_size: int
+    node_ranks: _containers.RepeatedScalarFieldContainer[int]
+    samples: _containers.ScalarMap[str, str]
+    time: float
+    origin: int
+    size: int
+    values_offset: int
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ...) -> None: ...
+
+class SlotRecord(_message.Message):
+    __slots__ = ("run", "seal")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    seal: Seal
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ...) -> None: ...
+
+class SlotFile(_message.Message):
+    __slots__ = ("path", "inode", "capacity")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    INODE_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    inode: int
+    capacity: int
+    def __init__(self, path: _Optional[str] = ..., inode: _Optional[int] = ..., capacity: _Optional[int] = ...) -> None: ...
+
+class WarmRequest(_message.Message):
+    __slots__ = ("trainer", "capacity")
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    trainer: TrainerRef
+    capacity: int
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., capacity: _Optional[int] = ...) -> None: ...
+
+class WarmReply(_message.Message):
+    __slots__ = ("slots",)
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    slots: _containers.RepeatedCompositeFieldContainer[SlotFile]
+    def __init__(self, slots: _Optional[_Iterable[_Union[SlotFile, _Mapping]]] = ...) -> None: ...
+
+class ReserveRequest(_message.Message):
+    __slots__ = ("trainer", "sequence", "needed", "capacity")
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    trainer: TrainerRef
+    sequence: int
+    needed: int
+    capacity: int
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., sequence: _Optional[int] = ..., needed: _Optional[int] = ..., capacity: _Optional[int] = ...) -> None: ...
+
+class SealRequest(_message.Message):
+    __slots__ = ("trainer", "slot", "seal")
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
+    trainer: TrainerRef
+    slot: SlotFile
+    seal: Seal
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., slot: _Optional[_Union[SlotFile, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ...) -> None: ...
+
+class ConfirmRequest(_message.Message):
+    __slots__ = ("run_key", "save", "error")
+    RUN_KEY_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    run_key: str
+    save: SaveId
+    error: str
+    def __init__(self, run_key: _Optional[str] = ..., save: _Optional[_Union[SaveId, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class PersistRequest(_message.Message):
+    __slots__ = ("trainer", "save")
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    trainer: TrainerRef
+    save: SaveId
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., save: _Optional[_Union[SaveId, _Mapping]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("save", "known", "node_sealed", "claims", "complete", "committed", "error", "disk_error")
+    class ClaimsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
+    NODE_SEALED_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    DISK_ERROR_FIELD_NUMBER: _ClassVar[int]
+    save: SaveId
+    known: bool
+    node_sealed: bool
+    claims: _containers.ScalarMap[str, str]
+    complete: bool
+    committed: bool
+    error: str
+    disk_error: str
+    def __init__(self, save: _Optional[_Union[SaveId, _Mapping]] = ..., known: bool = ..., node_sealed: bool = ..., claims: _Optional[_Mapping[str, str]] = ..., complete: bool = ..., committed: bool = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ("run_key", "saves", "version", "wait")
+    RUN_KEY_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    run_key: str
+    saves: _containers.RepeatedCompositeFieldContainer[SaveId]
+    version: int
+    wait: float
+    def __init__(self, run_key: _Optional[str] = ..., saves: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., version: _Optional[int] = ..., wait: _Optional[float] = ...) -> None: ...
+
+class WatchReply(_message.Message):
+    __slots__ = ("version", "saves")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    saves: _containers.RepeatedCompositeFieldContainer[Progress]
+    def __init__(self, version: _Optional[int] = ..., saves: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
+
+class OfferRequest(_message.Message):
+    __slots__ = ("run_key", "reader")
+    RUN_KEY_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    run_key: str
+    reader: str
+    def __init__(self, run_key: _Optional[str] = ..., reader: _Optional[str] = ...) -> None: ...
+
+class OfferedSlot(_message.Message):
+    __slots__ = ("seal", "file", "complete")
+    SEAL_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    seal: Seal
+    file: SlotFile
+    complete: bool
+    def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ...) -> None: ...
+
+class OfferReply(_message.Message):
+    __slots__ = ("node", "attempt", "slots")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    attempt: int
+    slots: _containers.RepeatedCompositeFieldContainer[OfferedSlot]
+    def __init__(self, node: _Optional[str] = ..., attempt: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[OfferedSlot, _Mapping]]] = ...) -> None: ...
+
+class FlushRequest(_message.Message):
+    __slots__ = ("job", "run_key", "timeout")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RUN_KEY_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    run_key: str
+    timeout: float
+    def __init__(self, job: _Optional[str] = ..., run_key: _Optional[str] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SlotStatus(_message.Message):
+    __slots__ = ("rank", "capacity", "state", "step")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    capacity: int
+    state: str
+    step: int
+    def __init__(self, rank: _Optional[int] = ..., capacity: _Optional[int] = ..., state: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
+
+class RunStatus(_message.Message):
+    __slots__ = ("directory", "trainers", "slots", "memory_step", "disk_step", "pending_steps", "last_error")
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    TRAINERS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_STEP_FIELD_NUMBER: _ClassVar[int]
+    DISK_STEP_FIELD_NUMBER: _ClassVar[int]
+    PENDING_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    directory: str
+    trainers: int
+    slots: _containers.RepeatedCompositeFieldContainer[SlotStatus]
+    memory_step: int
+    disk_step: int
+    pending_steps: _containers.RepeatedScalarFieldContainer[int]
+    last_error: str
+    def __init__(self, directory: _Optional[str] = ..., trainers: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., memory_step: _Optional[int] = ..., disk_step: _Optional[int] = ..., pending_steps: _Optional[_Iterable[int]] = ..., last_error: _Optional[str] = ...) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("pid", "shm_dir", "used", "budget", "runs")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    SHM_DIR_FIELD_NUMBER: _ClassVar[int]
+    USED_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    shm_dir: str
+    used: int
+    budget: int
+    runs: _containers.RepeatedCompositeFieldContainer[RunStatus]
+    def __init__(self, pid: _Optional[int] = ..., shm_dir: _Optional[str] = ..., used: _Optional[int] = ..., budget: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[RunStatus, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,61 @@
+"""The identity of runs and saves, and the rule that says whether seals belong together."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import xxhash
+
+from flashckpt_proto.rpc import agent_pb2 as pb
+
+SAME_SAVES = (
+    "Every rank of the group must make the same calls in the same order; for a run of one rank alone, "
+    "pass process_group=flashckpt.LOCAL."
+)
+_CALL = "call"
+
+
+class SaveId(NamedTuple):
+    """Orders the saves of a run: the newest has the highest id, whatever its step."""
+
+    attempt: int
+    sequence: int
+
+    @classmethod
+    def of(cls, message: pb.Seal | pb.SaveId) -> "SaveId":
+        return cls(message.attempt, message.sequence)
+
+    def message(self) -> pb.SaveId:
+        return pb.SaveId(attempt=self.attempt, sequence=self.sequence)
+
+    def __str__(self) -> str:
+        return f"{self.attempt}-{self.sequence}"
+
+
+def run_key(run: pb.Run) -> str:
+    """A run is a path and the id stored there, so neither a copy nor a new folder is the same run."""
+    return xxhash.xxh3_128_hexdigest(os.fsencode(f"{run.id}\0{run.directory}"))[:24]
+
+
+def claims(seal: pb.Seal) -> dict[str, str]:
+    """What a rank says of a save. Ranks that speak of the same thing must say the same."""
+    return {_CALL: f"step {seal.step} to {pb.Storage.Name(seal.storage)}", **seal.samples}
+
+
+def contradiction(topic: str, one: str, other: str) -> str:
+    if topic == _CALL:
+        return f"One rank saved {one} where another saved {other}. {SAME_SAVES}"
+    return (
+        f"Tensors that should be equal on {topic} differ, so the save was dropped. "
+        'If they are meant to differ, pass replicated="none".'
+    )
+
+
+def judge(statements: Iterable[Mapping[str, str]]) -> str | None:
+    """Why these ranks' claims are not one save, or None if they are."""
+    agreed: dict[str, str] = {}
+    for statement in statements:
+        for topic, value in sorted(statement.items()):
+            if agreed.setdefault(topic, value) != value:
+                return contradiction(topic, agreed[topic], value)
+    return None

@@ -1,0 +1,54 @@
+"""What a storage back end and a source of bytes must do. Failures are OSErrors."""
+
+import builtins
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Source(Protocol):
+    """One rank's data file, wherever it is. Safe to read from several threads."""
+
+    name: str
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fills the buffers in turn, or raises."""
+
+    def size(self) -> int: ...
+
+
+class Folder(Protocol):
+    """A folder of immutable files. What a call has written is durable when it returns."""
+
+    @property
+    def location(self) -> str: ...
+
+    def path(self, name: str) -> str:
+        """A file's name for messages."""
+
+    def child(self, name: str) -> "Folder": ...
+
+    def make(self, *, parents: bool = False) -> None: ...
+
+    def list(self) -> builtins.list[str]:
+        """The names of files and folders; none if this folder is not there."""
+
+    def read(self, name: str, limit: int) -> bytes:
+        """A whole file. Raises if it is larger than `limit`."""
+
+    def source(self, name: str) -> Source: ...
+
+    def write(self, name: str, data: memoryview) -> None:
+        """Writes a large file from page-aligned memory. A failure may leave part of it."""
+
+    def publish(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
+        """Creates or replaces a file atomically."""
+
+    def claim(self, name: str) -> bool:
+        """Creates an empty file, unless it exists."""
+
+    def remove(self, name: str) -> None:
+        """Removes a file if it is there. Durable after `sync`."""
+
+    def sync(self) -> None: ...
+
+    def remove_if_empty(self) -> None: ...

@@ -1,0 +1,169 @@
+"""A folder on a POSIX file system, local or shared."""
+
+import builtins
+import errno
+import os
+import secrets
+import stat
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+_PAGE = 4096
+_WRITE_BYTES = 16 << 20
+_WRITERS = 4
+_IOV_MAX = 1024
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags, 0o666)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@dataclass
+class FileSource:
+    """A file from `origin` on. It is opened for each read, so any number of sources may exist."""
+
+    name: str
+    origin: int = 0
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        position, left = self.origin + offset, list(buffers)
+        with _opened(self.name, os.O_RDONLY | os.O_NONBLOCK) as fd:
+            while left:
+                batch, left = left[:_IOV_MAX], left[_IOV_MAX:]
+                count = os.preadv(fd, batch, position)
+                position += count
+                if count < sum(map(len, batch)):
+                    if not count:
+                        raise OSError(errno.EIO, f"it ends before byte {position + 1}")
+                    left = _after(batch, count) + left
+
+    def size(self) -> int:
+        return os.stat(self.name).st_size - self.origin
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    location: str
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.location, name)
+
+    def child(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.path(name))
+
+    def make(self, *, parents: bool = False) -> None:
+        parent = LocalFolder(os.path.dirname(self.location))
+        if parents:
+            if os.path.isdir(self.location):
+                return
+            if not os.path.lexists(parent.location):
+                parent.make(parents=True)
+        try:
+            os.mkdir(self.location)
+        except FileExistsError:
+            if not os.path.isdir(self.location):
+                raise NotADirectoryError(errno.ENOTDIR, "it is a file, not a folder", self.location) from None
+        parent.sync()  # also if it was there: its maker may not have synced yet
+
+    def list(self) -> builtins.list[str]:
+        try:
+            return os.listdir(self.location)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read(self, name: str, limit: int) -> bytes:
+        with _opened(self.path(name), os.O_RDONLY | os.O_NONBLOCK) as fd:
+            info = os.fstat(fd)
+            if info.st_size > limit or not stat.S_ISREG(info.st_mode):
+                raise OSError(errno.EFBIG, f"it is not a regular file of at most {limit} bytes")
+            with open(fd, "rb", closefd=False) as file:
+                return file.read()
+
+    def source(self, name: str) -> FileSource:
+        return FileSource(self.path(name))
+
+    def write(self, name: str, data: memoryview) -> None:
+        try:
+            self._write(name, data, os.O_DIRECT if len(data) >= _WRITE_BYTES else 0)
+        except OSError as error:
+            # Some file systems refuse direct I/O at the open, others only at the first write.
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EFAULT):
+                raise
+            self._write(name, data, 0)
+        self.sync()
+
+    def _write(self, name: str, data: memoryview, direct: int) -> None:
+        """A failed fsync is never retried: the kernel may have dropped the pages and report success."""
+        aligned = len(data) // _PAGE * _PAGE if direct else 0
+        with _opened(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+            if aligned:
+                os.ftruncate(fd, len(data))  # writes that extend a file would run one at a time
+                with _opened(self.path(name), os.O_WRONLY | direct) as raw, ThreadPoolExecutor(_WRITERS) as pool:
+                    starts = range(0, aligned, _WRITE_BYTES)
+                    list(pool.map(lambda at: _write_at(raw, data[at : min(at + _WRITE_BYTES, aligned)], at), starts))
+            _write_at(fd, data[aligned:], aligned)
+            os.fsync(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def publish(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
+        draft = f"{name}.tmp-{secrets.token_hex(6)}"
+        try:
+            with _opened(self.path(draft), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+                position = 0
+                for chunk in chunks:
+                    _write_at(fd, memoryview(chunk), position)
+                    position += len(chunk)
+                os.fsync(fd)
+            os.replace(self.path(draft), self.path(name))
+        except OSError:
+            with suppress(OSError):
+                self.remove(draft)
+            raise
+        self.sync()
+
+    def claim(self, name: str) -> bool:
+        try:
+            with _opened(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+                os.fsync(fd)
+        except FileExistsError:
+            return False
+        self.sync()
+        return True
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path(name))
+
+    def sync(self) -> None:
+        try:
+            with _opened(self.location, os.O_RDONLY | os.O_DIRECTORY) as fd:
+                os.fsync(fd)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # mounts that cannot sync a folder
+                raise
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.location)
+
+
+def _write_at(fd: int, data: memoryview, position: int) -> None:
+    while data:
+        count = os.pwrite(fd, data, position)
+        data, position = data[count:], position + count
+
+
+def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
+    """What is still to fill after a short read of `count` bytes."""
+    done = 0
+    while count >= len(buffers[done]):
+        count -= len(buffers[done])
+        done += 1
+    return [buffers[done][count:], *buffers[done + 1 :]]
