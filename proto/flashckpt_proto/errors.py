@@ -21,6 +21,10 @@ class DamagedError(CheckpointError):
     """Stored bytes are missing, unreadable or not what was written."""
 
 
+class AbsentError(CheckpointError):
+    """There is no save where one was asked for."""
+
+
 class UnavailableError(CheckpointError):
     """A save is sound, but some of its pieces are out of this rank's reach."""
 
