@@ -1,0 +1,202 @@
+"""What the nodes tell each other between two rendezvous.
+
+torchelastic decides who the members are. An *attempt* is one start of all members' workers, and has keys
+of its own in the members' store. From that follow the three things that make restarts reliable:
+
+- Each attempt's workers get a new, empty store. In an old one they would find dead peers' addresses.
+- A node that ends an attempt posts the cause, and the others restart at once, not when a collective fails.
+- While the members stay the same they only wait for each other, which spares the rendezvous its sleeps.
+"""
+
+import enum
+import json
+import threading
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+from torch.distributed import DistStoreError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousStoreInfo,
+    RendezvousTimeoutError,
+)
+
+from flashckpt.launcher import elastic
+from flashckpt.launcher.workers import Stopping
+
+_GAVE_UP = "flashckpt/gave-up"
+
+
+class JobFailed(Exception):
+    """The job is over, and not because a worker of this node failed."""
+
+
+class Kind(str, enum.Enum):
+    FAILURE = "failure"
+    HANG = "hang"
+    MEMBERS = "members"
+    LEFT = "left"  # a node finished and got tired of waiting for the rest
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: Kind
+    text: str
+
+
+class Attempts(RendezvousHandler):
+    """Stands between torchelastic's agent and its rendezvous, and hands it one attempt after another."""
+
+    def __init__(self, rendezvous: RendezvousHandler, max_nodes: int, stopping: threading.Event) -> None:
+        self._rendezvous = rendezvous
+        self._max_nodes = max_nodes
+        self._stopping = stopping
+        self._timeout = elastic.join_timeout(rendezvous)
+        self._members: RendezvousInfo | None = None
+        self._round = 0
+        self._number = 0
+        self._worker_store: TCPStore | None = None
+
+    @property
+    def members(self) -> RendezvousInfo:
+        assert self._members is not None
+        return self._members
+
+    def meet(self) -> bool:
+        """Wait until all members are ready for a new attempt. True if that took a new rendezvous."""
+        deadline = time.monotonic() + self._timeout
+        before = self._members
+        while True:
+            if self._members is None or self.change_of_members():
+                self._join(deadline)
+            self._take_seat()
+            if self._wait_for_all(deadline):
+                return self._members is not before
+
+    def end(self, cause: Cause) -> Cause:
+        """End this attempt on all nodes. If another node was first, its cause is the one returned."""
+        if first := self.cause():
+            return first
+        self._store.set(self._key("cause"), json.dumps([cause.kind, cause.text]))
+        return cause
+
+    def cause(self) -> Cause | None:
+        """Why this attempt has ended, if it has. Raises if another node has given the job up."""
+        if self._store.check([_GAVE_UP]):
+            raise JobFailed(f"another node gave up: {self._store.get(_GAVE_UP).decode()}")
+        if not self._store.check([self._key("cause")]):
+            return None
+        kind, text = json.loads(self._store.get(self._key("cause")))
+        return Cause(Kind(kind), text)
+
+    def change_of_members(self) -> Cause | None:
+        waiting = self._rendezvous.num_nodes_waiting()  # also refreshes what `all_present` reads
+        if not elastic.all_present(self._rendezvous, self._round, self.members.world_size):
+            return Cause(Kind.MEMBERS, "a node was lost")
+        if waiting and self.members.world_size < self._max_nodes:
+            return Cause(Kind.MEMBERS, "a node joined")
+        return None
+
+    def give_up(self, reason: str) -> None:
+        self._store.set(_GAVE_UP, reason)
+
+    def finish(self) -> None:
+        self._store.add(self._key("finished"), 1)
+
+    def all_finished(self) -> bool:
+        return self._store.add(self._key("finished"), 0) == self.members.world_size
+
+    @property
+    def _store(self) -> Store:
+        return self.members.store
+
+    @property
+    def _first_store(self) -> RendezvousStoreInfo:
+        assert self.members.bootstrap_store_info is not None
+        return self.members.bootstrap_store_info
+
+    def _key(self, name: str) -> str:
+        return f"flashckpt/{self._number}/{name}"
+
+    def _join(self, deadline: float) -> None:
+        while True:
+            try:
+                self._members = self._rendezvous.next_rendezvous()
+                break
+            except DistStoreError:  # a member died just as the rendezvous completed
+                if self.get_backend() == "static" or time.monotonic() > deadline:
+                    raise
+        self._round = elastic.current_round(self._rendezvous)
+        self._number = 0
+
+    def _take_seat(self) -> None:
+        """Enter the first attempt that has not ended."""
+        rank = self.members.rank
+        while self.cause() or self._store.add(self._key(f"seat/{rank}"), 1) > 1:
+            # If the seat is taken, this launcher replaces one that died, and the others must start over.
+            self.end(Cause(Kind.FAILURE, f"the launcher of node {rank} was started again"))
+            self._number += 1
+        if rank == 0:
+            self._store.set(self._key("port"), str(self._open_worker_store()))
+        self._store.add(self._key("ready"), 1)
+
+    def _open_worker_store(self) -> int:
+        if self.get_backend() == "static" and self._number == 0:
+            return self._first_store.master_port  # still unused, and the port that the user asked for
+        address, timeout = self._first_store.master_addr, timedelta(seconds=self._timeout)
+        self._worker_store = TCPStore(
+            address, 0, is_master=True, timeout=timeout, wait_for_workers=False, multi_tenant=True
+        )
+        return self._worker_store.port
+
+    def _wait_for_all(self, deadline: float) -> bool:
+        """False if the attempt ended before it began."""
+        pause = 0.005
+        while (ready := self._store.add(self._key("ready"), 0)) < self.members.world_size:
+            if self.cause() or self.change_of_members():
+                return False
+            if time.monotonic() > deadline:
+                raise RendezvousTimeoutError(
+                    f"only {ready} of {self.members.world_size} nodes came within {self._timeout:.0f} s"
+                )
+            if self._stopping.wait(pause):
+                raise Stopping
+            pause = min(0.2, pause * 1.2)
+        return True
+
+    # What torchelastic's agent calls.
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        """The attempt that `meet` has prepared."""
+        port = int(self._store.get(self._key("port")))
+        return RendezvousInfo(
+            PrefixStore(self._key("elastic"), self._store),
+            self.members.rank,
+            self.members.world_size,
+            RendezvousStoreInfo(self._first_store.master_addr, port),
+        )
+
+    @property
+    def use_agent_store(self) -> bool:
+        return True
+
+    def shutdown(self) -> bool:
+        # Closing a rendezvous is for good, and the other nodes may go on without a preempted one.
+        return self._stopping.is_set() or self._rendezvous.shutdown()
+
+    def get_backend(self) -> str:
+        return self._rendezvous.get_backend()
+
+    def get_run_id(self) -> str:
+        return self._rendezvous.get_run_id()
+
+    def is_closed(self) -> bool:
+        return self._rendezvous.is_closed()
+
+    def set_closed(self) -> None:
+        self._rendezvous.set_closed()
+
+    def num_nodes_waiting(self) -> int:
+        return self._rendezvous.num_nodes_waiting()

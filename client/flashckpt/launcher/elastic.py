@@ -1,0 +1,102 @@
+"""Every private name of torchelastic that the launcher uses.
+
+torchrun's own `run` does the set-up, so its flags, environment, log files and error reports are whatever
+the installed torch makes them. We replace two things in it: the agent's loop, and the call that starts a
+process.
+"""
+
+import argparse
+import logging
+import os
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any
+from unittest import mock
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing.errors import record
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+from torch.distributed.elastic.rendezvous import RendezvousHandler
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from torch.distributed.launcher import api as launcher_api
+
+StartProcess = Callable[
+    [Sequence[str], Mapping[str, str], IO[str] | None, IO[str] | None], subprocess.Popen[bytes]
+]
+
+
+class WorkerGroup:
+    """The steps of torchelastic's agent, for a loop of ours to call."""
+
+    def __init__(self, agent: LocalElasticAgent) -> None:
+        self._agent = agent
+        self._group = agent.get_worker_group()
+        self.spec: WorkerSpec = self._group.spec
+
+    def start(self) -> None:
+        self._agent._initialize_workers(self._group)
+
+    def poll(self) -> RunResult:
+        """The workers' state. If one has failed, this also stops the others."""
+        result: RunResult = self._agent._monitor_workers(self._group)
+        self._group.state = result.state
+        return result
+
+    def stop(self) -> None:
+        self._agent._stop_workers(self._group)
+
+    @property
+    def restarts_left(self) -> int:
+        return self._agent._remaining_restarts
+
+    def spend_restart(self) -> None:
+        self._agent._remaining_restarts -= 1
+
+
+def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], start: StartProcess) -> None:
+    """Do what torchrun does with `args`, but with our `loop`, and with `start` to make each process."""
+
+    class Agent(LocalElasticAgent):
+        def _invoke_run(self, role: str = "") -> RunResult:
+            return loop(WorkerGroup(self))
+
+    def popen(handler: Any, command: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        return start(command, env, handler._stdout, handler._stderr)
+
+    # Otherwise c10d tells the workers' address only in its first round, and a late node waits for ever.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    # Signals are the main thread's job; torchelastic, on another thread, would warn that it cannot have them.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").addFilter(
+        lambda entry: "child thread" not in str(entry.msg)
+    )
+    with (
+        mock.patch.object(launcher_api, "LocalElasticAgent", Agent),
+        mock.patch.object(SubprocessHandler, "_popen", popen),
+    ):
+        record(torchrun.run)(args)
+
+
+def join_timeout(rendezvous: RendezvousHandler) -> float:
+    """How long the user lets nodes wait for each other, in seconds."""
+    if isinstance(rendezvous, DynamicRendezvousHandler):
+        return rendezvous.settings.timeout.join.total_seconds()
+    timeout = getattr(rendezvous, "timeout", None)  # the static rendezvous has one
+    return timeout.total_seconds() if timeout else 600.0
+
+
+def current_round(rendezvous: RendezvousHandler) -> int:
+    return rendezvous._state_holder.state.round if isinstance(rendezvous, DynamicRendezvousHandler) else 0
+
+
+def all_present(rendezvous: RendezvousHandler, round_number: int, nodes: int) -> bool:
+    """Whether that round still has all its nodes.
+
+    torchelastic drops a node that sends no keep-alive, but tells no one: its agent waits for a collective
+    to fail, which under NCCL takes ten minutes.
+    """
+    if not isinstance(rendezvous, DynamicRendezvousHandler):
+        return True
+    state = rendezvous._state_holder.state
+    return state.round == round_number and len(state.participants) == nodes

@@ -1,0 +1,87 @@
+"""Spare interpreters, one for each local rank, that have done their imports before they are needed."""
+
+import json
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from flashckpt.launcher.guard import Guard, signal_group
+
+_SPARE_SCRIPT = str(Path(__file__).with_name("spare.py"))
+
+
+@dataclass(frozen=True)
+class _Spare:
+    process: subprocess.Popen[bytes]
+    channel: socket.socket
+    command: Sequence[str]
+    env: Mapping[str, str]
+
+
+class Standby:
+    def __init__(self, preload: Sequence[str], guard: Guard) -> None:
+        self._preload = preload
+        self._guard = guard
+        self._spares: dict[int, _Spare] = {}
+
+    def refill(self, local_rank: int, command: Sequence[str], env: Mapping[str, str]) -> None:
+        """Start a spare as its worker was just started, so that it has the same devices and cores."""
+        split = command.index("-u") + 1  # torchrun's command is [numactl ...] python -u [-m] script ...
+        ours, theirs = socket.socketpair()
+        with theirs:
+            spare = [_SPARE_SCRIPT, str(theirs.fileno()), ",".join(self._preload)]
+            process = subprocess.Popen(
+                [*command[:split], *spare, *command[split:]],
+                env=env,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._guard.watch(process.pid)
+        self._spares[local_rank] = _Spare(process, ours, command, env)
+
+    def call_up(
+        self,
+        local_rank: int,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        stdout: IO[str] | None,
+        stderr: IO[str] | None,
+    ) -> subprocess.Popen[bytes] | None:
+        """Make this rank's spare a worker, even if it is still importing. `None` asks for a cold start."""
+        spare = self._spares.pop(local_rank, None)
+        if spare is None:
+            return None
+        changes = {name: env.get(name) for name in {*env, *spare.env} if env.get(name) != spare.env.get(name)}
+        # The user's modules may have read these while being imported.
+        stale = self._preload and changes.keys() & {"RANK", "WORLD_SIZE"}
+        if not stale and spare.command == command and _send_order(spare.channel, changes, stdout, stderr):
+            return spare.process
+        self._dismiss(spare)
+        return None
+
+    def close(self) -> None:
+        while self._spares:
+            self._dismiss(self._spares.popitem()[1])
+
+    def _dismiss(self, spare: _Spare) -> None:
+        signal_group(spare.process.pid, signal.SIGKILL)
+        self._guard.forget(spare.process.pid)
+        spare.channel.close()
+        spare.process.wait()
+
+
+def _send_order(
+    channel: socket.socket, changes: Mapping[str, str | None], stdout: IO[str] | None, stderr: IO[str] | None
+) -> bool:
+    outputs = [stdout.fileno() if stdout else 1, stderr.fileno() if stderr else 2]
+    try:
+        with channel:
+            socket.send_fds(channel, [b"!"], outputs)
+            channel.sendall(json.dumps(changes).encode())
+    except ConnectionError:  # the spare has died
+        return False
+    return True

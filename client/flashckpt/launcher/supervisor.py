@@ -1,0 +1,234 @@
+"""The loop that starts this node's workers, watches them, and decides whether to start them again.
+
+A failure or a hang on any node spends one of `--max-restarts` on every node. In an elastic job a change of
+members is free. A lost node first shows as workers that fail in a collective, so there the verdict waits
+until the nodes have met again: if all the same ones came, it was a failure.
+"""
+
+import argparse
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from torch.distributed import DistError, DistStoreError
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
+from torch.distributed.elastic.rendezvous import (
+    RendezvousConnectionError,
+    RendezvousError,
+    RendezvousGracefulExitError,
+)
+
+from flashckpt.launcher.attempts import Attempts, Cause, JobFailed, Kind
+from flashckpt.launcher.elastic import WorkerGroup
+from flashckpt.launcher.report import Restart, say
+from flashckpt.launcher.stacks import abort_with_stacks
+from flashckpt.launcher.workers import Stopping, Worker, Workers
+
+_TIME_TO_EXIT = 5.0  # from SIGTERM to SIGKILL; without their peer the survivors can complete no save
+_WAIT_FOR_OTHERS_TO_FINISH = 300.0  # as torchrun
+_TIME_TO_FREEZE = 0.5  # for the other nodes to hear of a hang before their workers lose a peer
+_SILENT_WAIT = 15.0
+
+
+class NotNeeded(Exception):
+    """The job has ended while this node, one more than `--nnodes` admits, waited for a place."""
+
+
+class Supervisor:
+    def __init__(self, args: argparse.Namespace, workers: Workers, group: WorkerGroup) -> None:
+        self._args = args
+        self._workers = workers
+        self._group = group
+        self._attempts = Attempts(group.spec.rdzv_handler, args.max_nodes, workers.stopping)
+        group.spec.rdzv_handler = self._attempts
+        group.spec.master_port = None  # each attempt has its own
+        self._elastic = args.min_nodes < args.max_nodes and self._attempts.get_backend() != "static"
+        if args.min_nodes < args.max_nodes and not self._elastic:
+            say(f"a static rendezvous needs all {args.max_nodes} nodes; --rdzv-backend=c10d is elastic")
+        if args.standby and not args.max_restarts and not self._elastic:
+            say("--standby has no effect without --max-restarts")
+        self._result = RunResult(WorkerState.INIT)
+        self._restarts = 0
+        self._unreported: Restart | None = None
+        self._script_restores = False
+        self._alone = False
+
+    def run(self) -> RunResult:
+        try:
+            self._meet()
+            while cause := self._attempt():
+                self._prepare_restart(cause)
+        except RendezvousGracefulExitError:
+            raise NotNeeded from None  # torchelastic would swallow it, and then trip over the missing result
+        except (JobFailed, RendezvousError, DistError) as error:
+            self._stop_workers()
+            if not self._result.is_failed():
+                raise
+            say(str(error))  # and torchelastic goes on to describe the failed workers
+        return self._result
+
+    def _meet(self) -> bool:
+        with _after(_SILENT_WAIT, lambda: say("waiting for the other nodes")):
+            return self._attempts.meet()
+
+    def _attempt(self) -> Cause | None:
+        """Run the workers once. Returns why they must start again, or `None` if the job is done."""
+        self._result = RunResult(WorkerState.INIT)
+        try:
+            self._group.start()
+        except DistStoreError:
+            return self._attempts.end(Cause(Kind.FAILURE, "a node did not answer while ranks were assigned"))
+        try:
+            cause = self._watch()
+        finally:
+            self._report_restart(now=True)
+        if cause and cause.kind is Kind.HANG:
+            self._print_stacks(cause)
+        self._stop_workers()
+        return cause
+
+    def _watch(self) -> Cause | None:
+        while True:
+            failed = self._workers.wait_for_failure(self._args.monitor_interval)
+            self._check_signal()
+            self._report_restart()
+            if failed:
+                return self._end_after(failed)
+            self._result = self._group.poll()
+            if self._result.state is WorkerState.SUCCEEDED:
+                return self._wait_for_others()
+            if self._result.state is not WorkerState.HEALTHY:  # it happened just now, or torch found a wedge
+                first = next(iter(self._result.failures.values()), None)
+                text = (
+                    self._workers.current[first.local_rank].describe_exit() if first else "a worker is stuck"
+                )
+                return self._end(Cause(Kind.FAILURE, text))
+            if cause := self._news() or self._hang():
+                return self._end(cause)
+
+    def _end_after(self, failed: Worker) -> Cause:
+        """Tell the other nodes first, so that the cause is this failure and not one that follows from it."""
+        try:
+            return self._end(Cause(Kind.FAILURE, failed.describe_exit()))
+        finally:
+            with self._kill_timer():
+                self._result = self._group.poll()
+
+    def _end(self, cause: Cause) -> Cause:
+        if self._alone:
+            raise JobFailed(f"{cause.text}, and another node has finished and left")
+        return self._attempts.end(cause)
+
+    def _news(self) -> Cause | None:
+        """What the other nodes have to say."""
+        if self._alone:
+            return None
+        cause = self._attempts.cause()
+        # A silent launcher may only be paused, which is no reason to end a job that cannot restart.
+        if not cause and self._args.max_nodes > 1 and (self._elastic or self._group.restarts_left):
+            cause = self._attempts.change_of_members()
+        self._alone = cause is not None and cause.kind is Kind.LEFT
+        return None if self._alone else cause
+
+    def _hang(self) -> Cause | None:
+        limit = self._args.hang_timeout
+        running = self._workers.running()
+        if limit is None or not running:
+            return None
+        quietest = min(running, key=lambda worker: worker.liveness.last_heartbeat())
+        if time.monotonic() - quietest.liveness.last_heartbeat() < limit:
+            return None
+        return Cause(Kind.HANG, f"rank {quietest.rank} hung (no save or heartbeat for {limit:g} s)")
+
+    def _wait_for_others(self) -> Cause | None:
+        """Stay until all nodes have finished, because a failure elsewhere needs this node for the restart."""
+        deadline = time.monotonic() + _WAIT_FOR_OTHERS_TO_FINISH
+        self._report_restart(now=True)
+        with contextlib.suppress(DistError, RendezvousConnectionError):  # the store's host may finish first
+            if not self._alone:
+                self._attempts.finish()
+            while not self._alone and not self._attempts.all_finished():
+                if cause := self._news():
+                    return self._end(cause)
+                if time.monotonic() > deadline:
+                    self._attempts.end(Cause(Kind.LEFT, "a node finished"))
+                    break
+                self._workers.stopping.wait(0.05)
+                self._check_signal()
+        return None
+
+    def _check_signal(self) -> None:
+        """After a signal the workers are the main thread's to end; their logs are followed until it has."""
+        if self._workers.stopping.is_set():
+            while self._workers.running():
+                time.sleep(0.01)
+            raise Stopping
+
+    def _print_stacks(self, cause: Cause) -> None:
+        self._workers.send(signal.SIGSTOP)
+        say(cause.text)
+        if self._attempts.members.world_size > 1:
+            time.sleep(_TIME_TO_FREEZE)
+        abort_with_stacks(self._workers.running())
+        self._workers.kill()
+
+    def _kill_timer(self) -> contextlib.AbstractContextManager[None]:
+        seconds = self._args.shutdown_timeout
+        return _after(_TIME_TO_EXIT if seconds is None else seconds, self._workers.kill)
+
+    def _stop_workers(self) -> None:
+        self._check_signal()
+        with self._kill_timer():
+            self._group.stop()
+        self._workers.kill()
+
+    def _prepare_restart(self, cause: Cause) -> None:
+        heartbeats = [worker.liveness.last_heartbeat() for worker in self._workers.current]
+        last_progress = min(heartbeats, default=time.monotonic())
+        self._workers.clear()
+        before = self._attempts.members.world_size
+        if not self._elastic:
+            self._spend_restart(cause)
+        if self._meet() and self._args.max_nodes > 1:
+            cause = _describe_change(before, self._attempts.members.world_size)
+        elif self._elastic and cause.kind is not Kind.MEMBERS:
+            self._spend_restart(cause)
+        self._restarts += 1
+        self._unreported = Restart(
+            self._restarts, cause.text, last_progress, time.monotonic(), self._script_restores
+        )
+
+    def _spend_restart(self, cause: Cause) -> None:
+        if self._group.restarts_left <= 0:
+            reason = f"{cause.text}, and no restart is left (--max-restarts={self._args.max_restarts})"
+            self._attempts.give_up(reason)
+            raise JobFailed(reason)
+        self._group.spend_restart()
+
+    def _report_restart(self, now: bool = False) -> None:
+        resumes = [worker.liveness.resume() for worker in self._workers.current]
+        self._script_restores |= any(resumes)
+        if self._unreported and (now or self._unreported.is_over(resumes)):
+            say(self._unreported.line(resumes))
+            self._unreported = None
+
+
+def _describe_change(before: int, after: int) -> Cause:
+    if before == after:
+        return Cause(Kind.MEMBERS, "a node was replaced")
+    what = "a node joined" if after > before else "a node was lost"
+    return Cause(Kind.MEMBERS, f"{what} ({before} -> {after} nodes)")
+
+
+@contextlib.contextmanager
+def _after(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    """Do `action` if the block takes longer than `seconds`."""
+    timer = threading.Timer(seconds, action)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
