@@ -108,13 +108,18 @@ def rendezvous(port):
 
     def flags(kind, nnodes=1, index=0, conf=""):
         if kind == "static":
-            return [f"--nnodes={nnodes}", f"--node-rank={index}", f"--master-port={port}"]
+            return [
+                f"--nnodes={nnodes}",
+                f"--node-rank={index}",
+                f"--master-port={port}",
+                f"--rdzv-conf={conf}",
+            ]
         return [
             f"--nnodes={nnodes}",
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint=127.0.0.1:{port}",
             "--local-addr=127.0.0.1",
-            f"--rdzv-conf=is_host={int(index == 0)}{conf}",
+            f"--rdzv-conf=is_host={int(index == 0)},{conf}".rstrip(","),
         ]
 
     return flags

@@ -53,7 +53,7 @@ def test_a_hang_on_one_node_prints_the_stacks_on_all(start, tmp_path):
 
 
 def test_an_elastic_job_grows_and_shrinks_without_spending_restarts(start, tmp_path):
-    quick = ",keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=2"
+    quick = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=2"
     first = start("c10d", "1:2", 0, conf=quick)
     first.expect("started rank=0 world=1")
     second = start("c10d", "1:2", 1, conf=quick)
@@ -102,7 +102,7 @@ def test_a_preemption_does_not_wait_for_a_frozen_store_host(start):
 @pytest.mark.long
 def test_a_paused_launcher_does_not_end_a_job_that_cannot_restart(start, tmp_path):
     runs = [
-        start("c10d", 2, index, conf=",keep_alive_interval=1,keep_alive_max_attempt=4") for index in (0, 1)
+        start("c10d", 2, index, conf="keep_alive_interval=1,keep_alive_max_attempt=4") for index in (0, 1)
     ]
     for run in runs:
         run.pid_of()
@@ -141,3 +141,16 @@ def test_a_surplus_node_takes_a_lost_ones_place_or_leaves_when_the_job_ends(laun
         run.succeeds()
     surplus.expect("ended without needing this node")
     del store
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["static", "c10d"])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_losing_the_rendezvous_host_ends_the_job(start, is_gone, kind, fate):
+    host, other = (
+        start(kind, 2, index, "--max-restarts=3", conf="timeout=20,read_timeout=20") for index in (0, 1)
+    )
+    worker = other.pid_of()
+    host.process.send_signal(fate)
+    assert other.wait() == 1 and is_gone(worker)
+    other.expect("^flashckpt: the rendezvous .*(host is gone|has not answered)")

@@ -64,6 +64,9 @@ class Attempts(RendezvousHandler):
         assert self._members is not None
         return self._members
 
+    def store_if_joined(self) -> Store | None:
+        return self._members.store if self._members else None
+
     def meet(self) -> bool:
         """Wait until all members are ready for a new attempt. True if that took a new rendezvous."""
         deadline = time.monotonic() + self._timeout

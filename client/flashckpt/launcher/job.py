@@ -22,8 +22,10 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 
 from flashckpt.launcher import elastic, stacks
 from flashckpt.launcher.attempts import JobFailed
+from flashckpt.launcher.host import HostWatch
 from flashckpt.launcher.report import say
 from flashckpt.launcher.supervisor import NotNeeded, Supervisor
+from flashckpt.launcher.task import Task
 from flashckpt.launcher.workers import Workers
 from flashckpt.link import AgentLink
 from flashckpt_proto.errors import CheckpointError
@@ -33,22 +35,6 @@ _TIME_TO_EXIT = 30.0  # for workers after any other signal, as under torchrun
 _WAIT_FOR_DISK = 1800.0
 _SILENT_WAIT = 10.0
 _AGENT_CHECK = 0.5
-
-
-class _Task(threading.Thread):
-    """A call on a thread of its own, which the launcher may leave unfinished."""
-
-    def __init__(self, call: Callable[[], None]) -> None:
-        super().__init__(daemon=True)
-        self._call = call
-        self.error: BaseException | None = None
-        self.start()
-
-    def run(self) -> None:
-        try:
-            self._call()
-        except BaseException as error:
-            self.error = error
 
 
 class _Signals:
@@ -78,8 +64,9 @@ class _Job:
         self._id = uuid.uuid4().hex
         self._signals = _Signals(args.grace_period)
         self._supervisor: Supervisor | None = None
-        self._training: _Task | None = None
-        self._flushes: list[_Task] = []
+        self._host = HostWatch()
+        self._training: Task | None = None
+        self._flushes: list[Task] = []
 
     def run(self) -> bool:
         env = {"FLASHCKPT_JOB": self._id, **(stacks.ENVIRONMENT if self._args.hang_timeout else {})}
@@ -92,10 +79,10 @@ class _Job:
             return self._wait_for_disk() and trained
 
     def is_stuck(self) -> bool:
-        return any(task.is_alive() for task in [self._training, *self._flushes] if task)
+        return any(task.is_alive() for task in [self._training, self._host.probe, *self._flushes] if task)
 
     def _start_flush(self) -> None:
-        self._flushes.append(_Task(lambda: self._link.flush(self._id, _WAIT_FOR_DISK)))
+        self._flushes.append(Task(lambda: self._link.flush(self._id, _WAIT_FOR_DISK)))
 
     def _train(self, workers: Workers) -> bool:
         def loop(group: elastic.WorkerGroup) -> RunResult:
@@ -103,9 +90,15 @@ class _Job:
             self._supervisor = Supervisor(self._args, workers, group)
             return self._supervisor.run()
 
-        training = self._training = _Task(lambda: elastic.run(self._args, loop, workers.start))
+        training = self._training = Task(lambda: elastic.run(self._args, loop, workers.start))
         while training.is_alive() and not self._signals.first:
             training.join(0.02)
+            store = self._supervisor and self._supervisor.shared_store()
+            if store and self._host.is_silent(store):
+                say(f"the rendezvous host has not answered for {self._host.seconds:.0f} s; ending the job")
+                workers.stop_starting()
+                workers.kill()
+                return False
         workers.stop_starting()
         if self._signals.first:
             self._end_workers(workers, self._signals.first)

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from torch.distributed import DistError, DistStoreError
+from torch.distributed import DistError, DistStoreError, Store  # type: ignore[attr-defined]
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.rendezvous import (
     RendezvousConnectionError,
@@ -68,6 +68,10 @@ class Supervisor:
                 raise
             say(str(error))  # and torchelastic goes on to describe the failed workers
         return self._result
+
+    def shared_store(self) -> Store | None:
+        """The store through which this node hears from others, while it depends on that."""
+        return None if self._alone or self._args.max_nodes == 1 else self._attempts.store_if_joined()
 
     def _meet(self) -> bool:
         with _after(_SILENT_WAIT, lambda: say("waiting for the other nodes")):
