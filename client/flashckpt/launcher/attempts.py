@@ -8,14 +8,16 @@ of its own in the members' store. From that follow the three things that make re
 - While the members stay the same they only wait for each other, which spares the rendezvous its sleeps.
 """
 
+import contextlib
 import enum
 import json
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from torch.distributed import DistStoreError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
@@ -31,6 +33,10 @@ _GAVE_UP = "flashckpt/gave-up"
 
 class JobFailed(Exception):
     """The job is over, and not because a worker of this node failed."""
+
+
+class Abandoned(Exception):
+    """The attempt ended before this node's workers started."""
 
 
 class Kind(str, enum.Enum):
@@ -73,9 +79,10 @@ class Attempts(RendezvousHandler):
         before = self._members
         while True:
             if self._members is None or self.change_of_members():
-                self._join(deadline)
+                self._join()
             self._take_seat()
-            if self._wait_for_all(deadline):
+            with contextlib.suppress(Abandoned):
+                self._wait(self._all_ready, deadline)
                 return self._members is not before
 
     def end(self, cause: Cause) -> Cause:
@@ -123,14 +130,8 @@ class Attempts(RendezvousHandler):
     def _key(self, name: str) -> str:
         return f"flashckpt/{self._number}/{name}"
 
-    def _join(self, deadline: float) -> None:
-        while True:
-            try:
-                self._members = self._rendezvous.next_rendezvous()
-                break
-            except DistStoreError:  # a member died just as the rendezvous completed
-                if self.get_backend() == "static" or time.monotonic() > deadline:
-                    raise
+    def _join(self) -> None:
+        self._members = self._rendezvous.next_rendezvous()
         self._round = elastic.current_round(self._rendezvous)
         self._number = 0
 
@@ -142,7 +143,8 @@ class Attempts(RendezvousHandler):
             self.end(Cause(Kind.FAILURE, f"the launcher of node {rank} was started again"))
             self._number += 1
         if rank == 0:
-            self._store.set(self._key("port"), str(self._open_worker_store()))
+            address = [self._first_store.master_addr, self._open_worker_store()]
+            self._store.set(self._key("address"), json.dumps(address))
         self._store.add(self._key("ready"), 1)
 
     def _open_worker_store(self) -> int:
@@ -154,31 +156,33 @@ class Attempts(RendezvousHandler):
         )
         return self._worker_store.port
 
-    def _wait_for_all(self, deadline: float) -> bool:
-        """False if the attempt ended before it began."""
-        pause = 0.005
-        while (ready := self._store.add(self._key("ready"), 0)) < self.members.world_size:
+    def _all_ready(self) -> bool:
+        return self._store.add(self._key("ready"), 0) == self.members.world_size
+
+    def _wait(self, ready: Callable[[], bool], deadline: float) -> None:
+        """Polls, where the store's own wait would sit out its timeout for a node that has just been lost."""
+        pause = 0.002
+        while not ready():
             if self.cause() or self.change_of_members():
-                return False
+                raise Abandoned
             if time.monotonic() > deadline:
-                raise RendezvousTimeoutError(
-                    f"only {ready} of {self.members.world_size} nodes came within {self._timeout:.0f} s"
-                )
+                nodes = self.members.world_size
+                raise RendezvousTimeoutError(f"not all {nodes} nodes came within {self._timeout:.0f} s")
             if self._stopping.wait(pause):
                 raise Stopping
             pause = min(0.2, pause * 1.2)
-        return True
 
     # What torchelastic's agent calls.
 
     def next_rendezvous(self) -> RendezvousInfo:
         """The attempt that `meet` has prepared."""
-        port = int(self._store.get(self._key("port")))
+        deadline = time.monotonic() + self._timeout
+        store = PrefixStore(self._key("elastic"), self._store)
         return RendezvousInfo(
-            PrefixStore(self._key("elastic"), self._store),
+            elastic.polling(store, lambda ready: self._wait(ready, deadline)),
             self.members.rank,
             self.members.world_size,
-            RendezvousStoreInfo(self._first_store.master_addr, port),
+            RendezvousStoreInfo(*json.loads(self._store.get(self._key("address")))),
         )
 
     @property

@@ -1,24 +1,26 @@
 """Every private name of torchelastic that the launcher uses.
 
 torchrun's own `run` does the set-up, so its flags, environment, log files and error reports are whatever
-the installed torch makes them. We replace two things in it: the agent's loop, and the call that starts a
-process.
+the installed torch makes them. We replace the agent's loop, the call that starts a process, and two
+waits that would not notice a lost node.
 """
 
 import argparse
 import logging
 import os
+import socket
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, cast
 from unittest import mock
 
+from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.errors import record
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-from torch.distributed.elastic.rendezvous import RendezvousHandler
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 from torch.distributed.launcher import api as launcher_api
 
@@ -65,7 +67,11 @@ def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], star
     def popen(handler: Any, command: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         return start(command, env, handler._stdout, handler._stderr)
 
-    # Otherwise c10d tells the workers' address only in its first round, and a late node waits for ever.
+    def own_address(rank: int, store: Store, local_addr: str | None, **_: Any) -> RendezvousStoreInfo:
+        """The original waits for rank 0's address, which we pass on anew with each attempt."""
+        return RendezvousStoreInfo(local_addr or socket.getfqdn(), 0)
+
+    # Otherwise c10d opens a store for the workers in its first round, and keeps it for all attempts.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     # Signals are the main thread's job; torchelastic, on another thread, would warn that it cannot have them.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").addFilter(
@@ -74,8 +80,26 @@ def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], star
     with (
         mock.patch.object(launcher_api, "LocalElasticAgent", Agent),
         mock.patch.object(SubprocessHandler, "_popen", popen),
+        mock.patch.object(RendezvousStoreInfo, "build", own_address),
     ):
         record(torchrun.run)(args)
+
+
+def polling(store: Store, wait: Callable[[Callable[[], bool]], None]) -> Store:
+    """`store` for the agent to assign ranks in, with `wait` in place of the blocking in its reads."""
+
+    class Polling:
+        def get(self, key: str) -> bytes:
+            return self.multi_get([key])[0]
+
+        def multi_get(self, keys: list[str]) -> list[bytes]:
+            wait(lambda: store.check(keys))
+            return store.multi_get(keys)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(store, name)
+
+    return cast(Store, Polling())
 
 
 def join_timeout(rendezvous: RendezvousHandler) -> float:

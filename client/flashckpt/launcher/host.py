@@ -5,13 +5,13 @@ its connections, every call to its store blocks for as long as TCP keeps trying.
 """
 
 import time
+from datetime import timedelta
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from flashckpt.launcher.task import Task
 
 _BETWEEN_PROBES = 2.0
-_MARGIN = 5.0  # a probe queues behind any wait for a key, which may take the whole timeout
 
 
 class HostWatch:
@@ -25,7 +25,8 @@ class HostWatch:
         before, self._looked = self._looked, time.monotonic()
         self.seconds += min(self._looked - before, 1.0)  # a pause of this launcher is not the host's fault
         if self.probe and self.probe.is_alive():
-            return self.seconds > store.timeout.total_seconds() + _MARGIN
+            timeout: timedelta = store.timeout  # type: ignore[attr-defined]
+            return self.seconds > timeout.total_seconds()
         if self.seconds > _BETWEEN_PROBES and not (self.probe and self.probe.error):
             self.probe, self.seconds = Task(lambda: store.check(["flashckpt/probe"])), 0.0
         return False

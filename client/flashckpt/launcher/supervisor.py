@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from torch.distributed import DistError, DistStoreError, Store  # type: ignore[attr-defined]
+from torch.distributed import DistError, Store  # type: ignore[attr-defined]
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.rendezvous import (
     RendezvousConnectionError,
@@ -20,7 +20,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousGracefulExitError,
 )
 
-from flashckpt.launcher.attempts import Attempts, Cause, JobFailed, Kind
+from flashckpt.launcher.attempts import Abandoned, Attempts, Cause, JobFailed, Kind
 from flashckpt.launcher.elastic import WorkerGroup
 from flashckpt.launcher.report import Restart, say
 from flashckpt.launcher.stacks import abort_with_stacks
@@ -82,8 +82,8 @@ class Supervisor:
         self._result = RunResult(WorkerState.INIT)
         try:
             self._group.start()
-        except DistStoreError:
-            return self._attempts.end(Cause(Kind.FAILURE, "a node did not answer while ranks were assigned"))
+        except Abandoned:
+            return self._attempts.end(Cause(Kind.MEMBERS, "the nodes changed while ranks were assigned"))
         try:
             cause = self._watch()
         finally:
@@ -199,7 +199,10 @@ class Supervisor:
             cause = _describe_change(before, self._attempts.members.world_size)
         elif self._elastic and cause.kind is not Kind.MEMBERS:
             self._spend_restart(cause)
-        self._restarts += 1
+        if self._unreported:  # its workers never started, so this restart is still the same one
+            last_progress = self._unreported.last_progress
+        else:
+            self._restarts += 1
         self._unreported = Restart(
             self._restarts, cause.text, last_progress, time.monotonic(), self._script_restores
         )
