@@ -10,6 +10,7 @@ SOCKET = "agent-v1.sock"
 LOCK = "agent-v1.lock"
 LOG = "agent-v1.log"
 LEASE_SUFFIX = ".lease-v1"
+EXIT_UNFINISHED = 3  # the agent served, but left work to the next one
 ERROR_KIND = "flashckpt-error"  # trailing gRPC metadata: the class name of the error
 
 

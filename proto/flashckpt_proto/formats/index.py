@@ -20,7 +20,7 @@ from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, Schema
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 Table = NDArray[np.int64]
-Buffer = bytes | memoryview
+Buffer = bytes | bytearray | memoryview
 
 BLOCK_BYTES = 1 << 20
 MAX_BYTES = 256 << 20  # of an index, and of each of its sections when inflated
@@ -146,7 +146,9 @@ class Index:
             end = table[:, PAYLOAD] + table[:, NBYTES]
             ordered = (table[:, LEAD] <= table[:, FRAME]) & (table[:, FRAME] < table[:, PAYLOAD])
             ordered &= (table[:, NBYTES] > 0) & (end <= table[:, FRAME_END])
-            ordered &= (table[:, FRAME_END] <= self.seal.values_offset) & (table[:, LEAD] >= -self.seal.origin)
+            ordered &= (table[:, FRAME_END] <= self.seal.values_offset) & (
+                table[:, LEAD] >= -self.seal.origin
+            )
             ordered &= table[:, PAYLOAD] - table[:, LEAD] <= 4096
             if not (ordered.all() and (table[1:, LEAD] >= end[:-1]).all()):
                 raise ValueError("its pieces overlap or leave the file")

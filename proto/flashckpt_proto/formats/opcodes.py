@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 START, STOP, POP, MARK = b"\x80\x02", b".", b"0", b"("
 FALSE, EMPTY_DICT, SET_ITEMS, PERSISTENT_ID = b"\x89", b"}", b"u", b"Q"
+NEW, BUILD = b")\x81", b"b"
 
 
 def integer(value: int) -> bytes:
@@ -39,7 +40,7 @@ def call(function: bytes, *arguments: bytes) -> bytes:
 
 
 def instance(cls: bytes, state: bytes) -> bytes:
-    return b"%b)\x81%bb" % (cls, state)
+    return cls + NEW + state + BUILD
 
 
 def attributes(*names_and_values: bytes) -> bytes:

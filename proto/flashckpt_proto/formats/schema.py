@@ -68,7 +68,11 @@ class Schema:
         tensors = [types[number] for number in document["tensors"]]
         aliases = dict(document["aliases"])
         for alias, original in aliases.items():
-            if not 0 <= original < alias or original in aliases or tensors[alias][:2] != tensors[original][:2]:
+            if (
+                not 0 <= original < alias
+                or original in aliases
+                or tensors[alias][:2] != tensors[original][:2]
+            ):
                 raise ValueError("a tied tensor does not match its original")
         values = document["values"]
         if type(values) is not int:

@@ -58,8 +58,8 @@ def flags(slot: memoryview) -> Flag:
     return Flag(slot[_FLAGS_AT])
 
 
-def add_flag(slot: memoryview, flag: Flag) -> None:
-    slot[_FLAGS_AT] |= flag
+def set_flags(slot: memoryview, value: Flag) -> None:
+    slot[_FLAGS_AT] = value
 
 
 def read(name: str, slot: bytes | memoryview) -> Header:

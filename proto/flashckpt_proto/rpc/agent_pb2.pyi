@@ -151,14 +151,16 @@ class ReserveRequest(_message.Message):
     def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., sequence: _Optional[int] = ..., needed: _Optional[int] = ..., capacity: _Optional[int] = ...) -> None: ...
 
 class SealRequest(_message.Message):
-    __slots__ = ("trainer", "slot", "seal")
+    __slots__ = ("trainer", "slot", "seal", "stall")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SEAL_FIELD_NUMBER: _ClassVar[int]
+    STALL_FIELD_NUMBER: _ClassVar[int]
     trainer: TrainerRef
     slot: SlotFile
     seal: Seal
-    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., slot: _Optional[_Union[SlotFile, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ...) -> None: ...
+    stall: float
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., slot: _Optional[_Union[SlotFile, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., stall: _Optional[float] = ...) -> None: ...
 
 class ConfirmRequest(_message.Message):
     __slots__ = ("run_key", "save", "error")
@@ -253,6 +255,12 @@ class OfferReply(_message.Message):
     slots: _containers.RepeatedCompositeFieldContainer[OfferedSlot]
     def __init__(self, node: _Optional[str] = ..., attempt: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[OfferedSlot, _Mapping]]] = ...) -> None: ...
 
+class RestoredRequest(_message.Message):
+    __slots__ = ("source",)
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    def __init__(self, source: _Optional[str] = ...) -> None: ...
+
 class FlushRequest(_message.Message):
     __slots__ = ("job", "run_key", "timeout")
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -280,7 +288,7 @@ class SlotStatus(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., capacity: _Optional[int] = ..., state: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
 
 class RunStatus(_message.Message):
-    __slots__ = ("directory", "trainers", "slots", "memory_step", "disk_step", "pending_steps", "last_error")
+    __slots__ = ("directory", "trainers", "slots", "memory_step", "disk_step", "pending_steps", "last_error", "peer_step", "peer_problems")
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
@@ -288,6 +296,8 @@ class RunStatus(_message.Message):
     DISK_STEP_FIELD_NUMBER: _ClassVar[int]
     PENDING_STEPS_FIELD_NUMBER: _ClassVar[int]
     LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    PEER_STEP_FIELD_NUMBER: _ClassVar[int]
+    PEER_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     directory: str
     trainers: int
     slots: _containers.RepeatedCompositeFieldContainer[SlotStatus]
@@ -295,7 +305,9 @@ class RunStatus(_message.Message):
     disk_step: int
     pending_steps: _containers.RepeatedScalarFieldContainer[int]
     last_error: str
-    def __init__(self, directory: _Optional[str] = ..., trainers: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., memory_step: _Optional[int] = ..., disk_step: _Optional[int] = ..., pending_steps: _Optional[_Iterable[int]] = ..., last_error: _Optional[str] = ...) -> None: ...
+    peer_step: int
+    peer_problems: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, directory: _Optional[str] = ..., trainers: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., memory_step: _Optional[int] = ..., disk_step: _Optional[int] = ..., pending_steps: _Optional[_Iterable[int]] = ..., last_error: _Optional[str] = ..., peer_step: _Optional[int] = ..., peer_problems: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("pid", "shm_dir", "used", "budget", "runs")

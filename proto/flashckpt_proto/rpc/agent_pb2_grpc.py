@@ -64,6 +64,11 @@ class AgentStub(object):
                 request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.TrainerRef.SerializeToString,
                 response_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
                 )
+        self.Restored = channel.unary_unary(
+                '/flashckpt.v1.Agent/Restored',
+                request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.RestoredRequest.SerializeToString,
+                response_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+                )
         self.Flush = channel.unary_unary(
                 '/flashckpt.v1.Agent/Flush',
                 request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.FlushRequest.SerializeToString,
@@ -149,6 +154,13 @@ class AgentServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Restored(self, request, context):
+        """For the metrics alone: a rank has restored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Flush(self, request, context):
         """Rescues, and blocks until the disk is up to date.
         """
@@ -214,6 +226,11 @@ def add_AgentServicer_to_server(servicer, server):
             'Release': grpc.unary_unary_rpc_method_handler(
                     servicer.Release,
                     request_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.TrainerRef.FromString,
+                    response_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.SerializeToString,
+            ),
+            'Restored': grpc.unary_unary_rpc_method_handler(
+                    servicer.Restored,
+                    request_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.RestoredRequest.FromString,
                     response_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.SerializeToString,
             ),
             'Flush': grpc.unary_unary_rpc_method_handler(
@@ -402,6 +419,23 @@ class Agent(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/flashckpt.v1.Agent/Release',
             flashckpt__proto_dot_rpc_dot_agent__pb2.TrainerRef.SerializeToString,
+            flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Restored(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/flashckpt.v1.Agent/Restored',
+            flashckpt__proto_dot_rpc_dot_agent__pb2.RestoredRequest.SerializeToString,
             flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -105,9 +105,16 @@ class LocalFolder:
         with _opened(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
             if aligned:
                 os.ftruncate(fd, len(data))  # writes that extend a file would run one at a time
-                with _opened(self.path(name), os.O_WRONLY | direct) as raw, ThreadPoolExecutor(_WRITERS) as pool:
+                with (
+                    _opened(self.path(name), os.O_WRONLY | direct) as raw,
+                    ThreadPoolExecutor(_WRITERS) as pool,
+                ):
                     starts = range(0, aligned, _WRITE_BYTES)
-                    list(pool.map(lambda at: _write_at(raw, data[at : min(at + _WRITE_BYTES, aligned)], at), starts))
+                    list(
+                        pool.map(
+                            lambda at: _write_at(raw, data[at : min(at + _WRITE_BYTES, aligned)], at), starts
+                        )
+                    )
             _write_at(fd, data[aligned:], aligned)
             os.fsync(fd)
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,76 @@
+"""`flashckpt agent`: reads the settings and runs the daemon."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+
+from flashckpt_proto import runtime
+from flashckpt_proto.errors import CheckpointError
+from flashckpt_proto.sizes import parse_size
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="flashckpt agent",
+        description="Owns this node's checkpoint memory and writes it to disk. FLASHCKPT_RUNTIME_DIR and "
+        "FLASHCKPT_SHM_DIR say where its socket and its slots are. On SIGTERM it rescues, then exits.",
+    )
+    parser.add_argument(
+        "--memory-limit",
+        metavar="SIZE",
+        default=os.environ.get("FLASHCKPT_MEMORY_LIMIT"),
+        help="the most memory for slots, like 64GiB (default: FLASHCKPT_MEMORY_LIMIT, else what is free)",
+    )
+    parser.add_argument(
+        "--idle-timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        default=900.0,
+        help="how long a run with no trainer keeps its memory (default: 900)",
+    )
+    role = parser.add_mutually_exclusive_group()
+    role.add_argument("--on-demand", action="store_true", help="exit when no run is left")
+    role.add_argument("--take-over", action="store_true", help="replace an agent that a job has started")
+    parser.add_argument(
+        "--metrics",
+        metavar="ADDRESS",
+        help="serve Prometheus metrics on HOST:PORT, or on a PORT of 127.0.0.1 (default: no TCP port)",
+    )
+    parser.add_argument("--verbose", action="store_true", help="also log each commit")
+    return parser
+
+
+def _seconds(text: str) -> float:
+    if not float(text) >= 0:
+        raise argparse.ArgumentTypeError("must not be negative")
+    return float(text)
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    level = logging.INFO if arguments.verbose else logging.WARNING
+    logging.basicConfig(level=level, format="%(asctime)s flashckpt agent %(levelname)s: %(message)s")
+    # Before the imports below start threads: those must not take the signals, and BLAS needs none.
+    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM, signal.SIGINT})
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm may warn every process of a job with it
+    os.environ.update(OPENBLAS_NUM_THREADS="1", GRPC_ENABLE_FORK_SUPPORT="0")
+    sys.setswitchinterval(0.0005)  # a trainer's call must not queue behind a checksum loop
+    from flashckpt_agent.daemon import Settings, serve
+
+    try:
+        limit = (
+            parse_size(arguments.memory_limit, "FLASHCKPT_MEMORY_LIMIT") if arguments.memory_limit else None
+        )
+        folders = runtime.runtime_dir(), runtime.shm_dir()
+        role = arguments.on_demand, arguments.take_over
+        code = serve(Settings(*folders, limit, arguments.idle_timeout, *role, arguments.metrics))
+    except CheckpointError as error:
+        print(f"flashckpt agent: {error}", file=sys.stderr, flush=True)
+        code = 2
+    os._exit(code)  # calls that still wait hold threads; their clients will try again
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From slot to storage: write, commit, retain."""

@@ -1,0 +1,183 @@
+"""Commits a save through the storage alone, so that any node's agent can, with no trainer alive.
+
+The order is: every rank's data, then its index; a pending file; `.metadata`; the manifest. Each step is
+durable before the next, and every committer of one save writes the same bytes.
+"""
+
+import enum
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import xxhash
+
+from flashckpt_agent.disk.metadata import MetadataWriter, signature
+from flashckpt_proto.errors import CheckpointError, DamagedError
+from flashckpt_proto.formats import names
+from flashckpt_proto.formats.folder import StepFolder, read_index, read_manifest, run_ids, step_folders
+from flashckpt_proto.formats.index import Index
+from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SaveId, claims, judge
+from flashckpt_proto.storage import Folder
+
+
+class FolderGoneError(CheckpointError):
+    """The run's folder has been deleted or replaced."""
+
+
+class Standing(enum.Enum):
+    WAITING = enum.auto()  # for another node's indexes
+    READY = enum.auto()
+    COMMITTED = enum.auto()
+    OVERTAKEN = enum.auto()  # a newer save has replaced it, or caused it to be pruned
+
+
+def check_run(run: Folder, run_id: str) -> None:
+    if run_id not in run_ids(run):
+        raise FolderGoneError(
+            f"The agent does not see this run in {run.location}. Either the folder was deleted or replaced, "
+            "or it is not mounted at that path where the agent runs."
+        )
+
+
+@dataclass(frozen=True)
+class Commit:
+    """One node's view of one save on its way to disk."""
+
+    run: Folder
+    seal: pb.Seal
+
+    @property
+    def save(self) -> SaveId:
+        return SaveId.of(self.seal)
+
+    @property
+    def folder(self) -> Folder:
+        return self.run.child(names.step_folder(self.seal.step))
+
+    def written(self) -> set[int | None] | None:
+        """Prepares the folder. The ranks whose files are there, or None if nothing more is needed."""
+        check_run(self.run, self.seal.run_id)
+        step = StepFolder.list(self.folder)
+        if step.committed and step.committed >= self.save:
+            return None
+        if step.has_metadata and not step.files:
+            raise CheckpointError(
+                f"{self.folder.location} holds a checkpoint that flashckpt did not write. Move it away."
+            )
+        self.folder.make()
+        return step.ranks(self.save, names.INDEX)
+
+    def write_data(self, rank: int, data: memoryview) -> None:
+        self.folder.remove(names.save_file(self.save, names.FAILED, rank))
+        self.folder.write(names.save_file(self.save, names.DATA, rank), data)
+
+    def write_index(self, rank: int, index: memoryview) -> None:
+        self.folder.publish(names.save_file(self.save, names.INDEX, rank), [index])
+
+    def give_up(self, rank: int) -> None:
+        """Frees the space of a failed write, and tells the other nodes not to wait."""
+        with suppress(OSError):
+            if rank not in StepFolder.list(self.folder).ranks(self.save, names.INDEX):
+                self.folder.remove(names.save_file(self.save, names.DATA, rank))
+        with suppress(OSError):
+            if len(self.seal.node_ranks) < self.seal.world_size:
+                self.folder.claim(names.save_file(self.save, names.FAILED, rank))
+            self.folder.remove_if_empty()
+
+    def standing(self, *, heed_failures: bool) -> Standing:
+        step = StepFolder.list(self.folder)
+        if step.committed and step.committed >= self.save:
+            return Standing.COMMITTED if step.committed == self.save else Standing.OVERTAKEN
+        present = step.ranks(self.save, names.INDEX)
+        if present >= set(range(self.seal.world_size)):
+            return Standing.READY
+        if heed_failures and (failed := step.ranks(self.save, names.FAILED) - present):
+            raise CheckpointError(f"the node of rank {failed.pop()} could not write its part")
+        if not present >= set(self.seal.node_ranks):
+            check_run(self.run, self.seal.run_id)
+            if any(
+                other.committed and other.committed > self.save for other in step_folders(self.run).values()
+            ):
+                return Standing.OVERTAKEN
+            raise CheckpointError("its files were removed before it could be committed")
+        return Standing.WAITING
+
+    def publish(self, writer: MetadataWriter, *, rescued: bool) -> None:
+        folder, save = self.folder, self.save
+        indexes = self._indexes(save)
+        metadata = writer.chunks(save, indexes)
+        check_run(self.run, self.seal.run_id)
+        manifest = Manifest(
+            run_id=self.seal.run_id,
+            attempt=save.attempt,
+            sequence=save.sequence,
+            step=self.seal.step,
+            world_size=len(indexes),
+            rescued=rescued and not self._replaces_a_disk_save(),
+            time=max(index.seal.time for index in indexes),
+            nbytes=sum(index.seal.size for index in indexes),
+            metadata_checksum=_checksum(metadata),
+        )
+        if not folder.claim(names.save_file(save, names.PENDING)):
+            folder.sync()  # the indexes too must be durable, and their writer may have died before its sync
+        folder.publish(names.METADATA, metadata)
+        folder.publish(names.save_file(save, names.MANIFEST), [manifest.encode()])
+
+    def promote(self) -> None:
+        """Makes a committed rescue an ordinary DISK save."""
+        manifest = read_manifest(self.folder, self.save)
+        if manifest.rescued:
+            name = names.save_file(self.save, names.MANIFEST)
+            self.folder.publish(name, [replace(manifest, rescued=False).encode()])
+
+    def tidy(self, writer: MetadataWriter) -> None:
+        """Leaves the folder to its highest save.
+
+        Two saves of one step may commit at once, and both replace `.metadata`. Each announces itself before
+        that and looks again after it, so whichever wrote last sees the other, and puts the higher one's back.
+        """
+        folder = self.folder
+        folder.sync()  # the manifest's writer may have died before its sync
+        step = StepFolder.list(folder)
+        if step.committed is None:
+            return
+        top = max(file.save for file in step.files.values() if file.kind in (names.MANIFEST, names.PENDING))
+        if not self._describes(top):
+            with suppress(DamagedError):  # it is being pruned
+                folder.publish(names.METADATA, writer.chunks(top, self._indexes(top)))
+        for name, file in sorted(step.files.items(), key=lambda entry: entry[1].kind != names.MANIFEST):
+            spent = file.save == step.committed and file.kind in (names.PENDING, names.FAILED)
+            if file.save < step.committed or spent:
+                folder.remove(name)
+
+    def _indexes(self, save: SaveId) -> list[Index]:
+        first = read_index(self.folder, self.seal.run_id, save, 0)
+        rest = (read_index(self.folder, self.seal.run_id, save, r) for r in range(1, first.seal.world_size))
+        indexes = [first, *rest]
+        if conflict := judge(claims(index.seal) for index in indexes):
+            raise CheckpointError(conflict)
+        return indexes
+
+    def _replaces_a_disk_save(self) -> bool:
+        earlier = StepFolder.list(self.folder).committed
+        try:
+            return earlier is not None and not read_manifest(self.folder, earlier).rescued
+        except DamagedError:
+            return True
+
+    def _describes(self, save: SaveId) -> bool:
+        start = bytearray(len(signature(save)))
+        try:
+            self.folder.source(names.METADATA).read_into(0, [memoryview(start)])
+        except OSError:
+            return False
+        return start == signature(save)
+
+
+def _checksum(chunks: Sequence[bytes]) -> str:
+    digest = xxhash.xxh3_64()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()

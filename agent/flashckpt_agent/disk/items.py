@@ -1,0 +1,123 @@
+"""A save as stock PyTorch sees it: flat keys, each with the lowest rank's version of its value."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flashckpt_proto.errors import MismatchError
+from flashckpt_proto.formats import coverage, tree
+from flashckpt_proto.formats.families import Family, families
+from flashckpt_proto.formats.index import FRAME, Index, boxes
+from flashckpt_proto.formats.schema import Group, TensorType
+from flashckpt_proto.saves import SAME_SAVES
+
+Holders = list[tuple[Family, tree.Node]]
+StockPath = tuple[str | int, ...]
+
+
+class Chunk(NamedTuple):
+    rank: int
+    piece: list[int]  # its row of the piece table
+
+
+class TensorItem(NamedTuple):
+    key: str
+    path: StockPath
+    type: TensorType
+    chunks: list[Chunk]
+
+
+class ValueItem(NamedTuple):
+    key: str
+    path: StockPath
+    rank: int
+    number: int
+
+
+class _Durable:
+    """The pieces of one family that are in its data files."""
+
+    def __init__(self, family: Family) -> None:
+        stack = family.stack
+        self.ranks = np.array([index.seal.rank for index in family.indexes])[stack.member]
+        self.kept = stack.pieces[:, FRAME] >= 0
+        weights = coverage.weights(*boxes(stack.pieces)) * self.kept
+        self.sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(weights, dtype=np.uint64)])
+
+
+def items(indexes: list[Index]) -> Iterator[TensorItem | ValueItem]:
+    """`indexes` are in rank order. Raises if the pieces do not cover some tensor exactly."""
+    durable = {family: _Durable(family) for family in families(indexes)}
+    found = list(_walk([(family, family.schema.root) for family in durable], ()))
+    keys = _distinct([".".join(map(str, path)) for path, _ in found], range(len(found)))
+    for key, (path, holders) in zip(keys, found):
+        family, number = holders[0]
+        assert isinstance(number, int)
+        tensors = [(f, node) for f, node in holders if isinstance(node, int) and node >= 0]
+        _check_coverage(key, tensors, durable)
+        if number < 0:
+            yield ValueItem(key, path, family.indexes[0].seal.rank, ~number)
+        else:
+            yield TensorItem(key, path, family.schema.tensors[number], _chunks(tensors, durable))
+
+
+def _walk(holders: Holders, path: StockPath) -> Iterator[tuple[StockPath, Holders]]:
+    branch = holders[0][1]
+    if not isinstance(branch, tree.Branch):
+        yield path, holders
+        return
+    children = tree.merged_children(holders)
+    keys = list(children)
+    names: Sequence[str | int] = range(len(keys))
+    if branch.kind not in tree.SEQUENCES:  # stock DCP spells every key as a string; real strings keep theirs
+        names = _distinct(
+            list(map(str, keys)), sorted(range(len(keys)), key=lambda n: type(keys[n]) is not str)
+        )
+    for key, name in zip(keys, names):
+        yield from _walk(children[key], (*path, name))
+
+
+def _distinct(names: list[str], precedence: Sequence[int]) -> list[str]:
+    """Of equal names, the first in `precedence` stays, and the others get `~1`, `~2` and so on."""
+    taken = set(names)
+    if len(taken) == len(names):
+        return names
+    counts: dict[str, int] = {}
+    result = list(names)
+    for position in precedence:
+        name = names[position]
+        if name in counts:
+            while result[position] in taken:
+                counts[name] += 1
+                result[position] = f"{name}~{counts[name]}"
+            taken.add(result[position])
+        counts.setdefault(name, 0)
+    return result
+
+
+def _check_coverage(key: str, tensors: list[tuple[Family, int]], durable: dict[Family, _Durable]) -> None:
+    left: dict[Group, int] = {}
+    types: dict[Group, TensorType] = {}
+    for family, number in tensors:
+        tensor, rows, sums = family.schema.tensors[number], family.rows(number), durable[family].sums
+        if tensor.group is not None:
+            if types.setdefault(tensor.group, tensor)[:2] != tensor[:2]:
+                raise MismatchError(f"The ranks that share {key} disagree on its shape or dtype.")
+            weight = int(sums[rows.stop]) - int(sums[rows.start])
+            left[tensor.group] = left.get(tensor.group, coverage.whole(tensor.shape)) - weight
+    if any(weight % coverage.MODULUS for weight in left.values()):
+        raise MismatchError(f"The ranks' pieces of {key} leave a gap or overlap. {SAME_SAVES}")
+
+
+def _chunks(tensors: list[tuple[Family, int]], durable: dict[Family, _Durable]) -> list[Chunk]:
+    lowest, first = tensors[0]
+    group = lowest.schema.tensors[first].group
+    chunks: list[Chunk] = []
+    for family, number in tensors if group else tensors[:1]:
+        if family.schema.tensors[number].group == group:
+            rows = family.rows(number)
+            kept = durable[family].kept[rows] if group else family.stack.member[rows] == 0
+            ranks, pieces = durable[family].ranks[rows][kept], family.stack.pieces[rows][kept]
+            chunks += map(Chunk, ranks.tolist(), pieces.tolist())
+    return chunks

@@ -1,0 +1,127 @@
+"""Writes `.metadata`, the pickle through which stock `torch.distributed.checkpoint` reads a save.
+
+The file names and the values' positions change with each save. All else follows from the ranks' layouts, and
+is built once for as long as those stay the same.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from flashckpt_agent.disk.items import TensorItem, ValueItem, items
+from flashckpt_proto.formats import names
+from flashckpt_proto.formats import opcodes as op
+from flashckpt_proto.formats.index import BOX, FRAME, FRAME_END, VALUE_FRAME_BYTES, VALUE_OFFSET, Index
+from flashckpt_proto.formats.schema import TensorType
+from flashckpt_proto.saves import SaveId
+
+_MODULE = "torch.distributed.checkpoint.metadata"
+# Objects that every chunk needs are pickled once, and recalled by their number.
+_COMMON = {
+    "Size": op.name("torch", "Size"),
+    "Chunk": op.name(_MODULE, "ChunkStorageMetadata"),
+    "Index": op.name(_MODULE, "MetadataIndex"),
+    "Info": op.name("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    **{
+        word: op.text(word)
+        for word in ("offsets", "sizes", "fqn", "offset", "index", "relative_path", "length")
+    },
+}
+_RECALL = {word: op.recall(number) for number, word in enumerate(_COMMON)}
+_FILES = len(_COMMON)  # the number of rank 0's file name; the keys follow the file names
+_NONE = b"N"
+
+
+def _template(cls: str, *fields: str) -> bytes:
+    return op.instance(_RECALL[cls], op.attributes(*(_RECALL[field] + b"%b" for field in fields)))
+
+
+_CHUNK = _template("Chunk", "offsets", "sizes")
+_INDEX = _template("Index", "fqn", "offset", "index")
+_INFO = _template("Info", "relative_path", "offset", "length")
+
+
+@dataclass(frozen=True)
+class _Body:
+    layouts: list[tuple[int, int]]
+    opening: bytes  # up to and with the tensors' entries of `storage_data`
+    values: list[tuple[bytes, int, int]]  # the pickled key of `storage_data`, the rank, the value's number
+
+
+def signature(save: SaveId) -> bytes:
+    """How a save's `.metadata` starts."""
+    return op.START + op.text(f"flashckpt save {save};") + op.POP
+
+
+class MetadataWriter:
+    def __init__(self) -> None:
+        self._body: _Body | None = None
+
+    def chunks(self, save: SaveId, indexes: list[Index]) -> list[bytes]:
+        layouts = [index.layout_digest for index in indexes]
+        if self._body is None or self._body.layouts != layouts:
+            self._body = None  # two of them need not fit in memory
+            self._body = _build(layouts, indexes)
+        files = (op.text(names.save_file(save, names.DATA, rank)) for rank in range(len(indexes)))
+        memo = (
+            item + op.remember(number) + op.POP for number, item in enumerate([*_COMMON.values(), *files])
+        )
+        values = []
+        for key, rank, number in self._body.values:
+            row = indexes[rank].values[number].tolist()
+            values.append(key + _info(rank, row[VALUE_OFFSET], row[VALUE_FRAME_BYTES]))
+        closing = [op.SET_ITEMS, op.text("storage_meta"), _NONE, op.text("version"), op.text("1.0.0")]
+        closing += [op.SET_ITEMS, op.BUILD, op.STOP]
+        return [signature(save) + b"".join(memo), self._body.opening, b"".join(values + closing)]
+
+
+def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
+    described, paths, stored, values = [], [], [], []
+    for number, item in enumerate(items(indexes), _FILES + len(indexes)):
+        key = op.recall(number)
+        described.append(op.text(item.key) + op.remember(number))
+        paths.append(
+            key + op.tuple_of(op.text(p) if isinstance(p, str) else op.integer(p) for p in item.path)
+        )
+        if isinstance(item, ValueItem):
+            described.append(op.name(_MODULE, "BytesStorageMetadata") + op.NEW)
+            values.append((_INDEX % (key, _NONE, _NONE), item.rank, item.number))
+        else:
+            description, places = _tensor(key, item)
+            described.append(description)
+            stored.append(places)
+    opening = [op.name(_MODULE, "Metadata"), op.NEW, op.EMPTY_DICT, op.MARK]
+    opening += [op.text("state_dict_metadata"), op.attributes(*described)]
+    opening += [op.text("planner_data"), op.attributes(*paths)]
+    opening += [op.text("storage_data"), op.EMPTY_DICT, op.MARK, *stored]
+    return _Body(layouts, b"".join(opening), values)
+
+
+def _tensor(key: bytes, item: TensorItem) -> tuple[bytes, bytes]:
+    dimensions = len(item.type.shape)
+    chunks, places = [], []
+    for position, (rank, piece) in enumerate(item.chunks):
+        sizes_at = (len(piece) + BOX) // 2
+        offsets = _size(tuple(piece[BOX : BOX + dimensions]))
+        chunks.append(_CHUNK % (offsets, _size(tuple(piece[sizes_at : sizes_at + dimensions]))))
+        places.append(_INDEX % (key, offsets, op.integer(position)))
+        places.append(_info(rank, piece[FRAME], piece[FRAME_END] - piece[FRAME]))
+    fields = op.attributes(_type(item.type), op.text("chunks"), op.list_of(chunks))
+    return op.instance(op.name(_MODULE, "TensorStorageMetadata"), fields), b"".join(places)
+
+
+@lru_cache(maxsize=1024)
+def _type(tensor: TensorType) -> bytes:
+    layout = op.call(op.name("torch.serialization", "_get_layout"), op.text("torch.strided"))
+    memory_format = op.call(op.name(_MODULE, "_MEM_FORMAT_ENCODING"), op.integer(0))
+    state = op.tuple_of([op.name("torch", tensor.dtype), layout, op.FALSE, memory_format, op.FALSE])
+    properties = op.instance(op.name(_MODULE, "TensorProperties"), state)
+    return op.text("properties") + properties + op.text("size") + _size(tensor.shape)
+
+
+@lru_cache(maxsize=16384)
+def _size(values: tuple[int, ...]) -> bytes:
+    return op.call(_RECALL["Size"], op.integers(values))
+
+
+def _info(rank: int, offset: int, length: int) -> bytes:
+    return _INFO % (op.recall(_FILES + rank), op.integer(offset), op.integer(length))

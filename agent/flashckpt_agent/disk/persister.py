@@ -1,0 +1,202 @@
+"""The thread that takes one run's saves to disk.
+
+It writes one save at a time. A written save then waits for the other nodes without holding up the next.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flashckpt_agent.disk.commit import Commit, Standing
+from flashckpt_agent.disk.metadata import MetadataWriter
+from flashckpt_agent.disk.retention import Retention
+from flashckpt_agent.ledger import Disk, Save, Slot
+from flashckpt_agent.memory.checksums import checksums
+from flashckpt_agent.memory.slots import Slots
+from flashckpt_agent.tally import Tally
+from flashckpt_proto.errors import CheckpointError, DamagedError
+from flashckpt_proto.formats.index import Index
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SaveId
+from flashckpt_proto.storage import Folder
+
+log = logging.getLogger(__name__)
+
+_LEADERS_TURN = 3.0  # seconds that the other nodes leave to rank 0's, so that one of them does the work
+_POLL = (0.01, 1.0)
+_PATIENCE = 15.0
+
+
+@dataclass
+class _Parked:
+    save: Save
+    commit: Commit
+    first_try: bool
+    took: float
+    since: float
+    next_poll: float = 0.0
+    ready_since: float | None = None
+
+
+class Persister:
+    """Its methods are called with the lock held."""
+
+    def __init__(self, slots: Slots, folder: Folder, policy: Callable[[], pb.Run], tally: Tally) -> None:
+        self.folder = folder
+        self.last_error = ""
+        self.newest: Save | None = None  # of the committed saves
+        self.running = False
+        self._slots = slots
+        self._policy = policy
+        self._tally = tally
+        self._parked: dict[SaveId, _Parked] = {}
+        self._metadata = MetadataWriter()
+        self._retention = Retention(folder)
+
+    def wake(self) -> None:
+        if not self.running and self._slots.ledger.next_write():
+            self.running = True
+            threading.Thread(target=self._work, name="persist", daemon=True).start()
+
+    def behind(self) -> bool:
+        """Whether a write or commit is worth waiting for. A rescue's other parts may never come."""
+        if any(save.needs_slots for save in self._slots.ledger.saves.values()):
+            return True
+        now = time.monotonic()
+        return any(p.ready_since or now < p.since + max(_PATIENCE, 3 * p.took) for p in self._parked.values())
+
+    def _work(self) -> None:
+        with self._slots.changed:
+            while (save := self._slots.ledger.next_write()) or self._parked:
+                if save:
+                    self._attempt(save, self._write)
+                for _, parked in sorted(self._parked.items()):
+                    if parked.next_poll <= time.monotonic():
+                        self._attempt(parked.save, self._poll)
+                if self._parked and not self._slots.ledger.next_write():
+                    self._slots.changed.wait(
+                        min(p.next_poll for p in self._parked.values()) - time.monotonic()
+                    )
+            self.running = False
+            self._slots.publish()
+
+    def _attempt(self, save: Save, action: Callable[[Save], None]) -> None:
+        try:
+            action(save)
+        except Exception as error:
+            expected = isinstance(error, OSError | CheckpointError)
+            self._parked.pop(save.id, None)
+            save.disk = Disk.FAILED
+            save.disk_error = f"Step {save.seal.step} was not written to {self.folder.location}: {error}"
+            self.last_error = save.disk_error
+            self._tally.failures["persist"] += 1
+            log.error("%s", save.disk_error, exc_info=not expected)
+            self._slots.publish()
+
+    def _write(self, save: Save) -> None:
+        started, commit = time.monotonic(), Commit(self.folder, save.seal)
+        first_try = save.seal.storage == pb.DISK and not save.disk_error
+        self._parked.pop(save.id, None)
+        save.disk = Disk.WRITING
+        with self._slots.unlocked():
+            written = commit.written()
+        for slot in self._slots.ledger.slots_of(save.id) if written is not None else ():
+            if slot.rank not in (written or ()):
+                self._write_rank(commit, slot, verify=not first_try)
+                self._tally.persisted_bytes += save.seals[slot.rank].size
+        save.disk = Disk.WRITTEN
+        now = time.monotonic()
+        self._parked[save.id] = _Parked(save, commit, first_try, now - started, now)
+        self._slots.publish()
+
+    def _write_rank(self, commit: Commit, slot: Slot, *, verify: bool) -> None:
+        """The checksums are taken on another thread while the data is written."""
+        segment, seal = self._slots.segments[slot], self._slots.seal_of(slot)
+        try:
+            with self._slots.unlocked():
+                commit.write_data(slot.rank, segment.data(seal))
+            self._slots.finish_index(slot, commit.save)
+            segment = self._slots.segments[slot]
+            with self._slots.unlocked():
+                index = Index(str(segment.path), segment.index(seal))
+                # A save that has lain in memory must not take a good one's place on disk if it has rotted.
+                if verify and checksums(segment.view, index) != index.checksums.tolist():
+                    raise DamagedError(f"{segment.path} is damaged: it fails its checksums")
+                commit.write_index(slot.rank, index.data)
+        except Exception:
+            with self._slots.unlocked():
+                commit.give_up(slot.rank)
+            raise
+
+    def _poll(self, save: Save) -> None:
+        parked, policy, requested = self._parked[save.id], self._policy(), save.requested
+        if save.error:
+            raise CheckpointError(save.error)
+        under_way = [
+            other.id for other in self._slots.ledger.saves.values() if other.requested and other.needs_slots
+        ]
+        with self._slots.unlocked():
+            standing = self._advance(parked, requested)
+            if standing in (Standing.COMMITTED, Standing.OVERTAKEN):
+                self._clean_up(parked.commit, policy, under_way)
+        waited = time.monotonic() - parked.since
+        if standing in (Standing.COMMITTED, Standing.OVERTAKEN):
+            self._finish(save, promoted_meanwhile=save.requested != requested)
+        elif standing is Standing.WAITING and not save.requested and self._outdated(save, waited):
+            del self._parked[save.id]
+            save.disk = Disk.NONE
+            self._slots.publish()
+        elif standing is Standing.WAITING and waited > policy.timeout:
+            raise CheckpointError(
+                f"the other nodes' parts did not appear there in {policy.timeout:g} s"
+            )
+        else:
+            parked.next_poll = time.monotonic() + min(max(waited / 10, _POLL[0]), _POLL[1])
+
+    def _advance(self, parked: _Parked, requested: bool) -> Standing:
+        commit = parked.commit
+        standing = commit.standing(heed_failures=parked.first_try)
+        if standing is Standing.READY:
+            parked.ready_since = parked.ready_since or time.monotonic()
+            if 0 not in commit.seal.node_ranks and time.monotonic() < parked.ready_since + _LEADERS_TURN:
+                return standing
+            try:
+                commit.publish(self._metadata, rescued=not requested)
+            except (DamagedError, FileNotFoundError):  # a newer save may have swept the files away
+                if commit.standing(heed_failures=False) is not Standing.OVERTAKEN:
+                    raise
+                return Standing.OVERTAKEN
+            return Standing.COMMITTED
+        if standing is Standing.COMMITTED:
+            commit.folder.sync()  # its committer may not have yet
+            if requested and commit.seal.storage != pb.DISK:
+                commit.promote()
+        return standing
+
+    def _clean_up(self, commit: Commit, policy: pb.Run, under_way: list[SaveId]) -> None:
+        """The save is safe whatever happens here, and the next commit tries again."""
+        try:
+            if commit.folder.list():
+                commit.tidy(self._metadata)
+            self._retention.apply(policy, commit.seal, under_way)
+        except (OSError, CheckpointError) as error:
+            self.last_error = f"Old saves in {self.folder.location} were not removed: {error}"
+            log.warning("%s", self.last_error)
+            with self._slots.changed:
+                self._tally.failures["prune"] += 1
+
+    def _finish(self, save: Save, *, promoted_meanwhile: bool) -> None:
+        parked = self._parked.pop(save.id)
+        self._tally.persists.add(parked.took + time.monotonic() - parked.since)
+        if not promoted_meanwhile:  # else it is wanted again, and its manifest will be rewritten
+            save.disk, save.disk_error = Disk.COMMITTED, ""
+        self._slots.ledger.confirm(save.id)
+        if self.newest is None or save.id > self.newest.id:
+            self.newest = save
+        log.info("Committed step %d to %s", save.seal.step, self.folder.location)
+        self._slots.publish()
+
+    def _outdated(self, save: Save, waited: float) -> bool:
+        return waited > self._policy().timeout or (self.newest is not None and self.newest.id > save.id)

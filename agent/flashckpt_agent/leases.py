@@ -1,0 +1,47 @@
+"""Notices a trainer's end through a file that it keeps locked.
+
+A record lock ends with its process, is not inherited by forked loader workers, and works across pid
+namespaces. Neither a connection nor a pid has all three.
+"""
+
+import fcntl
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from flashckpt_proto.errors import UsageError
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.runtime import LEASE_SUFFIX
+
+
+def watch(runtime: Path, token: str, ended: Callable[[], None]) -> None:
+    if not token.isalnum():
+        raise UsageError("A trainer's token must be letters and digits.")
+    path = runtime / f"{token}{LEASE_SUFFIX}"
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UsageError(f"The agent cannot open the trainer's lease {path}: {error.strerror}.") from error
+
+    def wait() -> None:
+        with file:
+            fcntl.lockf(file, fcntl.LOCK_SH)
+        path.unlink(missing_ok=True)
+        ended()
+
+    threading.Thread(target=wait, name="lease", daemon=True).start()
+
+
+def living(runtime: Path) -> Iterator[pb.Trainer]:
+    """The trainers that have outlived an earlier agent. The others' leases are removed."""
+    for path in runtime.glob(f"*{LEASE_SUFFIX}"):
+        with suppress(OSError, DecodeError), path.open("rb") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                yield pb.Trainer.FromString(file.read())
+            else:
+                path.unlink()

@@ -1,0 +1,248 @@
+"""The rules for one run's slots on one node. No I/O, no clock and no lock.
+
+Invariants:
+1. A sealed slot is reused only if its save has failed or a newer save is complete on all ranks.
+2. Nor is it reused while a reader or the disk needs it.
+3. A complete save never fails, and a failed one never completes.
+4. Once an attempt has reserved a slot, no older attempt reserves or seals.
+5. A rank has two slots, and a third only while one that it would reuse is held back.
+"""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from flashckpt_proto.errors import CheckpointError
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SAME_SAVES, SaveId, claims, judge
+
+SLOTS = 2
+_RECORDS = 256  # of saves that have left memory, for trainers that ask late
+_NO_SAVE = SaveId(0, 0)
+
+
+class Disk(enum.Enum):
+    NONE = enum.auto()
+    WANTED = enum.auto()
+    WRITING = enum.auto()
+    WRITTEN = enum.auto()  # this node's part; the commit waits for the other nodes
+    COMMITTED = enum.auto()
+    FAILED = enum.auto()
+
+
+@dataclass(eq=False)
+class Slot:
+    rank: int
+    save: SaveId | None = None  # reserved for it, or sealed with it
+    sealed: bool = False
+    growing: bool = False
+    readers: set[str] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Save:
+    id: SaveId
+    seals: dict[int, pb.Seal] = field(default_factory=dict)
+    complete: bool = False
+    error: str = ""
+    requested: bool = False  # a trainer asked for it on disk; any other write is a rescue
+    disk: Disk = Disk.NONE
+    disk_error: str = ""
+
+    @property
+    def seal(self) -> pb.Seal:
+        return next(iter(self.seals.values()))
+
+    @property
+    def node_sealed(self) -> bool:
+        return bool(self.seals) and len(self.seals) == len(self.seal.node_ranks)
+
+    @property
+    def needs_slots(self) -> bool:
+        # A requested save stays until its commit, so that an adopting agent knows to finish it.
+        return self.disk in (Disk.WANTED, Disk.WRITING) or (self.requested and self.disk is Disk.WRITTEN)
+
+    def lacks(self, rank: int) -> bool:
+        return bool(self.seals) and rank in self.seal.node_ranks and rank not in self.seals
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.attempt = 0
+        self.slots: list[Slot] = []
+        self.saves: dict[SaveId, Save] = {}
+        self.newest_complete = _NO_SAVE
+        self._node_ranks: frozenset[int] | None = None
+        self._reserved: dict[int, SaveId] = {}  # by rank, the last
+        self._departed: set[int] = set()
+
+    def admit(self, trainer: pb.Trainer) -> None:
+        """Lets a trainer write. The first of a new attempt settles what the older ones left."""
+        if trainer.attempt < self.attempt:
+            raise CheckpointError(
+                f"A newer job has started to save into {trainer.run.directory}, so this one no longer may. "
+                "Give each job its own folder."
+            )
+        self._node_ranks = frozenset(trainer.node_ranks)
+        if trainer.attempt == self.attempt:
+            return
+        self.attempt = trainer.attempt
+        self._reserved.clear()
+        self._departed.clear()
+        whole, partial = {*map(SaveId.of, trainer.whole)}, {*map(SaveId.of, trainer.partial)}
+        for save in list(self.saves.values()):
+            if save.id in whole:
+                self.confirm(save.id)
+            elif save.id.attempt < self.attempt and (save.id in partial or not save.node_sealed):
+                self.fail(save.id, "The job restarted before every rank had sealed this save.")
+
+    def choose(self, rank: int, save: SaveId) -> Slot | None:
+        """The slot that `rank` may fill with `save`, if it has one."""
+        self._reserved[rank] = save
+        for earlier in self._unresolved():
+            self._check_absent(earlier)
+        for slot in self._of(rank):
+            if slot.save and not slot.sealed and slot.save.attempt == save.attempt and not slot.growing:
+                return slot  # the same call again, or the rank gave up on its last copy
+        return next((slot for slot in self._of(rank) if self.reusable(slot)), None)
+
+    def may_add(self, rank: int) -> bool:
+        own = self._of(rank)
+        if any(slot.growing for slot in own):
+            return False
+        return len(own) < SLOTS or (len(own) == SLOTS and any(map(self._held_back, own)))
+
+    def add(self, rank: int) -> Slot:
+        self.slots.append(Slot(rank))
+        return self.slots[-1]
+
+    def reserve(self, slot: Slot, save: SaveId | None) -> None:
+        slot.save, slot.sealed = save, False
+
+    def seal(self, slot: Slot, seal: pb.Seal) -> Save:
+        save = self._record(SaveId.of(seal))
+        slot.save, slot.sealed = save.id, True
+        save.seals[seal.rank] = seal
+        save.requested |= seal.storage == pb.DISK
+        if conflict := judge(map(claims, save.seals.values())):
+            self.fail(save.id, conflict)
+        self._check_absent(save)
+        if save.node_sealed and not save.error:
+            if len(save.seals) == seal.world_size:
+                self.confirm(save.id)
+            if save.requested and save.disk is Disk.NONE:
+                save.disk = Disk.WANTED
+        return save
+
+    def confirm(self, save_id: SaveId) -> None:
+        """Every rank of the job has sealed this save."""
+        save = self.saves.get(save_id)
+        if save is None or save.error:
+            return
+        save.complete = True
+        self.newest_complete = max(self.newest_complete, save_id)
+        for old in self.saves.values():
+            if old.disk is Disk.WANTED and not old.requested and old.id.attempt < save_id.attempt:
+                old.disk = Disk.NONE  # the restarted job has overtaken this rescue
+
+    def fail(self, save_id: SaveId, error: str) -> None:
+        save = self._record(save_id)
+        if not (save.complete or save.error):
+            save.error = error
+            if save.disk is Disk.WANTED:
+                save.disk = Disk.NONE
+
+    def depart(self, attempt: int, rank: int) -> None:
+        """A trainer has ended, so it will write and seal nothing more."""
+        for slot in self._of(rank):
+            if slot.save and not slot.sealed and slot.save.attempt == attempt:
+                slot.save = None
+        if attempt == self.attempt:
+            self._departed.add(rank)
+            for save in self._unresolved():
+                self._check_absent(save)
+
+    def arrive(self, attempt: int, rank: int) -> None:
+        if attempt == self.attempt:
+            self._departed.discard(rank)
+
+    def request(self, save_id: SaveId) -> bool:
+        """Asks for a save on disk. False if this node no longer holds it."""
+        save = self.saves.get(save_id)
+        if save is not None and save.requested and save.disk not in (Disk.NONE, Disk.FAILED):
+            return True
+        if save is None or not self.in_memory(save):
+            return False
+        save.requested, save.disk_error = True, ""
+        if save.disk is not Disk.WRITING:
+            save.disk = Disk.WANTED
+        return True
+
+    def rescue(self) -> None:
+        """Any save from the newest known complete one on may be the newest that is complete."""
+        for save in self.at_risk():
+            if save.disk in (Disk.NONE, Disk.FAILED):
+                save.disk = Disk.WANTED
+
+    def at_risk(self) -> list[Save]:
+        recent = (save for save in self.saves.values() if save.id >= self.newest_complete)
+        return [save for save in recent if self.in_memory(save) and save.disk is not Disk.COMMITTED]
+
+    def next_write(self) -> Save | None:
+        """Requested saves in their order, then rescues from the newest down."""
+        wanted = sorted((s for s in self.saves.values() if s.disk is Disk.WANTED), key=lambda s: s.id)
+        return next((save for save in wanted if save.requested), wanted[-1] if wanted else None)
+
+    def slots_of(self, save: SaveId) -> list[Slot]:
+        return [slot for slot in self.slots if slot.sealed and slot.save == save]
+
+    def in_memory(self, save: Save) -> bool:
+        return save.node_sealed and not save.error and len(self.slots_of(save.id)) == len(save.seals)
+
+    def reusable(self, slot: Slot) -> bool:
+        if slot.growing or slot.readers:
+            return False
+        return slot.save is None or (self._obsolete(slot) and not self.saves[slot.save].needs_slots)
+
+    def discardable(self) -> list[Slot]:
+        """Slots of ranks that have left the node, and those that an ousted trainer may still write to."""
+        return [
+            slot
+            for slot in self.slots
+            if (self._node_ranks is not None and slot.rank not in self._node_ranks and self.reusable(slot))
+            or (slot.save and not slot.sealed and slot.save.attempt < self.attempt and not slot.growing)
+        ]
+
+    def _obsolete(self, slot: Slot) -> bool:
+        if not (slot.save and slot.sealed):
+            return False
+        return slot.save < self.newest_complete or bool(self.saves[slot.save].error)
+
+    def _held_back(self, slot: Slot) -> bool:
+        """Whether something other than the pace of the other ranks keeps this slot."""
+        stale = slot.save is not None and self.newest_complete < slot.save < SaveId(self.attempt, 0)
+        return stale or slot.save is None or self._obsolete(slot)
+
+    def _of(self, rank: int) -> list[Slot]:
+        return [slot for slot in self.slots if slot.rank == rank]
+
+    def _unresolved(self) -> Iterable[Save]:
+        held = {slot.save for slot in self.slots if slot.sealed and slot.save}
+        return [self.saves[save] for save in held if not self.saves[save].complete]
+
+    def _check_absent(self, save: Save) -> None:
+        if save.id.attempt != self.attempt or not save.seals:
+            return
+        for rank in filter(save.lacks, save.seal.node_ranks):
+            if rank in self._departed:
+                self.fail(save.id, f"Rank {rank} ended without making this save. {SAME_SAVES}")
+            elif self._reserved.get(rank, _NO_SAVE) > save.id:
+                self.fail(save.id, f"Rank {rank} went on without finishing this save.")
+
+    def _record(self, save_id: SaveId) -> Save:
+        if save_id not in self.saves and len(self.saves) >= _RECORDS:
+            held = {slot.save for slot in self.slots}
+            over = (s for s in self.saves.values() if s.id not in held and s.disk is not Disk.WRITTEN)
+            if oldest := next(over, None):
+                del self.saves[oldest.id]
+        return self.saves.setdefault(save_id, Save(save_id))

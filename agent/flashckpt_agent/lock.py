@@ -1,0 +1,47 @@
+"""The file lock that makes an agent the only one in its runtime folder."""
+
+import fcntl
+import os
+import secrets
+import time
+from contextlib import suppress
+
+from flashckpt_proto.runtime import LOCK
+
+_ON_DEMAND = b"on demand\n"
+
+
+def take_lock(folder: int, *, on_demand: bool, take_over: bool) -> int | None:
+    """The locked descriptor, or None if another agent has the folder and keeps it."""
+    lock = os.open(LOCK, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=folder)
+    if _take(lock):
+        os.ftruncate(lock, 0)
+        os.write(lock, _ON_DEMAND if on_demand else b"")
+        return lock
+    if take_over and os.read(lock, 64) == _ON_DEMAND:
+        return _supplant(folder, lock)
+    return None
+
+
+def _take(lock: int) -> bool:
+    for _ in range(10):  # a client holds it for an instant, to see whether an agent does
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.007)
+    return False
+
+
+def _supplant(folder: int, theirs: int) -> int:
+    """While a supervised agent is down, a trainer starts one of its own, perhaps in another container.
+
+    That one ends when its lock loses its name. Ours is locked before it gets the name, so that no trainer
+    starts a third agent meanwhile.
+    """
+    draft = f"{LOCK}.{secrets.token_hex(6)}"
+    ours = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+    fcntl.flock(ours, fcntl.LOCK_EX)
+    os.rename(draft, LOCK, src_dir_fd=folder, dst_dir_fd=folder)
+    fcntl.flock(theirs, fcntl.LOCK_EX)  # returns once its process has ended
+    os.close(theirs)
+    return ours

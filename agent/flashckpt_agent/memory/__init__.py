@@ -1,0 +1,1 @@
+"""Shared memory: segments, the budget that they count against, and their checksums."""

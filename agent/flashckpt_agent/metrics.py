@@ -1,0 +1,101 @@
+"""Prometheus metrics. Imported only with `--metrics`, and read from the node at each scrape."""
+
+import itertools
+import re
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from flashckpt_agent.node import Node
+from flashckpt_agent.run import Run
+from flashckpt_agent.tally import Durations, Tally
+from flashckpt_proto.errors import UsageError
+
+_ADDRESS = re.compile(r"(?:(?:\[([^\]]+)\]|([^:/\[\]\s]*)):)?([0-9]{1,5})")
+_RUN_GAUGES = {
+    "trainers": "Trainers of the run on this node.",
+    "pending_writes": "Saves on their way to disk.",
+    "peer_problems": "Reasons why the run's replicas are not up to date.",
+    "durable_age_seconds": "Since the newest save on disk was taken; with none, since the run came here.",
+}
+
+
+def _parse_address(text: str) -> tuple[str, int]:
+    """A bare port is on loopback. `:PORT` is on every IPv4 address, as in Prometheus's own tools."""
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or not 0 < int(match[3]) < 65536:
+        raise UsageError(f"--metrics takes PORT or HOST:PORT, like 9464, 0.0.0.0:9464 or [::]:9464, not {text!r}.")
+    host = match[1] or match[2]
+    return "127.0.0.1" if host is None else host or "0.0.0.0", int(match[3])
+
+
+def serve(node: Node, address: str) -> None:
+    host, port = _parse_address(address)
+    registry = CollectorRegistry()
+    registry.register(_NodeCollector(node))
+    ProcessCollector(registry=registry)
+    try:
+        start_http_server(port, host, registry)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"Cannot serve metrics on port {port} of {host}: {error}") from error
+
+
+class _NodeCollector(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def collect(self) -> list[Metric]:
+        budget = self._node.store.budget
+        memory = [
+            GaugeMetricFamily("flashckpt_memory_used_bytes", "Shared memory in slots.", budget.used),
+            GaugeMetricFamily("flashckpt_memory_budget_bytes", "What the tightest limit allows.", budget.total()),
+        ]
+        with self._node.lock:
+            return [*memory, *_counts(self._node.tally), *_runs(list(self._node.runs.values()))]
+
+
+def _counts(tally: Tally) -> Iterator[Metric]:
+    yield _histogram("stall", "A rank's time in save_checkpoint, up to its seal.", tally.stalls)
+    yield _histogram("persist", "From the start of a save's write to its commit.", tally.persists)
+    yield CounterMetricFamily("flashckpt_persisted_bytes", "Data written to storage.", tally.persisted_bytes)
+    for name, label, meaning, counts in (
+        ("restores", "source", "Restores by one rank, by the slowest source that it used.", tally.restores),
+        ("failures", "kind", "Failures, by what failed.", tally.failures),
+    ):
+        family = CounterMetricFamily(f"flashckpt_{name}", meaning, labels=[label])
+        for value, count in counts.items():
+            family.add_metric([value], count)
+        yield family
+
+
+def _histogram(name: str, meaning: str, durations: Durations) -> Metric:
+    bounds = [*(str(float(bound)) for bound in durations.bounds), "+Inf"]
+    buckets = list(zip(bounds, itertools.accumulate(durations.counts)))
+    return HistogramMetricFamily(f"flashckpt_{name}_seconds", meaning, buckets, durations.total)
+
+
+def _runs(runs: list[Run]) -> Iterator[Metric]:
+    # A folder that was deleted and made again is two runs for a while, and a series may appear only once.
+    figures = {
+        run.policy.directory: _figures(run)
+        for run in sorted(runs, key=lambda run: (bool(run.trainers), run.known_since))
+        if run.trainers or run.ledger.slots
+    }
+    for name, meaning in _RUN_GAUGES.items():
+        family = GaugeMetricFamily(f"flashckpt_{name}", meaning, labels=["run"])
+        for directory, values in figures.items():
+            family.add_metric([directory], values[name])
+        yield family
+
+
+def _figures(run: Run) -> dict[str, float]:
+    status, durable = run.status(), run.durable
+    return {
+        "trainers": status.trainers,
+        "pending_writes": len(status.pending_steps),
+        "peer_problems": len(status.peer_problems),
+        "durable_age_seconds": max(0.0, time.time() - (durable.time if durable else run.known_since)),
+    }

@@ -1,0 +1,157 @@
+"""One run on this node: its trainers, its slots, and its way to disk. Called with the lock held."""
+
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from flashckpt_agent.disk.persister import Persister
+from flashckpt_agent.ledger import Disk, Slot
+from flashckpt_agent.memory.segments import Segments
+from flashckpt_agent.memory.slots import Slots
+from flashckpt_agent.tally import Tally
+from flashckpt_proto.errors import CheckpointError, DeadlineError
+from flashckpt_proto.formats.folder import read_manifest, step_folders
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SaveId, claims
+from flashckpt_proto.storage import open_folder
+
+
+class Durable(NamedTuple):
+    save: SaveId
+    step: int
+    time: float
+
+
+class Run:
+    def __init__(self, policy: pb.Run, store: Segments, lock: threading.Lock, tally: Tally) -> None:
+        self.policy = policy  # of the last trainer that saved
+        self.trainers: dict[str, pb.Trainer] = {}
+        self.slots = Slots(store, lock)
+        self.ledger = self.slots.ledger
+        self.persister = Persister(self.slots, open_folder(policy.directory), lambda: self.policy, tally)
+        self.jobs = {policy.job}
+        self.idle_since = time.monotonic()
+        self.known_since = time.time()
+        self._crashed_attempt = 0
+        self._tally = tally
+        self._found: Durable | None = None
+        self._last_failed = SaveId(0, 0)
+
+    def survey(self) -> None:
+        """Finds the newest save that was on disk before, for the reports alone. Called without the lock."""
+        with suppress(OSError, CheckpointError):
+            steps = step_folders(self.persister.folder)
+            committed = [(found.committed, step) for step, found in steps.items() if found.committed]
+            for save, step in sorted(committed, reverse=True):
+                manifest = read_manifest(steps[step].folder, save)
+                if manifest.step == step:
+                    self._found = Durable(save, step, manifest.time)
+                    return
+
+    @property
+    def durable(self) -> Durable | None:
+        """The newest save on disk."""
+        newest = self.persister.newest
+        written = newest and Durable(newest.id, newest.seal.step, newest.seal.time)
+        return max(filter(None, (written, self._found)), default=None)
+
+    def note_failure(self, save: SaveId, error: str) -> None:
+        """Counts a save that failed before the disk: once, however many ranks hear of it."""
+        if error and save > self._last_failed:
+            self._last_failed, self.persister.last_error = save, error
+            self._tally.failures["save"] += 1
+
+    def publish(self) -> None:
+        self.slots.publish()
+        self.persister.wake()
+
+    def join(self, trainer: pb.Trainer) -> None:
+        self.trainers[trainer.token] = trainer
+        self.jobs.add(trainer.run.job)
+        self.ledger.arrive(trainer.attempt, trainer.rank)
+
+    def leave(self, token: str, *, clean: bool) -> bool:
+        """True if the job has ended well, so that its memory may go."""
+        trainer = self.trainers.pop(token)
+        self.ledger.depart(trainer.attempt, trainer.rank)
+        self.slots.release(token)
+        self.idle_since = time.monotonic()
+        if not clean:
+            self._crashed_attempt = trainer.attempt
+        if not self.trainers or (not clean and trainer.attempt == self.ledger.attempt):
+            self.rescue()
+        self.publish()
+        return not self.trainers and trainer.attempt > self._crashed_attempt
+
+    def rescue(self) -> None:
+        if self.policy.rescue:
+            self.ledger.rescue()
+            self.publish()
+
+    def flush(self, deadline: float) -> None:
+        """Waits until the disk is up to date, and raises if the newest write failed."""
+        while self.persister.behind():
+            if time.monotonic() > deadline:
+                raise DeadlineError(f"The agent is still writing to {self.policy.directory}.")
+            self.slots.changed.wait(0.25)
+        ended = (Disk.COMMITTED, Disk.FAILED)
+        tried = [save for save in self.ledger.saves.values() if save.disk in ended and not save.error]
+        if tried and (newest := max(tried, key=lambda save: save.id)).disk is Disk.FAILED:
+            raise CheckpointError(newest.disk_error)
+
+    @property
+    def on_disk(self) -> bool:
+        """Whether this node's part of every save that may be the newest is written."""
+        return all(save.disk is Disk.WRITTEN for save in self.ledger.at_risk())
+
+    def free(self) -> None:
+        """Gives the memory back, unless someone is using it."""
+        busy = any(slot.growing for slot in self.ledger.slots)
+        if not (self.trainers or busy or any(save.needs_slots for save in self.ledger.saves.values())):
+            # Oldest first, so that a kill on the way never leaves an old save to pass for the newest.
+            for slot in sorted(self.ledger.slots, key=lambda slot: slot.save or SaveId(0, 0)):
+                self.slots.discard(slot)
+
+    def progress(self, save_id: SaveId) -> pb.Progress:
+        save = self.ledger.saves.get(save_id)
+        if save is None:
+            return pb.Progress(save=save_id.message(), complete=self.ledger.newest_complete > save_id)
+        reply = pb.Progress(
+            save=save_id.message(),
+            known=True,
+            node_sealed=save.node_sealed,
+            complete=save.complete,
+            committed=save.disk is Disk.COMMITTED and save.requested,
+            error=save.error,
+            disk_error=save.disk_error,
+        )
+        if save.node_sealed and not save.complete:
+            for seal in save.seals.values():
+                reply.claims.update(claims(seal))
+        return reply
+
+    def status(self) -> pb.RunStatus:
+        saves = [save for _, save in sorted(self.ledger.saves.items()) if save.seals]
+        held = [save for save in saves if save.complete and self.ledger.in_memory(save)]
+        pending = (Disk.WANTED, Disk.WRITING, Disk.WRITTEN)
+        return pb.RunStatus(
+            directory=self.policy.directory,
+            trainers=len(self.trainers),
+            slots=[
+                self._slot_status(slot) for slot in sorted(self.slots.segments, key=lambda slot: slot.rank)
+            ],
+            memory_step=held[-1].seal.step if held else None,
+            disk_step=self.durable.step if self.durable else None,
+            pending_steps=[save.seal.step for save in saves if save.disk in pending],
+            last_error=self.persister.last_error,
+        )
+
+    def _slot_status(self, slot: Slot) -> pb.SlotStatus:
+        status = pb.SlotStatus(rank=slot.rank, capacity=self.slots.segments[slot].capacity)
+        if slot.save and slot.sealed:
+            status.state = "complete" if self.ledger.saves[slot.save].complete else "sealed"
+            status.step = self.slots.seal_of(slot).step
+        else:
+            status.state = "reserved" if slot.save else "free"
+        return status

@@ -1,0 +1,207 @@
+"""The gRPC calls. agent.proto says what each is for."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import grpc
+
+from flashckpt_agent.disk.commit import check_run
+from flashckpt_agent.node import Node
+from flashckpt_agent.run import Run
+from flashckpt_proto.errors import CheckpointError, NoSpaceError, UnavailableError
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.rpc.agent_pb2_grpc import AgentServicer
+from flashckpt_proto.runtime import ERROR_KIND
+from flashckpt_proto.saves import SaveId
+from flashckpt_proto.storage import open_folder
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+_MESSAGE_CHARACTERS = 1500  # gRPC drops a status that is larger than 8 KiB when percent-encoded
+
+
+class _UnknownTrainerError(Exception):
+    """The client answers by calling Open again."""
+
+
+def _call(method: Callable[["Service", Request], Reply]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def serve(self: "Service", request: Request, context: grpc.ServicerContext) -> Reply:
+        try:
+            return method(self, request)
+        except _UnknownTrainerError:
+            context.abort(grpc.StatusCode.NOT_FOUND, "The agent does not know this trainer.")
+        except (CheckpointError, OSError) as error:
+            context.set_trailing_metadata(((ERROR_KIND, type(error).__name__),))
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:_MESSAGE_CHARACTERS])
+        finally:
+            self.last_call = time.monotonic()
+
+    return serve
+
+
+class Service(AgentServicer):
+    def __init__(self, node: Node) -> None:
+        self.last_call = time.monotonic()
+        self._node = node
+
+    @_call
+    def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
+        store = self._node.store
+        budget = store.budget.total()
+        with self._node.lock:
+            runs = [run.status() for run in self._node.runs.values() if run.trainers or run.ledger.slots]
+        return pb.StatusReply(
+            pid=os.getpid(), shm_dir=str(store.folder), used=store.budget.used, budget=budget, runs=runs
+        )
+
+    @_call
+    def Open(self, request: pb.Trainer) -> pb.Empty:
+        if request.attempt:
+            check_run(open_folder(request.run.directory), request.run.id)
+        with self._node.lock:
+            self._node.join(request)
+        return pb.Empty()
+
+    @_call
+    def Warm(self, request: pb.WarmRequest) -> pb.WarmReply:
+        with self._node.lock:
+            run, trainer = self._trainer(request.trainer)
+            return pb.WarmReply(slots=run.slots.warm(trainer, request.capacity))
+
+    @_call
+    def Reserve(self, request: pb.ReserveRequest) -> pb.SlotFile:
+        try:
+            try:
+                return self._reserve(request)
+            except NoSpaceError:
+                if not self._node.reclaim():
+                    raise
+            return self._reserve(request)
+        except CheckpointError as error:
+            with self._node.lock, suppress(_UnknownTrainerError):
+                run, trainer = self._trainer(request.trainer)
+                run.note_failure(SaveId(trainer.attempt, request.sequence), str(error))
+            raise
+
+    @_call
+    def Seal(self, request: pb.SealRequest) -> pb.Progress:
+        with self._node.lock:
+            run, trainer = self._trainer(request.trainer)
+            if slot := run.slots.seal(trainer, request.slot, request.seal):
+                self._node.checksum(run, slot)
+                self._node.tally.stalls.add(request.stall)
+            run.persister.wake()
+            progress = run.progress(SaveId.of(request.seal))
+            run.note_failure(SaveId.of(request.seal), progress.error)
+            return progress
+
+    @_call
+    def Confirm(self, request: pb.ConfirmRequest) -> pb.Empty:
+        with self._node.lock:
+            run = self._run(request.run_key)
+            if request.error:
+                run.ledger.fail(SaveId.of(request.save), request.error)
+                run.note_failure(SaveId.of(request.save), request.error)
+            else:
+                run.ledger.confirm(SaveId.of(request.save))
+            run.publish()
+        return pb.Empty()
+
+    @_call
+    def Persist(self, request: pb.PersistRequest) -> pb.Empty:
+        with self._node.lock:
+            run, _ = self._trainer(request.trainer)
+            if not run.ledger.request(SaveId.of(request.save)):
+                raise UnavailableError(f"The newest save of {run.policy.directory} is no longer in memory.")
+            run.publish()
+        return pb.Empty()
+
+    @_call
+    def Watch(self, request: pb.WatchRequest) -> pb.WatchReply:
+        with self._node.lock:
+            run = self._run(request.run_key)
+            run.slots.changed.wait_for(lambda: run.slots.version != request.version, min(request.wait, 60))
+            saves = [run.progress(SaveId.of(save)) for save in request.saves]
+            return pb.WatchReply(version=run.slots.version, saves=saves)
+
+    @_call
+    def Offer(self, request: pb.OfferRequest) -> pb.OfferReply:
+        with self._node.lock:
+            if request.reader:
+                self._trainer(pb.TrainerRef(run_key=request.run_key, token=request.reader))
+            if (run := self._node.runs.get(request.run_key)) is None:
+                return pb.OfferReply(node=self._node.token)
+            attempt = max([run.ledger.attempt, *(trainer.attempt for trainer in run.trainers.values())])
+            return pb.OfferReply(
+                node=self._node.token, attempt=attempt, slots=run.slots.offer(request.reader)
+            )
+
+    @_call
+    def Release(self, request: pb.TrainerRef) -> pb.Empty:
+        with self._node.lock:
+            self._run(request.run_key).slots.release(request.token)
+        return pb.Empty()
+
+    @_call
+    def Restored(self, request: pb.RestoredRequest) -> pb.Empty:
+        with self._node.lock:
+            if request.source in self._node.tally.restores:
+                self._node.tally.restores[request.source] += 1
+        return pb.Empty()
+
+    @_call
+    def Flush(self, request: pb.FlushRequest) -> pb.Empty:
+        deadline = time.monotonic() + request.timeout
+        with self._node.lock:
+            runs = [
+                run
+                for key, run in self._node.runs.items()
+                if key == request.run_key or (request.job and request.job in run.jobs)
+            ]
+            for run in runs:
+                run.rescue()
+            failures = []
+            for run in runs:  # all of them, also after one has failed
+                try:
+                    run.flush(deadline)
+                except CheckpointError as error:
+                    failures.append(error)
+        if failures:
+            raise failures[0]
+        return pb.Empty()
+
+    @_call
+    def Close(self, request: pb.TrainerRef) -> pb.Empty:
+        with self._node.lock:
+            run = self._node.runs.get(request.run_key)
+            last = run and request.token in run.trainers and run.leave(request.token, clean=True)
+        if run and last:
+            self._node.retire(run)
+        return pb.Empty()
+
+    def _reserve(self, request: pb.ReserveRequest) -> pb.SlotFile:
+        with self._node.lock:
+            run, trainer = self._trainer(request.trainer)
+            run.ledger.admit(trainer)
+            run.policy = trainer.run
+            try:
+                return run.slots.reserve(trainer, request.sequence, request.needed, request.capacity)
+            finally:
+                if trainer.token not in run.trainers:  # it died while it waited
+                    run.ledger.depart(trainer.attempt, trainer.rank)
+
+    def _run(self, key: str) -> Run:
+        if key not in self._node.runs:
+            raise _UnknownTrainerError
+        return self._node.runs[key]
+
+    def _trainer(self, reference: pb.TrainerRef) -> tuple[Run, pb.Trainer]:
+        run = self._run(reference.run_key)
+        if reference.token not in run.trainers:
+            raise _UnknownTrainerError
+        return run, run.trainers[reference.token]
