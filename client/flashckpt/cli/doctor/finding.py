@@ -1,0 +1,12 @@
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Saves fail with a problem, are at risk or slow with a warning, and could be better with a note."""
+
+    state: Literal["ok", "note", "warning", "problem"]
+    detail: str
+    fix: str = ""
+    figures: dict[str, float] = field(default_factory=dict)  # bytes, and bytes per second

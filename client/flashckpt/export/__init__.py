@@ -1,0 +1,7 @@
+"""`flashckpt export`: one save, from any world size, as files for other tools.
+
+destination   what OUT means, and how it appears whole
+selection     what --key chooses, as the reader sees it
+safetensors   the file and the Hugging Face folder
+exporter      reads, casts and writes
+"""

@@ -1,0 +1,190 @@
+"""Reads a save through the one reader, as a world of one rank, and writes it out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flashckpt.export import safetensors
+from flashckpt.export.destination import Destination, Format
+from flashckpt.export.safetensors import Entry
+from flashckpt.export.selection import Chosen, leaves, select
+from flashckpt.options import copy_threads
+from flashckpt.restore.catalog import Candidate
+from flashckpt.restore.parts import Parts
+from flashckpt.restore.plan import Plan
+from flashckpt.restore.reading import read_all
+from flashckpt.restore.saved import Saved
+from flashckpt.restore.targets import Targets, listing
+from flashckpt.state.live import Live
+from flashckpt.state.values import dtype_name
+from flashckpt_proto.errors import UsageError
+from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.storage import Folder
+
+Advance = Callable[[int], None]
+Progress = Callable[[int], AbstractContextManager[Advance]]
+
+_BATCH_BYTES = 64 << 20
+# Narrower floats are quantized, and mean nothing without their scales.
+_CASTABLE = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Options:
+    key: str
+    dtype: str | None
+    shard_bytes: int
+    omit_tied: bool
+    allow_pickle: bool
+
+
+@dataclass
+class Summary:
+    tensors: int = 0
+    nbytes: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+def export(
+    folder: Folder, manifest: Manifest, out: Destination, options: Options, progress: Progress
+) -> Summary:
+    """Never falls back to an older save: damage is an error."""
+    candidate = Candidate(manifest.id, manifest.step, manifest.world_size, folder="", run_id=manifest.run_id)
+    saved = Saved(Parts(candidate, folder, {}), 0, 1, everyone=True, allow_pickle=options.allow_pickle)
+    return _Exporter(saved, options).write(out, {"step": str(manifest.step)}, progress)
+
+
+class _Exporter:
+    def __init__(self, saved: Saved, options: Options) -> None:
+        self._saved, self._options = saved, options
+        self._chosen = select(saved, options.key)
+        self._leaves = [leaf for chosen in self._chosen for leaf in leaves(saved, chosen)]
+        self._overflowed: list[str] = []
+
+    def write(self, out: Destination, notes: dict[str, str], progress: Progress) -> Summary:
+        entries = self._entries(once=self._options.omit_tied or out.format is Format.TORCH)
+        summary = Summary(len(entries), sum(entry.nbytes for entry, _ in entries))
+        if out.format is not Format.TORCH:
+            summary.warnings += self._check_flat([entry for entry, _ in entries], out.format)
+        with out.drafting() as draft, progress(summary.nbytes) as advance:
+            if out.format is Format.TORCH:
+                self._write_torch(draft, advance)
+            else:
+                self._write_safetensors(draft, out.format, dict(entries), notes, advance)
+        if differing := list(dict.fromkeys(self._saved.differing)):
+            summary.warnings.append(
+                f"These differed between ranks, and are the lowest rank's: {listing(differing)}."
+            )
+        if self._overflowed:
+            names = listing(self._overflowed)
+            summary.warnings.append(
+                f"Values too large for {self._options.dtype} became infinite in: {names}."
+            )
+        return summary
+
+    def _entries(self, *, once: bool) -> list[tuple[Entry, Chosen]]:
+        entries, seen = [], set()
+        for leaf in self._leaves:
+            if leaf.is_tensor:
+                stored = self._saved.tensor(leaf.holders, leaf.path)
+                if not (once and stored.identity in seen):
+                    entries.append(
+                        (Entry(leaf.name, self._dtype(stored.type.dtype), stored.type.shape), leaf)
+                    )
+                seen.add(stored.identity)
+        return entries
+
+    def _check_flat(self, entries: list[Entry], kind: Format) -> Iterator[str]:
+        if not entries:
+            raise UsageError("There are no tensors to export. Plain values can go to a .pt file.")
+        safetensors.check(entries)
+        if plain := [leaf.name for leaf in self._leaves if not leaf.is_tensor]:
+            yield f"safetensors holds only tensors, so these are left out: {listing(plain)}."
+        nested = next((leaf for leaf in self._leaves if leaf.is_tensor and len(leaf.path) > 1), None)
+        if kind is Format.FOLDER and nested and not self._options.key:
+            yield f"Names are like {nested.name}. For transformers, pass --key {nested.path[0]}."
+
+    def _write_safetensors(
+        self, draft: Path, kind: Format, entries: dict[Entry, Chosen], notes: dict[str, str], advance: Advance
+    ) -> None:
+        def fetch(wanted: list[Entry]) -> Iterator[torch.Tensor]:
+            for batch in safetensors.batches(wanted, min(_BATCH_BYTES, self._options.shard_bytes)):
+                tensors = self._read([entries[entry] for entry in batch])
+                for entry in batch:
+                    yield self._cast(entry.name, tensors.pop(0))
+                advance(sum(entry.nbytes for entry in batch))
+
+        if kind is Format.FOLDER:
+            safetensors.write_folder(draft, list(entries), fetch, notes, self._options.shard_bytes)
+        else:
+            safetensors.write_file(draft, list(entries), fetch, notes)
+
+    def _read(self, batch: list[Chosen]) -> list[torch.Tensor]:
+        targets = Targets(self._saved)
+        tensors = [torch.as_tensor(targets.new(leaf.holders, leaf.path, None)).detach() for leaf in batch]
+        read_all(targets.reads, copy_threads(1))
+        return tensors
+
+    def _write_torch(self, draft: Path, advance: Advance) -> None:
+        """torch.save needs the whole tree in memory. It keeps plain values, nesting and ties."""
+        plan = Plan(self._saved, Live({}), union=True)  # of an empty state, so it reads only what is taken
+        taken = {chosen.name: plan.take(chosen.holders, chosen.path) for chosen in self._chosen}
+        if len(taken) < len(self._chosen):
+            raise UsageError(f"Two entries under {self._options.key!r} have one name. Choose a shorter key.")
+        read_all(plan.targets.reads, copy_threads(1))
+        tree = taken.get("", taken)
+        del plan, taken  # so that each tensor is freed as it is cast
+        tree = self._cast_tree("", tree, {})
+        with draft.open("xb") as file:
+            counting = _Counting(file.write, advance)
+            try:
+                torch.save(tree, counting)  # type: ignore[arg-type]
+            except RuntimeError as error:
+                raise counting.error or error from None
+
+    def _cast_tree(self, name: str, node: Any, done: dict[object, torch.Tensor]) -> Any:
+        if isinstance(node, torch.Tensor) and self._dtype(dtype_name(node.dtype)) != dtype_name(node.dtype):
+            if (memory := (node.data_ptr(), node.shape)) not in done:
+                done[memory] = self._cast(name[1:], node.detach())
+            return torch.nn.Parameter(done[memory]) if isinstance(node, torch.nn.Parameter) else done[memory]
+        if type(node) is tuple:
+            return tuple(self._cast_tree(name, list(node), done))
+        if isinstance(node, dict | list):
+            for key in list(node) if isinstance(node, dict) else range(len(node)):
+                node[key] = self._cast_tree(f"{name}.{key}", node[key], done)
+        return node
+
+    def _dtype(self, saved: str) -> str:
+        return self._options.dtype if self._options.dtype and saved in _CASTABLE else saved
+
+    def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        cast = tensor.to(getattr(torch, self._dtype(dtype_name(tensor.dtype))))
+        # Looking at the extremes needs no memory. Only if one is not finite is every element compared.
+        suspect = cast is not tensor and cast.numel() and not torch.stack(cast.aminmax()).isfinite().all()
+        if suspect and cast.isinf().sum() > tensor.isinf().sum():
+            self._overflowed.append(name)
+        return cast
+
+
+@dataclass
+class _Counting:
+    """A file for torch.save, which answers a failed write with an error of its own that hides the cause."""
+
+    _write: Callable[[bytes], int]
+    _advance: Advance
+    error: BaseException | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            self._advance(count := self._write(data))
+        except BaseException as error:
+            self.error = self.error or error
+            raise
+        return count
+
+    def flush(self) -> None:
+        pass

@@ -1,0 +1,114 @@
+"""Writes safetensors files a tensor at a time. The library's own writer needs all of them in memory."""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from flashckpt.export.destination import INDEX
+from flashckpt_proto.errors import UnsupportedValueError
+from flashckpt_proto.formats.schema import ITEM_SIZES
+
+_MAX_HEADER_BYTES = 100_000_000  # readers refuse more
+_RESERVED = "__metadata__"
+_DTYPES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+}
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+Fetch = Callable[[list[Entry]], Iterable[torch.Tensor]]
+
+
+def check(entries: list[Entry]) -> None:
+    """Refuses what the format cannot hold, before anything is written."""
+    taken, advice = {_RESERVED}, "Export to a .pt file, or choose another --key."
+    for entry in entries:
+        if entry.dtype not in _DTYPES:
+            raise UnsupportedValueError(
+                f"safetensors has no {entry.dtype}, the dtype of {entry.name}. {advice}"
+            )
+        if entry.name in taken:
+            raise UnsupportedValueError(f"Two entries of the file would be named {entry.name}. {advice}")
+        if entry.name.encode(errors="replace").decode() != entry.name:
+            raise UnsupportedValueError(f"The name {entry.name!r} is not valid Unicode. {advice}")
+        taken.add(entry.name)
+
+
+def write_file(path: Path, entries: list[Entry], fetch: Fetch, notes: dict[str, str]) -> None:
+    # The format allows no padding between tensors, so the widest go first to keep each one aligned.
+    entries = sorted(entries, key=lambda entry: -ITEM_SIZES[entry.dtype])
+    with path.open("xb") as file:
+        file.write(_header(entries, notes))
+        for tensor in fetch(entries):
+            if tensor.numel():
+                file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            del tensor  # before the next is read
+
+
+def write_folder(
+    path: Path, entries: list[Entry], fetch: Fetch, notes: dict[str, str], shard_bytes: int
+) -> None:
+    shards = list(batches(entries, shard_bytes))
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_file(path / name, shard, fetch, notes)
+        places |= {entry.name: name for entry in shard}
+    index = {"metadata": {"total_size": sum(entry.nbytes for entry in entries)}, "weight_map": places}
+    (path / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def batches(entries: list[Entry], limit: int) -> Iterator[list[Entry]]:
+    """In order, each of at most `limit` bytes, or of one tensor that is larger."""
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        if batch and size + entry.nbytes > limit:
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry.nbytes
+    if batch:
+        yield batch
+
+
+def _header(entries: list[Entry], notes: dict[str, str]) -> bytes:
+    header: dict[str, object] = {_RESERVED: {"format": "pt", **notes}}
+    end = 0
+    for entry in entries:
+        start, end = end, end + entry.nbytes
+        header[entry.name] = {
+            "dtype": _DTYPES[entry.dtype],
+            "shape": entry.shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise UnsupportedValueError(
+            f"{len(entries)} tensors are too many for one file. Use a folder of smaller shards."
+        )
+    return struct.pack("<Q", len(text)) + text

@@ -1,0 +1,60 @@
+"""The part of a save that a dotted key names. A module's names have dots too, so it may end inside one."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from flashckpt.restore.saved import Holders, Saved
+from flashckpt.restore.targets import listing
+from flashckpt_proto.errors import UsageError
+from flashckpt_proto.formats.tree import Branch, KeyPath
+
+
+class Chosen(NamedTuple):
+    name: str  # what is left of its dotted path after the key; empty if the key names just this
+    holders: Holders
+    path: KeyPath
+
+    @property
+    def is_branch(self) -> bool:
+        return isinstance(self.holders[0][1], Branch)
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(node := self.holders[0][1], int) and node >= 0
+
+
+def select(saved: Saved, key: str) -> list[Chosen]:
+    if not key:
+        return [Chosen("", saved.root, ())]
+    chosen = list(_below(saved, saved.root, (), key))
+    if not chosen:
+        tops = dict.fromkeys(str(top).partition(".")[0] for top in saved.children(saved.root))
+        raise UsageError(
+            f"This save has no key {key!r}. Its keys start with: {listing(list(tops))}. "
+            "`flashckpt inspect` lists them all."
+        )
+    if len(chosen) > 1 and not all(each.name for each in chosen):
+        paths = listing([repr(each.path) for each in chosen])
+        raise UsageError(
+            f"The key {key!r} is ambiguous in this save: it matches {paths}. Choose a shorter one."
+        )
+    return chosen
+
+
+def leaves(saved: Saved, chosen: Chosen) -> Iterator[Chosen]:
+    """With the keys of all ranks, as the stages of a pipeline each have their own."""
+    if not chosen.is_branch:
+        yield chosen._replace(name=chosen.name or str(chosen.path[-1]))
+        return
+    for key, holders in saved.children(chosen.holders).items():
+        name = f"{chosen.name}.{key}" if chosen.name else str(key)
+        yield from leaves(saved, Chosen(name, holders, (*chosen.path, key)))
+
+
+def _below(saved: Saved, holders: Holders, path: KeyPath, key: str) -> Iterator[Chosen]:
+    for child, found in saved.children(holders).items():
+        label = str(child)
+        if f"{label}.".startswith(f"{key}."):
+            yield Chosen(label[len(key) + 1 :], found, (*path, child))
+        elif key.startswith(f"{label}."):
+            yield from _below(saved, found, (*path, child), key[len(label) + 1 :])
