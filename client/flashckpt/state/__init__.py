@@ -1,0 +1,1 @@
+"""Live training state as a tree of tensors and plain values."""

@@ -1,0 +1,57 @@
+"""Arithmetic on boxes: the rectangular parts of a tensor."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+
+class Box(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.sizes)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Box":
+        """`start` counts from this box's own corner."""
+        offsets, sizes = list(self.offsets), list(self.sizes)
+        offsets[dim] += start
+        sizes[dim] = length
+        return Box(tuple(offsets), tuple(sizes))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        ends = (min(a + m, b + n) for a, m, b, n in zip(*self, *other))
+        sizes = tuple(end - start for start, end in zip(starts, ends))
+        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+
+    def without(self, inner: "Box") -> Iterator["Box"]:
+        """What is left when a box inside this one is taken away."""
+        rest = self
+        for dim, (start, size) in enumerate(zip(*inner)):
+            before = start - rest.offsets[dim]
+            if before:
+                yield rest.narrow(dim, 0, before)
+            if after := rest.sizes[dim] - before - size:
+                yield rest.narrow(dim, before + size, after)
+            rest = rest.narrow(dim, before, size)
+
+    def within(self, outer: "Box") -> "Box":
+        """This box, counted from the corner of `outer`."""
+        return Box(tuple(a - b for a, b in zip(self.offsets, outer.offsets)), self.sizes)
+
+    def first_split(self) -> int:
+        """The outermost dimension that can be cut. Cutting it leaves contiguous parts contiguous."""
+        return next((dim for dim, size in enumerate(self.sizes) if size > 1), 0)
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.sizes == tensor.shape:
+            return tensor
+        return tensor[tuple(slice(start, start + size) for start, size in zip(*self))]
