@@ -1,0 +1,51 @@
+"""Checkpoints for PyTorch training at the speed of a memory copy.
+
+Names load on first use, so that the command line starts without importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from flashckpt.liveness import heartbeat
+from flashckpt.options import DISK, LOCAL, MEMORY, StorageType
+from flashckpt_proto.errors import CheckpointError, CheckpointWarning
+
+if TYPE_CHECKING:
+    from flashckpt.checkpointer import Checkpointer
+    from flashckpt.restore.load import load
+    from flashckpt.restore.restorer import Restored
+    from flashckpt.save.handle import SaveHandle
+    from flashckpt.state.rng import RngState
+
+__all__ = [
+    "DISK",
+    "LOCAL",
+    "MEMORY",
+    "CheckpointError",
+    "CheckpointWarning",
+    "Checkpointer",
+    "Restored",
+    "RngState",
+    "SaveHandle",
+    "StorageType",
+    "heartbeat",
+    "load",
+]
+
+_HOMES = {
+    "Checkpointer": "checkpointer",
+    "Restored": "restore.restorer",
+    "RngState": "state.rng",
+    "SaveHandle": "save.handle",
+    "load": "restore.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'flashckpt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"flashckpt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

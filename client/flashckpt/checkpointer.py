@@ -1,0 +1,241 @@
+"""The public face of a run."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from flashckpt import exiting, liveness, options
+from flashckpt.group import Group
+from flashckpt.membership import Membership
+from flashckpt.options import DISK, MEMORY, Local, StorageType
+from flashckpt.restore import catalog
+from flashckpt.restore.held import Held
+from flashckpt.restore.restorer import Outcome, Request, Restored, Restorer
+from flashckpt.save.handle import SaveHandle
+from flashckpt.save.saver import Saver, accelerator, with_room
+from flashckpt.save.tracker import Tracker
+from flashckpt_proto.errors import CheckpointError, UsageError
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SaveId
+from flashckpt_proto.storage import open_folder
+
+
+class Checkpointer:
+    """One run of checkpoints in `directory`. Every rank makes one, after any `init_process_group`.
+
+    Args:
+        keep_last: keep only so many DISK saves, the newest. By default all stay.
+        keep_every: also keep the DISK saves whose step is a multiple of this.
+        replicated: which tensors are the same on several ranks, so that each saves only a share of them.
+            "auto": DDP's parameters with their optimizer state, and `Replicate` placements. "all": also
+            every plain tensor of 64 KiB or more. "none": nothing.
+        rescue: write the newest MEMORY save to disk when the job crashes or closes.
+        allow_pickle: save and read values that only pickle can hold. Reading those runs code.
+        process_group: the ranks of this run: by default all, and with `flashckpt.LOCAL` this one alone.
+        timeout: the seconds that any one wait may take.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        replicated: Literal["auto", "all", "none"] = "auto",
+        rescue: bool = True,
+        allow_pickle: bool = False,
+        process_group: "dist.ProcessGroup | Local | None" = None,
+        timeout: float = 600,
+    ) -> None:
+        if replicated not in ("auto", "all", "none"):
+            raise UsageError(f'replicated must be "auto", "all" or "none", not {replicated!r}.')
+        folder = open_folder(directory)
+        policy = pb.Run(
+            directory=folder.location,
+            keep_last=0 if keep_last is None else options.whole_number("keep_last", keep_last, 1),
+            keep_every=0 if keep_every is None else options.whole_number("keep_every", keep_every, 1),
+            rescue=bool(rescue),
+            timeout=options.seconds("timeout", timeout),
+            job=os.environ.get("FLASHCKPT_JOB", ""),
+        )
+        options.copy_threads(1)
+        self.directory = folder.location
+        self._allow_pickle = bool(allow_pickle)
+        self._member = Membership(folder, policy, Group(process_group, policy.timeout))
+        self._saver = Saver(self._member, replicated, self._allow_pickle)
+        self._tracker = Tracker(self._member)
+        self._outcomes = self._tracker.outcomes
+        self._sequence = 0
+        self._restored: catalog.Candidate | None = None
+        self._closed = False
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._user: int | None = None
+        exiting.register(self._wait_at_exit)
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif not self._closed and os.getpid() == self._pid:
+            self._leave()
+
+    def save_checkpoint(self, step: int, state: Any, storage: StorageType = DISK) -> SaveHandle:
+        """Copies `state` to shared memory, and returns once it may change again.
+
+        Raises if an earlier save has failed in the background, after this one has been made.
+        """
+        step, storage = options.whole_number("step", step, 0), options.storage_type(storage)
+        with self._turn():
+            if self._member.read_only:
+                raise CheckpointError(f"Cannot save to {self.directory}: {self._member.read_only}.")
+            self._sequence += 1
+            save = SaveId(self._member.trainer.attempt, self._sequence)
+            try:
+                progress = self._saver.save(state, save.sequence, step, storage)
+            except Exception as error:
+                self._tracker.abandon(save, error)
+                raise
+            handle = self._tracker.follow(save, step, storage, progress)
+        self._outcomes.raise_unreported(but=handle)
+        return handle
+
+    def restore(self, state: Any, step: int | None = None, *, strict: bool = True) -> Restored | None:
+        """Fills `state` in place from the newest save or `step`. None if nothing was saved. Collective."""
+        outcome = self._read(Request(state, True, _step(step), strict, self._allow_pickle))
+        return outcome.restored if outcome else None
+
+    def load_checkpoint(self, step: int | None = None) -> Any:
+        """This rank's saved tree, as CPU tensors of its own. `{}` if nothing was saved. Collective."""
+        outcome = self._read(Request(None, False, _step(step), True, self._allow_pickle))
+        return outcome.plan.tree if outcome else {}
+
+    def prepare(self, state: Any) -> None:
+        """Readies the slots for `state` in the background, so that the first save is as fast as the rest."""
+        with self._turn():
+            capture = self._saver.capture(state, 0, 0, MEMORY)
+            self._saver.warm(capture.capacity, accelerator(capture.layout))
+
+    def wait(self) -> None:
+        """Waits for all pending saves, their callbacks and `prepare`. Raises if a save has failed."""
+        self._check_process()
+        self._outcomes.wait(self._outcomes.pending())
+        self._outcomes.wait_for_callbacks()
+        self._saver.wait_until_warm()
+        self._outcomes.raise_unreported()
+
+    def steps(self) -> list[int]:
+        """The steps on disk and the newest in this node's memory, in ascending order."""
+        self._check_process()
+        steps = {
+            candidate.step for candidate in catalog.on_disk(self._member.folder) if not candidate.problem
+        }
+        if not self._closed:
+            held = [slot.seal for slot in self._member.offer(hold=False).slots if slot.complete]
+            steps.update(seal.step for seal in sorted(held, key=SaveId.of)[-1:])
+        return sorted(steps)
+
+    def close(self) -> None:
+        """Waits, puts the newest save on disk (unless `rescue=False`), and frees the memory.
+
+        If that save cannot be written, this raises and the memory stays.
+        """
+        if self._closed:
+            return
+        self._check_process()
+        try:
+            self._outcomes.wait(self._outcomes.pending())
+            self._outcomes.wait_for_callbacks()
+            with self._turn():
+                self._persist_newest()
+                self._saver.close()
+                self._tracker.close()
+                self._member.call("Close", self._member.reference)
+        finally:
+            self._leave()
+        self._outcomes.raise_unreported()
+
+    def _read(self, request: Request) -> Outcome | None:
+        member = self._member
+        with self._turn(), Held(member) as memory:
+            self._outcomes.wait(self._outcomes.pending(), for_disk=False)
+            threads = options.copy_threads(len(member.trainer.node_ranks))
+            group = member.group
+            outcome = Restorer(
+                request, member.folder, group, group.rank, group.size, threads, memory
+            ).restore()
+        if outcome is None:
+            liveness.report_resume(None, None)
+            return None
+        liveness.report_resume(outcome.restored.step, outcome.restored.source)
+        self._restored = outcome.candidate if request.step is None else None
+        if not (self._sequence or member.read_only) and outcome.plan.saved.same_world:
+            index = outcome.plan.saved.own_part.index
+            size = index.seal.origin + index.seal.size + len(index.data)
+            device = next((r.target.device for r in outcome.plan.targets.reads if not r.target.is_cpu), None)
+            self._saver.warm(with_room(size, index.seal.size - index.seal.values_offset), device)
+        return outcome
+
+    def _persist_newest(self) -> None:
+        trainer, newest = self._member.trainer, self._outcomes.newest_complete
+        if not trainer.run.rescue or self._member.read_only:
+            return
+        if newest is not None and (newest.storage is MEMORY or newest.error):
+            save, step = SaveId(trainer.attempt, newest._sequence), newest.step
+        elif not self._sequence and self._restored and self._restored.whole:
+            save, step = self._restored.id, self._restored.step
+            if not any(SaveId.of(slot.seal) == save for slot in self._member.offer(hold=False).slots):
+                return
+        else:
+            return
+        self._member.call("Persist", pb.PersistRequest(trainer=self._member.reference, save=save.message()))
+        self._tracker.follow(save, step, DISK, None).wait()
+
+    def _leave(self) -> None:
+        self._closed = True
+        exiting.unregister(self._wait_at_exit)
+        self._member.leave()
+        self._saver.close()
+
+    def _wait_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self._outcomes.wait([handle for handle in self._outcomes.pending() if handle.storage is DISK])
+            if not self._outcomes.pending():
+                self._outcomes.wait_for_callbacks()
+            self._saver.close()
+            self._outcomes.raise_unreported()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One call at a time. A signal handler that saves inside a save would wait for itself."""
+        self._check_process()
+        if self._user == threading.get_ident():
+            raise UsageError(
+                "A Checkpointer was called from inside its own call. In a signal handler, set a flag."
+            )
+        with self._lock:
+            if self._closed:
+                raise UsageError(f"The Checkpointer of {self.directory} is closed.")
+            self._user = threading.get_ident()
+            liveness.heartbeat()
+            try:
+                yield
+            finally:
+                self._user = None
+                liveness.heartbeat()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "A Checkpointer cannot be used in a forked child. Make a new one in a new process."
+            )
+
+
+def _step(step: int | None) -> int | None:
+    return None if step is None else options.whole_number("step", step, 0)

@@ -1,0 +1,60 @@
+"""The values that the public calls take, and their checks."""
+
+import enum
+import numbers
+import operator
+import os
+from typing import Any
+
+from flashckpt_proto.errors import UsageError
+
+_MAX_NUMBER = 10**18
+_MAX_SECONDS = 1e7
+
+
+class StorageType(enum.Enum):
+    MEMORY = 0
+    DISK = 1
+
+
+class Local(enum.Enum):
+    """As `process_group`: a run of this rank alone."""
+
+    LOCAL = "local"
+
+
+MEMORY, DISK, LOCAL = StorageType.MEMORY, StorageType.DISK, Local.LOCAL
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """Also takes NumPy's and torch's integers."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not least <= number <= _MAX_NUMBER:
+        raise UsageError(f"{name} must be a whole number from {least} to 10**18, not {value!r}.")
+    return number
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return min(float(value), _MAX_SECONDS)
+
+
+def storage_type(value: Any) -> StorageType:
+    if isinstance(value, str) and value.upper() in StorageType.__members__:
+        return StorageType[value.upper()]
+    if not isinstance(value, StorageType):
+        raise UsageError(f"storage must be flashckpt.MEMORY or flashckpt.DISK, not {value!r}.")
+    return value
+
+
+def copy_threads(ranks_on_node: int) -> int:
+    """This rank's share of the cores. Past eight threads, memory is the limit."""
+    if setting := os.environ.get("FLASHCKPT_THREADS", "").strip():
+        if not (setting.isdecimal() and len(setting) < 4 and int(setting)):
+            raise UsageError(f"FLASHCKPT_THREADS must be a whole number from 1 to 999, not {setting!r}.")
+        return int(setting)
+    return max(1, min(8, len(os.sched_getaffinity(0)) // ranks_on_node))

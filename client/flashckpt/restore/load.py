@@ -1,0 +1,53 @@
+"""`flashckpt.load`: the reader with no agent and no collective."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from flashckpt.group import Group, initialized
+from flashckpt.options import LOCAL, copy_threads, whole_number
+from flashckpt.restore import catalog
+from flashckpt.restore.restorer import Request, Restorer
+from flashckpt_proto.errors import AbsentError, UsageError
+from flashckpt_proto.formats.folder import StepFolder
+from flashckpt_proto.storage import Folder, open_folder
+
+_TIMEOUT = 600.0
+
+
+def load(
+    path: str | os.PathLike[str],
+    state: Any = None,
+    *,
+    step: int | None = None,
+    strict: bool = True,
+    allow_pickle: bool = False,
+) -> Any:
+    """Reads the newest committed save of a run's folder, or one step folder.
+
+    With `state`, fills it in place and gives a `Restored`. Without, gives the saved tree as CPU tensors, with
+    the keys of all ranks. Raises if there is no checkpoint at `path`.
+    """
+    folder = open_folder(path)
+    step = None if step is None else whole_number("step", step, 0)
+    request = Request(state, state is not None, step, strict, allow_pickle, union=state is None)
+    rank, world_size = (dist.get_rank(), dist.get_world_size()) if initialized() else (0, 1)
+    restorer = Restorer(
+        request, folder, Group(LOCAL, _TIMEOUT), rank, world_size, copy_threads(1), stored=_stored
+    )
+    outcome = restorer.restore()
+    if outcome is None:
+        raise AbsentError(f"There is no committed checkpoint at {folder.location}.")
+    return outcome.restored if request.template else outcome.plan.tree
+
+
+def _stored(folder: Folder) -> list[catalog.Candidate]:
+    """The steps of a run's folder, or the one that the folder is."""
+    try:
+        listed = StepFolder.list(folder)
+    except OSError as error:
+        raise UsageError(f"Cannot read {folder.location}: {error.strerror or error}.") from error
+    if not listed.files:
+        return catalog.on_disk(folder)
+    return [candidate] if (candidate := catalog.examine(listed, None, "")) else []

@@ -1,0 +1,247 @@
+"""Takes all ranks through one restore: choose, plan, read, apply. They agree after each step."""
+
+import json
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from flashckpt.group import Group
+from flashckpt.restore import catalog
+from flashckpt.restore.catalog import Candidate
+from flashckpt.restore.parts import PLACES, Opener, Parts
+from flashckpt.restore.plan import Plan
+from flashckpt.restore.reading import read_all
+from flashckpt.restore.saved import NeedEveryone, Saved
+from flashckpt.restore.targets import listing
+from flashckpt.state.live import Live
+from flashckpt_proto.errors import (
+    AbsentError,
+    CheckpointWarning,
+    DamagedError,
+    MismatchError,
+    UnavailableError,
+)
+from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
+from flashckpt_proto.saves import SaveId
+from flashckpt_proto.storage import Folder
+
+
+@dataclass(frozen=True)
+class Restored:
+    """What a restore found. `source` is the slowest place that this rank read from."""
+
+    step: int
+    source: str
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+
+
+class Memory(Protocol):
+    """The saves that are held in memory, as one rank can reach them."""
+
+    def report(self) -> list[list[Any]]: ...
+
+    def openers(self, save: SaveId) -> Mapping[int, Opener]: ...
+
+    def flush(self) -> None:
+        """Gets what this node holds onto the disk, if it may."""
+
+
+class NoMemory:
+    def report(self) -> list[list[Any]]:
+        return []
+
+    def openers(self, save: SaveId) -> Mapping[int, Opener]:
+        return {}
+
+    def flush(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Request:
+    state: Any = None
+    template: bool = True  # False: no state is given, and the saved tree is the result
+    step: int | None = None
+    strict: bool = True
+    allow_pickle: bool = False
+    union: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    restored: Restored
+    candidate: Candidate
+    plan: Plan
+
+
+@dataclass
+class Restorer:
+    """`rank` and `world_size` say whose values to read; `group` is who must agree."""
+
+    request: Request
+    run: Folder
+    group: Group
+    rank: int
+    world_size: int
+    threads: int
+    memory: Memory = field(default_factory=NoMemory)
+    stored: Callable[[Folder], list[Candidate]] = catalog.on_disk
+
+    def __post_init__(self) -> None:
+        self._call = f"restore(step={self.request.step})"
+        self._live: Live | None = None
+        self._passed: dict[tuple[Any, ...], str] = {}  # what has been tried, and what was wrong with it
+        self._spoiled: set[str] | None = None  # after a failed read, the only keys known to be untouched
+
+    def restore(self) -> Outcome | None:
+        deadline, flushed = time.monotonic() + self.group.timeout, False
+        candidates = self._list(first=True)
+        while attempt := self._next(candidates):
+            candidate, use_memory = attempt
+            try:
+                return self._attempt(candidate, use_memory)
+            except UnavailableError as error:
+                if not flushed:  # its other parts may be in the memory of the job's other nodes
+                    flushed = True
+                    self.group.agree(self._call, self.memory.flush)
+                    candidates = self._list()
+                    continue
+                self._pass(candidate, use_memory, f"step {candidate.step} is complete, but {error}")
+            except DamagedError as error:
+                candidates = self._list()
+                pruned = not use_memory and not any(
+                    c[:2] == candidate[:2] and c.folder is not None for c in candidates
+                )
+                late = self.group.agree(self._call, lambda: time.monotonic() > deadline, any)
+                if not pruned or late:
+                    self._pass(candidate, use_memory, f"step {candidate.step}: {error}")
+        self._give_up(candidates)
+        return None
+
+    def _list(self, *, first: bool = False) -> list[Candidate]:
+        def report() -> list[list[Any]]:
+            if first and self.request.template:
+                with torch.no_grad():
+                    self._live = Live(self.request.state)
+            return self.memory.report()
+
+        def merge(reports: list[Any]) -> list[Candidate]:
+            return catalog.combine(catalog.in_memory(reports), self.stored(self.run))
+
+        return [Candidate.from_json(fields) for fields in self.group.agree(self._call, report, merge)]
+
+    def _next(self, candidates: list[Candidate]) -> tuple[Candidate, bool] | None:
+        if self.request.step is not None:  # an older save of that step is not what was asked for
+            candidates = [candidate for candidate in candidates if candidate.step == self.request.step][:1]
+        for candidate in candidates:
+            if candidate.in_memory and (*candidate[:2], True) not in self._passed:
+                return candidate, True
+            if candidate.problem:
+                self._pass(candidate, False, candidate.problem)
+            elif candidate.folder is not None and (*candidate[:2], False) not in self._passed:
+                return candidate, False
+        return None
+
+    def _pass(self, candidate: Candidate, use_memory: bool, reason: str) -> None:
+        self._passed[candidate.id, candidate.step, use_memory] = reason.rstrip(".")
+
+    def _give_up(self, candidates: list[Candidate]) -> None:
+        if self._passed:
+            touched = " The state may have been partly overwritten." * (self._spoiled is not None)
+            reasons = listing(list(dict.fromkeys(self._passed.values())), "; ")
+            raise DamagedError(f"Cannot restore from {self.run.location}: {reasons}.{touched}")
+        if self.request.step is not None:
+            steps = (
+                listing([str(step) for step in sorted({c.step for c in candidates}, reverse=True)]) or "none"
+            )
+            raise AbsentError(
+                f"{self.run.location} has no step {self.request.step}: it was pruned, or never saved. "
+                f"Its steps are: {steps}."
+            )
+        if self._spoiled is not None:
+            raise DamagedError(f"{self.run.location} was emptied while it was read. The state is undefined.")
+
+    def _attempt(self, candidate: Candidate, use_memory: bool) -> Outcome:
+        plans: list[Plan] = []
+
+        def make_plan() -> dict[str, list[Any]]:
+            parts = Parts(candidate, self.run, self.memory.openers(candidate.id) if use_memory else {})
+            plans.append(plan := self._plan(parts))
+            if self._spoiled is not None and not self._spoiled.issuperset(plan.missing):
+                raise DamagedError("it lacks keys that a damaged save has partly overwritten")
+            return {"missing": plan.missing, "unclaimed": plan.unclaimed(self.rank, self.world_size)}
+
+        found = self.group.agree(self._call, make_plan, _union)
+        (plan,) = plans
+        unexpected = self._unexpected(plan, found["unclaimed"])
+        if self.request.strict and (found["missing"] or unexpected):
+            raise _mismatch(candidate.step, found["missing"], unexpected)
+        self._spoiled = set(plan.missing)
+        self.group.agree(self._call, lambda: read_all(plan.targets.reads, self.threads))
+        with torch.no_grad():
+            plan.apply()
+        self._warn(candidate, plan)
+        places = plan.saved.places | {read.piece.part.place for read in plan.targets.reads}
+        return Outcome(
+            Restored(candidate.step, max(places, key=PLACES.index), plan.missing, unexpected), candidate, plan
+        )
+
+    @torch.no_grad()
+    def _plan(self, parts: Parts) -> Plan:
+        def over(everyone: bool) -> Plan:
+            saved = Saved(
+                parts, self.rank, self.world_size, everyone=everyone, allow_pickle=self.request.allow_pickle
+            )
+            return Plan(saved, self._live, union=self.request.union)
+
+        try:
+            return over(self.request.union)
+        except NeedEveryone:
+            return over(True)
+
+    def _unexpected(self, plan: Plan, unclaimed: list[Any]) -> list[str]:
+        """What no rank asks for. A pipeline stage leaves to the others what is theirs."""
+        if not unclaimed:
+            return []
+        paths: list[KeyPath] = [
+            tuple(OtherKey(*k) if isinstance(k, list) else k for k in path) for path in unclaimed
+        ]
+        claimed = self.group.agree(
+            self._call,
+            lambda: [n for n, path in enumerate(paths) if plan.claims(path)],
+            lambda lists: [*set().union(*lists)],
+        )
+        taken = set(claimed)
+        return [dotted(path) for n, path in enumerate(paths) if n not in taken]
+
+    def _warn(self, candidate: Candidate, plan: Plan) -> None:
+        if self._passed:
+            reasons = listing(list(dict.fromkeys(self._passed.values())), "; ")
+            warnings.warn(
+                f"Restored step {candidate.step} after passing over {reasons}.", CheckpointWarning, 6
+            )
+        if differing := list(dict.fromkeys(plan.saved.differing)):
+            warnings.warn(
+                f"These differed between the {candidate.world_size} ranks that saved them, and rank "
+                f"{self.rank} gets rank {plan.saved.own_part.index.seal.rank}'s: {listing(differing)}.",
+                CheckpointWarning,
+                6,
+            )
+
+
+def _union(reports: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+    merged = {key: dict.fromkeys(json.dumps(item) for r in reports for item in r[key]) for key in reports[0]}
+    return {key: list(map(json.loads, items)) for key, items in merged.items()}
+
+
+def _mismatch(step: int, missing: list[str], unexpected: list[str]) -> MismatchError:
+    problems = [f"lacks {listing(missing)}"] * bool(missing)
+    problems += [f"has {listing(unexpected)}, which the state lacks"] * bool(unexpected)
+    return MismatchError(
+        f"Step {step} {' and '.join(problems)}. Nothing was changed. To restore the rest, pass strict=False."
+    )

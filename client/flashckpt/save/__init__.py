@@ -1,0 +1,1 @@
+"""From a state to a sealed slot: snapshot, layout, copy, seal, and the wait for its outcome."""

@@ -1,0 +1,39 @@
+"""A snapshot's plain values as the last records of a data file.
+
+Each is there twice: as a pickle in a frame for stock PyTorch, and in our own form, which runs no code.
+"""
+
+import pickle
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from flashckpt.save.snapshot import Snapshot, refusal
+from flashckpt.state import values
+from flashckpt_proto.formats.frames import value_frame
+from flashckpt_proto.formats.index import VALUE_COLUMNS, Table
+from flashckpt_proto.formats.schema import SMALL_BYTES
+
+
+class Records(NamedTuple):
+    data: bytes
+    table: Table
+
+
+def encode(snapshot: Snapshot, offset: int, *, allow_pickle: bool) -> Records:
+    chunks: list[bytes] = []
+    rows = []
+    for number, value in enumerate(snapshot.values):
+        try:
+            own = values.encode(value, allow_pickle=allow_pickle)
+        except ValueError as error:
+            raise refusal(snapshot.path_of(~number), error) from None
+        # `torch.load` knows protocol 2 best, but that spells bytes out as text.
+        pickled = pickle.dumps(value, 2 if len(own) < SMALL_BYTES else 4)
+        head, tail = value_frame(len(pickled))
+        frame_bytes = len(head) + len(pickled) + len(tail)
+        chunks += (head, pickled, tail, own)
+        rows.append((offset, frame_bytes, len(own), xxhash.xxh3_64_intdigest(own) >> 1))
+        offset += frame_bytes + len(own)
+    return Records(b"".join(chunks), np.array(rows, np.int64).reshape(-1, VALUE_COLUMNS))
