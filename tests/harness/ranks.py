@@ -1,0 +1,140 @@
+"""Runs a function as the ranks of a gloo job. They are forked from a server that has imported torch."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+
+KILLED = "killed"
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        "pytest",
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "flashckpt.checkpointer",
+        "flashckpt.restore.load",
+    ]
+)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_ranks(ranks, function, *arguments, **options):
+    """The ranks' results, with KILLED for one that a signal ended. Raises if one raised."""
+    with Job(ranks, function, *arguments, **options) as job:
+        return job.results()
+
+
+class Job:
+    """Calls `function(rank, *arguments)` in each rank. `ranks` is their number, or a Node for each.
+
+    The function may be a closure. With `group=False` there is no process group.
+    """
+
+    def __init__(self, ranks, function, *arguments, group=True):
+        import torch.distributed as dist
+
+        environments = [{}] * ranks if isinstance(ranks, int) else [node.env for node in ranks]
+        self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
+        self.folder = Path(self._folder.name)
+        port = None
+        if group:
+            listener = socket.create_server(("127.0.0.1", 0))
+            port = listener.getsockname()[1]
+            self._store = dist.TCPStore(
+                "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+        if function.__module__ in sys.modules and "test_" in function.__module__:
+            cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+        call = cloudpickle.dumps((function, arguments))
+        self.processes = [
+            _context.Process(
+                target=_main, args=(rank, len(environments), port, {**os.environ, **env}, self.folder, call)
+            )
+            for rank, env in enumerate(environments)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._store = None
+        for rank in range(len(self.processes)):
+            if output := self.output(rank):
+                print(f"--- rank {rank}\n{output}")
+        self._folder.cleanup()
+
+    def kill(self, *ranks):
+        chosen = [self.processes[rank] for rank in ranks] or self.processes
+        for process in chosen:
+            process.kill()
+        for process in chosen:
+            process.join()
+
+    def output(self, rank):
+        path = self.folder / f"{rank}.log"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def results(self, timeout=240):
+        deadline = time.monotonic() + timeout
+        while running := [process.sentinel for process in self.processes if process.is_alive()]:
+            self._raise_failures()
+            assert wait(running, deadline - time.monotonic()), f"the ranks did not end in {timeout} s"
+        self._raise_failures()
+        return [self._result(rank) for rank in range(len(self.processes))]
+
+    def _raise_failures(self):
+        for rank, process in enumerate(self.processes):
+            assert process.exitcode in (None, 0, -signal.SIGKILL), f"rank {rank} failed:\n{self.output(rank)}"
+
+    def _result(self, rank):
+        if self.processes[rank].exitcode:
+            return KILLED
+        return cloudpickle.loads((self.folder / f"{rank}.result").read_bytes())
+
+
+def _main(rank, size, port, environment, folder, call):
+    import torch
+    import torch.distributed as dist
+
+    from flashckpt import CheckpointWarning
+
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", CheckpointWarning)
+    try:
+        if port:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+            store = dist.TCPStore("127.0.0.1", port, is_master=False)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=200)
+            )
+            store.set(f"connected/{rank}", "")  # a rank that ended early would break the others' connecting
+            store.wait([f"connected/{other}" for other in range(size)])
+        function, arguments = cloudpickle.loads(call)
+        (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(function(rank, *arguments)))
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
