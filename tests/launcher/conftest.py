@@ -1,6 +1,5 @@
 """Real launchers as subprocesses, each with a node's own folders."""
 
-import contextlib
 import os
 import re
 import signal
@@ -8,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
@@ -16,7 +14,6 @@ import pytest
 
 SCRIPTS = Path(__file__).with_name("scripts")
 PATIENCE = 120
-MAIN = "import sys; from flashckpt.launcher import main; sys.exit(main(sys.argv[1:]))"
 
 
 class Launcher:
@@ -27,7 +24,7 @@ class Launcher:
         self._changed = threading.Condition()
         self._ended = False
         self.process = subprocess.Popen(
-            [sys.executable, "-c", MAIN, *map(str, arguments)],
+            [sys.executable, "-m", "flashckpt", "run", *map(str, arguments)],
             env=env,
             cwd=cwd,
             stdout=subprocess.PIPE,
@@ -77,14 +74,14 @@ class Launcher:
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, node, nodes):  # the nodes end after their launchers
     """Start a launcher in `tmp_path`. A name from scripts/ may stand for its path."""
     launchers = []
 
     def start(*arguments, node=None, env=None):
         arguments = [SCRIPTS / a if (SCRIPTS / str(a)).is_file() else a for a in arguments]
-        base = node.env if node else os.environ
-        env = {**base, "TMPDIR": str(tmp_path), "OMP_NUM_THREADS": "1", **(env or {})}
+        ours = {"TMPDIR": str(tmp_path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        env = {**os.environ, **ours, **(node.env if node else {}), **(env or {})}
         launchers.append(Launcher(arguments, env, tmp_path))
         return launchers[-1]
 
@@ -126,26 +123,5 @@ def rendezvous(port):
 
 
 @pytest.fixture
-def until():
-    def wait(condition):
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            assert time.monotonic() < deadline, "the condition never came true"
-            time.sleep(0.02)
-
-    return wait
-
-
-@pytest.fixture
-def is_gone():
-    def check(pid):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return check
-
-
-@pytest.fixture
-def new_node():
-    return lambda: None
+def new_node(nodes):
+    return lambda: nodes(1)[0]

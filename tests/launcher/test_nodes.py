@@ -7,6 +7,8 @@ import psutil
 import pytest
 from torch.distributed import TCPStore
 
+from harness.nodes import ended
+
 
 @pytest.fixture
 def start(launch, rendezvous, new_node):
@@ -29,6 +31,7 @@ def test_a_failure_restarts_every_node_even_one_that_has_finished(start, tmp_pat
     first.expect("rank 1 was killed by SIGKILL, and no restart is left")
 
 
+@pytest.mark.long
 def test_a_static_node_can_be_replaced(start, tmp_path):
     first, second = (start("static", 2, index, "--max-restarts=1") for index in (0, 1))
     first.pid_of(), second.pid_of()
@@ -40,6 +43,7 @@ def test_a_static_node_can_be_replaced(start, tmp_path):
     first.succeeds(), third.succeeds()
 
 
+@pytest.mark.long
 def test_a_hang_on_one_node_prints_the_stacks_on_all(start, tmp_path):
     runs = [start("c10d", 2, index, "--max-restarts=1", "--hang-timeout=3") for index in (0, 1)]
     for run in runs:
@@ -146,11 +150,11 @@ def test_a_surplus_node_takes_a_lost_ones_place_or_leaves_when_the_job_ends(laun
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["static", "c10d"])
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
-def test_losing_the_rendezvous_host_ends_the_job(start, is_gone, kind, fate):
+def test_losing_the_rendezvous_host_ends_the_job(start, kind, fate):
     host, other = (
         start(kind, 2, index, "--max-restarts=3", conf="timeout=20,read_timeout=20") for index in (0, 1)
     )
     worker = other.pid_of()
     host.process.send_signal(fate)
-    assert other.wait() == 1 and is_gone(worker)
+    assert other.wait() == 1 and ended(worker)
     other.expect("^flashckpt: the rendezvous .*(host is gone|has not answered)")

@@ -4,14 +4,16 @@ import signal
 
 import pytest
 
+from harness.nodes import ended, until
 
-def test_a_killed_worker_is_restarted_until_no_restart_is_left(launch, until, is_gone):
+
+def test_a_killed_worker_is_restarted_until_no_restart_is_left(launch):
     run = launch("--nproc-per-node=2", "--max-restarts=1", "idle.py", "--child")
     run.pid_of(rank=0), run.pid_of(rank=1)
     children = run.find(r"child=(\d+)")
     run.kill_worker(rank=1)
     run.expect(r"restart 1: rank 1 was killed by SIGKILL; resumed step 7 from disk; \d+\.\d s lost$")
-    until(lambda: all(is_gone(int(child)) for child in children))
+    until(lambda: all(ended(int(child)) for child in children))
     run.kill_worker(rank=1, start=2)
     assert run.wait() == 1
     run.expect(r"no restart is left \(--max-restarts=1\)")
@@ -44,13 +46,13 @@ def test_run_path_records_the_scripts_exception(launch, tmp_path):
     assert json.loads((tmp_path / "error.json").read_text())["message"]["message"] == "KeyError: 'boom'"
 
 
-def test_nothing_outlives_a_killed_launcher(launch, until, is_gone, tmp_path):
+def test_nothing_outlives_a_killed_launcher(launch, tmp_path):
     run = launch("--nproc-per-node=2", "--standby", "idle.py", "--child", "--stubborn")
     run.pid_of(start=2)
     family = [process.pid for process in run.family() if "flashckpt_agent" not in str(process.cmdline())]
     assert len(family) == 7  # two each of workers, their children and spares, and the guard
     run.process.kill()
-    until(lambda: all(map(is_gone, family)))
+    until(lambda: all(map(ended, family)))
     assert not list(tmp_path.glob("flashckpt-run-*"))
 
 
@@ -76,11 +78,11 @@ def test_a_signal_reaches_the_workers_and_ends_the_job(launch, number):
     assert len(run.find("^started")) == 2 and "Traceback" not in run.output
 
 
-def test_a_survivor_that_ignores_sigterm_does_not_hold_up_the_restart(launch, is_gone):
+def test_a_survivor_that_ignores_sigterm_does_not_hold_up_the_restart(launch):
     env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0"}
     run = launch("--nproc-per-node=2", "--max-restarts=1", "idle.py", "--stubborn", env=env)
     survivor = run.pid_of(rank=0)
     os.kill(survivor, signal.SIGSTOP)
     run.kill_worker(rank=1)
     run.expect("restart 1: rank 1 was killed")
-    assert is_gone(survivor) and "Unable to shutdown" not in run.output
+    assert ended(survivor) and "Unable to shutdown" not in run.output

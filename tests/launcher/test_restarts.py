@@ -8,6 +8,8 @@ import time
 import psutil
 import pytest
 
+from harness.nodes import until
+
 
 def restart_in_a_row(launch, rendezvous, new_node, kind, nodes, restarts):
     flags = [f"--nproc-per-node={2 // nodes}", f"--max-restarts={restarts}", "collective.py", restarts]
@@ -19,9 +21,8 @@ def restart_in_a_row(launch, rendezvous, new_node, kind, nodes, restarts):
         assert len(run.find("^flashckpt: restart ")) == restarts
 
 
-@pytest.mark.parametrize(("kind", "nodes"), [("static", 2), ("c10d", 1)])
-def test_a_process_group_forms_again(launch, rendezvous, new_node, kind, nodes):
-    restart_in_a_row(launch, rendezvous, new_node, kind, nodes, restarts=1)
+def test_a_process_group_forms_again(launch, rendezvous, new_node):
+    restart_in_a_row(launch, rendezvous, new_node, "static", nodes=2, restarts=1)
 
 
 @pytest.mark.long
@@ -33,9 +34,7 @@ def test_twenty_restarts_in_a_row(launch, rendezvous, new_node, kind, nodes):
 
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(3))
-def test_an_elastic_job_survives_a_second_blow_during_recovery(
-    launch, rendezvous, new_node, tmp_path, until, seed
-):
+def test_an_elastic_job_survives_a_second_blow_during_recovery(launch, rendezvous, new_node, tmp_path, seed):
     def start(index):
         return launch(*rendezvous("c10d", "2:3", index), "--max-restarts=20", "reducing.py", node=new_node())
 

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.nodes import ended, until
+
 PER_ATTEMPT = {
     "MASTER_PORT",
     "TORCHELASTIC_RESTART_COUNT",
@@ -13,7 +15,7 @@ PER_ATTEMPT = {
 
 
 @pytest.mark.parametrize("command", [["job/introspect.py", "a b"], ["-m", "job.introspect", "--code"]])
-def test_a_spare_runs_the_script_as_a_cold_start_does(launch, tmp_path, until, command):
+def test_a_spare_runs_the_script_as_a_cold_start_does(launch, tmp_path, command):
     (tmp_path / "job").mkdir()
     shutil.copy(Path(__file__).with_name("scripts") / "introspect.py", tmp_path / "job")
     folder = tmp_path if "-m" in command else tmp_path / "job"
@@ -44,12 +46,12 @@ def test_a_spare_runs_the_script_as_a_cold_start_does(launch, tmp_path, until, c
         run.expect(r"exitcode +: 1 ")
 
 
-def test_a_dead_spare_means_a_cold_start_and_an_unready_one_is_used(launch, tmp_path, until, is_gone):
+def test_a_dead_spare_means_a_cold_start_and_an_unready_one_is_used(launch, tmp_path):
     run = launch("--standby", "--nproc-per-node=2", "--max-restarts=1", "idle.py")
     run.pid_of(start=2)
     dead, unready = (process for process in run.family() if "spare.py" in str(process.cmdline()))
     dead.kill()
-    until(lambda: is_gone(dead.pid))
+    until(lambda: ended(dead.pid))
     run.kill_worker()
     assert unready.pid in {run.pid_of(start=3), run.pid_of(start=4)}
     (tmp_path / "finish").touch()

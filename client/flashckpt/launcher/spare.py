@@ -141,7 +141,9 @@ def _run(command: list[str]) -> None:
             exec(code, vars(main))
     except Exception as error:
         trace = error.__traceback__ and error.__traceback__.tb_next  # without this function's frame
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        # Exit handlers, the Checkpointer's among them, tell a crash by these.
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(trace), trace
+        sys.excepthook(type(error), error, trace)
         sys.exit(1)
 
 

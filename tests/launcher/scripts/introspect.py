@@ -24,6 +24,7 @@ seen = {
 }
 print("seen", json.dumps(seen))
 atexit.register(lambda: print("main lasts:", sys.modules["__main__"] is main))
+atexit.register(lambda: print("crashed with", repr(getattr(sys, "last_value", None)), file=sys.stderr))
 while not RESTARTED and not os.path.exists("fail"):
     time.sleep(0.02)
 if RESTARTED and "--code" in sys.argv:
