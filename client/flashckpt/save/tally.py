@@ -19,7 +19,8 @@ _FAREWELL = 10.0
 
 class Tally:
     def __init__(self, store: dist.Store, nodes: int, hosts_store: bool) -> None:
-        self._store = store.clone()  # a store serves one call at a time, and the training uses it too
+        # A store serves one call at a time, and the training uses it too.
+        self._store: dist.Store = store.clone()  # type: ignore[attr-defined]
         self._nodes = nodes
         self._hosts_store = hosts_store
         self._keys: dict[int, list[str]] = {}

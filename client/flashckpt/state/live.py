@@ -15,7 +15,7 @@ from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats.tree import MAX_DEPTH, KeyPath, dotted
 
 MAPPINGS: dict[type, str] = {kind: kind.__name__ for kind in (dict, OrderedDict, defaultdict, Counter)}
-SEQUENCES = {list: "list", tuple: "tuple"}
+SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple"}
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LEAVES = SCALARS | {torch.Tensor, nn.Parameter, np.ndarray}
 
