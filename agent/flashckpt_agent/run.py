@@ -11,7 +11,8 @@ from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DeadlineError
-from flashckpt_proto.formats.folder import read_manifest, step_folders
+from flashckpt_proto.formats import names
+from flashckpt_proto.formats.folder import read_manifest, save_folders
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, claims
 from flashckpt_proto.storage import open_folder
@@ -41,12 +42,12 @@ class Run:
     def survey(self) -> None:
         """Finds the newest save that was on disk before, for the reports alone. Called without the lock."""
         with suppress(OSError, CheckpointError):
-            steps = step_folders(self.persister.folder)
-            committed = [(found.committed, step) for step, found in steps.items() if found.committed]
-            for save, step in sorted(committed, reverse=True):
-                manifest = read_manifest(steps[step].folder, save)
-                if manifest.step == step:
-                    self._found = Durable(save, step, manifest.time)
+            folders = save_folders(self.persister.folder)
+            committed = [(found.committed, name) for name, found in folders.items() if found.committed]
+            for save, name in sorted(committed, reverse=True):
+                manifest = read_manifest(folders[name].folder, save)
+                if names.parse_step(name) in (None, manifest.step):
+                    self._found = Durable(save, manifest.step, manifest.time)
                     return
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from flashckpt import exiting, liveness, options
+from flashckpt import exiting, folders, liveness, options
 from flashckpt.group import Group
 from flashckpt.membership import Membership
 from flashckpt.options import DISK, MEMORY, Local, StorageType
@@ -22,6 +22,8 @@ from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import open_folder
+
+_Path = str | os.PathLike[str]
 
 
 class Checkpointer:
@@ -86,19 +88,23 @@ class Checkpointer:
         elif not self._closed and os.getpid() == self._pid:
             self._leave()
 
-    def save_checkpoint(self, step: int, state: Any, storage: StorageType = DISK) -> SaveHandle:
+    def save_checkpoint(
+        self, step: int, state: Any, storage: StorageType = DISK, *, folder: _Path | None = None
+    ) -> SaveHandle:
         """Copies `state` to shared memory, and returns once it may change again.
 
+        `folder` takes the place of `step-N`: a path relative to the run's folder, or a full one inside it.
         Raises if an earlier save has failed in the background, after this one has been made.
         """
         step, storage = options.whole_number("step", step, 0), options.storage_type(storage)
+        name = "" if folder is None else folders.save_folder(self._member.folder, folder, step)
         with self._turn():
             if self._member.read_only:
                 raise CheckpointError(f"Cannot save to {self.directory}: {self._member.read_only}.")
             self._sequence += 1
             save = SaveId(self._member.trainer.attempt, self._sequence)
             try:
-                progress = self._saver.save(state, save.sequence, step, storage)
+                progress = self._saver.save(state, save.sequence, step, storage, name)
             except Exception as error:
                 self._tracker.abandon(save, error)
                 raise
@@ -106,14 +112,18 @@ class Checkpointer:
         self._outcomes.raise_unreported(but=handle)
         return handle
 
-    def restore(self, state: Any, step: int | None = None, *, strict: bool = True) -> Restored | None:
-        """Fills `state` in place from the newest save or `step`. None if nothing was saved. Collective."""
-        outcome = self._read(Request(state, True, _step(step), strict, self._allow_pickle))
+    def restore(
+        self, state: Any, step: int | None = None, *, strict: bool = True, folder: _Path | None = None
+    ) -> Restored | None:
+        """Fills `state` in place from the newest save, `step` or `folder`. None if none exists. Collective."""
+        name = self._folder_name(folder)
+        outcome = self._read(Request(state, True, _step(step), strict, self._allow_pickle, folder=name))
         return outcome.restored if outcome else None
 
-    def load_checkpoint(self, step: int | None = None) -> Any:
+    def load_checkpoint(self, step: int | None = None, *, folder: _Path | None = None) -> Any:
         """This rank's saved tree, as CPU tensors of its own. `{}` if nothing was saved. Collective."""
-        outcome = self._read(Request(None, False, _step(step), True, self._allow_pickle))
+        name = self._folder_name(folder)
+        outcome = self._read(Request(None, False, _step(step), True, self._allow_pickle, folder=name))
         return outcome.plan.tree if outcome else {}
 
     def prepare(self, state: Any) -> None:
@@ -174,13 +184,17 @@ class Checkpointer:
             liveness.report_resume(None, None)
             return None
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
-        self._restored = outcome.candidate if request.step is None else None
+        member.call("Restored", pb.RestoredRequest(source=outcome.restored.source))
+        self._restored = outcome.candidate if request.step is None and not request.folder else None
         if not (self._sequence or member.read_only) and outcome.plan.saved.same_world:
             index = outcome.plan.saved.own_part.index
             size = index.seal.origin + index.seal.size + len(index.data)
             device = next((r.target.device for r in outcome.plan.targets.reads if not r.target.is_cpu), None)
             self._saver.warm(with_room(size, index.seal.size - index.seal.values_offset), device)
         return outcome
+
+    def _folder_name(self, folder: _Path | None) -> str | None:
+        return None if folder is None else folders.save_folder(self._member.folder, folder)
 
     def _persist_newest(self) -> None:
         trainer, newest = self._member.trainer, self._outcomes.newest_complete

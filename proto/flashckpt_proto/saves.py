@@ -39,7 +39,8 @@ def run_key(run: pb.Run) -> str:
 
 def claims(seal: pb.Seal) -> dict[str, str]:
     """What a rank says of a save. Ranks that speak of the same thing must say the same."""
-    return {_CALL: f"step {seal.step} to {pb.Storage.Name(seal.storage)}", **seal.samples}
+    folder = f" as {seal.folder!r}" if seal.folder else ""
+    return {_CALL: f"step {seal.step} to {pb.Storage.Name(seal.storage)}{folder}", **seal.samples}
 
 
 def contradiction(topic: str, one: str, other: str) -> str:

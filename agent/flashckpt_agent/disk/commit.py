@@ -8,13 +8,21 @@ import enum
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 import xxhash
 
 from flashckpt_agent.disk.metadata import MetadataWriter, signature
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder, read_index, read_manifest, run_ids, step_folders
+from flashckpt_proto.formats.folder import (
+    StepFolder,
+    read_index,
+    read_manifest,
+    register,
+    run_ids,
+    save_folders,
+)
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -54,18 +62,26 @@ class Commit:
 
     @property
     def folder(self) -> Folder:
-        return self.run.child(names.step_folder(self.seal.step))
+        return self.run.child(self.seal.folder or names.step_folder(self.seal.step))
 
     def written(self) -> set[int | None] | None:
         """Prepares the folder. The ranks whose files are there, or None if nothing more is needed."""
         check_run(self.run, self.seal.run_id)
+        if self.seal.folder and (problem := names.name_problem(self.seal.folder)):
+            raise CheckpointError(f"it cannot have the folder {self.seal.folder!r}: {problem}")
         step = StepFolder.list(self.folder)
         if step.committed and step.committed >= self.save:
+            # A run's attempts start above those of its step folders, but any folder may be named.
+            if self.seal.folder and read_manifest(self.folder, step.committed).run_id != self.seal.run_id:
+                raise CheckpointError(f"{self.folder.location} holds a save of another run. Move it away.")
             return None
         if step.has_metadata and not step.files:
             raise CheckpointError(
                 f"{self.folder.location} holds a checkpoint that flashckpt did not write. Move it away."
             )
+        self._register()
+        for parent in reversed(PurePosixPath(self.seal.folder).parents[:-1]):
+            self.run.child(str(parent)).make()
         self.folder.make()
         return step.ranks(self.save, names.INDEX)
 
@@ -98,7 +114,7 @@ class Commit:
         if not present >= set(self.seal.node_ranks):
             check_run(self.run, self.seal.run_id)
             if any(
-                other.committed and other.committed > self.save for other in step_folders(self.run).values()
+                other.committed and other.committed > self.save for other in save_folders(self.run).values()
             ):
                 return Standing.OVERTAKEN
             raise CheckpointError("its files were removed before it could be committed")
@@ -120,6 +136,7 @@ class Commit:
             nbytes=sum(index.seal.size for index in indexes),
             metadata_checksum=_checksum(metadata),
         )
+        self._register()  # again: retention may have removed the entry before any file was there
         if not folder.claim(names.save_file(save, names.PENDING)):
             folder.sync()  # the indexes too must be durable, and their writer may have died before its sync
         folder.publish(names.METADATA, metadata)
@@ -151,6 +168,12 @@ class Commit:
             spent = file.save == step.committed and file.kind in (names.PENDING, names.FAILED)
             if file.save < step.committed or spent:
                 folder.remove(name)
+
+    def _register(self) -> None:
+        if self.seal.folder:
+            register(self.run).make()
+            if not register(self.run).claim(names.entry(self.save, self.seal.folder)):
+                register(self.run).sync()  # its writer may have died before its sync
 
     def _indexes(self, save: SaveId) -> list[Index]:
         first = read_index(self.folder, self.seal.run_id, save, 0)

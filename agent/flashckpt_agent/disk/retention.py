@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder, read_manifest
+from flashckpt_proto.formats.folder import StepFolder, named_folders, read_manifest, register
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
@@ -27,34 +27,37 @@ def sort_out(manifests: Iterable[Manifest], policy: pb.Run) -> tuple[list[Manife
 class Retention:
     def __init__(self, run: Folder) -> None:
         self._run = run
-        # Steps that are kept for good are not listed again, so a commit costs the same late in a long run.
-        self._settled: set[int] = set()
+        # Folders that are kept for good are not listed again, so a commit costs the same late in a long run.
+        self._settled: set[str] = set()
         self._policy = (0, 0)
 
     def apply(self, policy: pb.Run, committed: pb.Seal, under_way: Collection[SaveId]) -> None:
         if self._policy != (policy.keep_last, policy.keep_every):
             self._policy, self._settled = (policy.keep_last, policy.keep_every), set()
-        self._settled.discard(committed.step)
-        newest = SaveId.of(committed)
-        steps = {names.parse_step(name): name for name in self._run.list()}
-        listed = {
-            step: StepFolder.list(self._run.child(name))
-            for step, name in steps.items()
-            if step is not None and step not in self._settled
-        }
-        manifests = []
-        for step, found in listed.items():
-            if found.committed is None:
-                _remove_leftovers(found, newest, under_way)
-            else:
+        self._settled.discard(committed.folder or names.step_folder(committed.step))
+        newest, named = SaveId.of(committed), named_folders(self._run)
+        steps = {name for name in self._run.list() if names.parse_step(name) is not None}
+        homes: dict[Manifest, str] = {}
+        for name in (steps | named.keys()) - self._settled:
+            found = StepFolder.list(self._run.child(name))
+            self._forget_absent(name, named.get(name, set()), found, newest)
+            if found.committed is not None:
                 with suppress(DamagedError):
                     manifest = read_manifest(found.folder, found.committed)
-                    if (manifest.step, manifest.run_id) == (step, policy.id):
-                        manifests.append(manifest)
-        expired, kept = sort_out(manifests, policy)
-        self._settled.update(manifest.step for manifest in kept)
+                    at_home = manifest.id in named.get(name, ()) or name == names.step_folder(manifest.step)
+                    if at_home and manifest.run_id == policy.id:
+                        homes[manifest] = name
+            elif name in steps or any(file.save in named[name] for file in found.files.values()):
+                _remove_leftovers(found, newest, under_way)
+        expired, kept = sort_out(homes, policy)
+        self._settled.update(homes[manifest] for manifest in kept)
         for manifest in expired:
-            _prune(listed[manifest.step].folder, manifest.id)
+            _prune(self._run.child(homes[manifest]), manifest.id)
+
+    def _forget_absent(self, name: str, saves: set[SaveId], found: StepFolder, newest: SaveId) -> None:
+        for save in saves - {file.save for file in found.files.values()}:
+            if save < newest:
+                register(self._run).remove(names.entry(save, name))
 
 
 def _prune(folder: Folder, save: SaveId) -> None:

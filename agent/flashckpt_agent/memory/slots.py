@@ -183,6 +183,7 @@ class Slots:
                 seal=self.seal_of(slot),
                 file=self.segments[slot].file(),
                 complete=self.ledger.saves[save].complete,
+                committed=self.ledger.saves[save].disk is Disk.COMMITTED,
             )
             for slot, save in sealed
             if slot in self.segments and slot.sealed and slot.save == save

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flashckpt.restore.catalog import NOT_OURS, examine
 from flashckpt_proto.errors import AbsentError, CheckpointError, DamagedError, UsageError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder, read_manifest, run_ids, step_folders
+from flashckpt_proto.formats.folder import StepFolder, read_manifest, run_ids, save_folders
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder, open_folder
@@ -73,7 +73,7 @@ def read_catalog(path: str) -> Catalog:
     own = StepFolder.list(folder)
     if own.files or own.has_metadata:
         return Catalog(folder.location, [_entry(own, None)])
-    entries = [_entry(listing, step) for step, listing in step_folders(folder).items()]
+    entries = [_entry(listing, names.parse_step(name)) for name, listing in save_folders(folder).items()]
     if not entries and not run_ids(folder):
         raise _nothing_in(folder, own.others)
     return Catalog(folder.location, sorted(entries, key=lambda entry: entry.order))

@@ -3,14 +3,17 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_hexdigest
+
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder, read_manifest, step_folders
+from flashckpt_proto.formats.folder import StepFolder, read_manifest, save_folders
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, claims, judge
 from flashckpt_proto.storage import Folder
 
 NOT_OURS = SaveId(0, 0)
+_METADATA_BYTES = 1 << 31
 
 
 class Candidate(NamedTuple):
@@ -25,6 +28,13 @@ class Candidate(NamedTuple):
     )
     run_id: str = ""
     problem: str = ""  # why what is on disk cannot be read
+    named: str = ""  # the folder that it named, whether or not it is committed
+    was_committed: bool = False  # as an agent remembers
+
+    @property
+    def home(self) -> str:
+        """The folder that it has, or would get."""
+        return self.folder if self.folder is not None else self.named or names.step_folder(self.step)
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Candidate":
@@ -34,8 +44,8 @@ class Candidate(NamedTuple):
 def report(slots: Iterable[pb.OfferedSlot]) -> list[list[Any]]:
     """What a rank tells rank 0 of its node's memory."""
     return [
-        [*SaveId.of(s.seal), s.seal.step, s.seal.world_size, s.seal.rank, s.complete, claims(s.seal)]
-        for s in slots
+        [*SaveId.of(s), s.step, s.world_size, s.rank, complete, claims(s), s.run_id, s.folder, committed]
+        for s, complete, committed in ((slot.seal, slot.complete, slot.committed) for slot in slots)
     ]
 
 
@@ -46,20 +56,37 @@ def in_memory(reports: Iterable[list[list[Any]]]) -> list[Candidate]:
             saves.setdefault(SaveId(attempt, sequence), []).append(slot)
     found = []
     for save, held in saves.items():
-        steps, world_sizes, ranks, known_complete, statements = zip(*held)
+        steps, world_sizes, ranks, known_complete, statements, run_ids, named, committed = zip(*held)
         whole = len(set(ranks)) == world_sizes[0] and judge(statements) is None
-        found.append(Candidate(save, steps[0], world_sizes[0], whole or any(known_complete), True, whole))
+        candidate = Candidate(save, steps[0], world_sizes[0], whole or any(known_complete), True, whole)
+        found.append(candidate._replace(run_id=run_ids[0], named=named[0], was_committed=any(committed)))
     return found
 
 
-def on_disk(run: Folder) -> list[Candidate]:
-    """Also those that have a problem, because a checkpoint that cannot be read is never a fresh start."""
+def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
+    """The run's saves, or whatever save `folder` holds.
+
+    Also those that have a problem, because a checkpoint that cannot be read is never a fresh start.
+    """
     try:
-        listed = step_folders(run)
+        listed = {folder: StepFolder.list(run.child(folder))} if folder else save_folders(run)
+        found = (examine(step, names.parse_step(name), name) for name, step in listed.items())
+        return [_unless_overwritten(c, listed[c.folder]) for c in found if c and c.folder]
     except OSError as error:
         raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
-    found = (examine(step, number, names.step_folder(number)) for number, step in listed.items())
-    return [candidate for candidate in found if candidate]
+
+
+def _unless_overwritten(candidate: Candidate, step: StepFolder) -> Candidate:
+    """PyTorch's own writer replaces `.metadata`, and leaves our files beside its own."""
+    if candidate.problem or not (step.has_metadata and any(n.endswith(names.DATA) for n in step.others)):
+        return candidate
+    if any(file.kind == names.PENDING for file in step.files.values()):
+        return candidate
+    checksum = xxh3_64_hexdigest(step.folder.read(names.METADATA, _METADATA_BYTES))
+    if checksum == read_manifest(step.folder, candidate.id).metadata_checksum:
+        return candidate
+    problem = f"{step.folder.location} was overwritten by another program. Move it away"
+    return Candidate(NOT_OURS, candidate.step, folder=candidate.folder, problem=problem)
 
 
 def examine(step: StepFolder, number: int | None, name: str) -> Candidate | None:
@@ -90,10 +117,14 @@ def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
     held = {(candidate.id, candidate.step): candidate for candidate in memory}
     found = []
     for stored in disk:
-        if twin := held.pop((stored.id, stored.step), None):
+        twin = held.get((stored.id, stored.step))
+        if twin and (not twin.named or (twin.named, twin.run_id) == (stored.folder, stored.run_id)):
+            del held[stored.id, stored.step]
             stored = stored._replace(in_memory=True, whole=twin.whole, world_size=twin.world_size)
         found.append(stored)
-    found += [candidate for candidate in held.values() if candidate.complete]
+    # Who deletes or replaces a folder that they named wants neither that save back, nor the one before it.
+    undone = max((c.id for c in held.values() if c.named and c.was_committed), default=NOT_OURS)
+    found += [candidate for candidate in held.values() if candidate.complete and candidate.id > undone]
     return sorted(
         found, key=lambda candidate: (candidate.id, not candidate.problem, candidate.step), reverse=True
     )

@@ -38,6 +38,7 @@ class Restored:
     source: str
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
+    folder: str = field(default="", compare=False)  # below the run's; a MEMORY save's may not exist yet
 
 
 class Memory(Protocol):
@@ -70,6 +71,7 @@ class Request:
     strict: bool = True
     allow_pickle: bool = False
     union: bool = False
+    folder: str | None = None  # only the save of this folder, below the run's
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ class Restorer:
     stored: Callable[[Folder], list[Candidate]] = catalog.on_disk
 
     def __post_init__(self) -> None:
-        self._call = f"restore(step={self.request.step})"
+        folder = self.request.folder
+        self._call = f"restore(step={self.request.step}{f', folder={folder!r}' if folder else ''})"
         self._live: Live | None = None
         self._passed: dict[tuple[Any, ...], str] = {}  # what has been tried, and what was wrong with it
         self._spoiled: set[str] | None = None  # after a failed read, the only keys known to be untouched
@@ -131,7 +134,11 @@ class Restorer:
             return self.memory.report()
 
         def merge(reports: list[Any]) -> list[Candidate]:
-            return catalog.combine(catalog.in_memory(reports), self.stored(self.run))
+            held = catalog.in_memory(reports)
+            if folder := self.request.folder:
+                held = [candidate for candidate in held if candidate.home == folder]
+                return catalog.combine(held, catalog.on_disk(self.run, folder))[:1]
+            return catalog.combine(held, self.stored(self.run))
 
         return [Candidate.from_json(fields) for fields in self.group.agree(self._call, report, merge)]
 
@@ -155,6 +162,11 @@ class Restorer:
             touched = " The state may have been partly overwritten." * (self._spoiled is not None)
             reasons = listing(list(dict.fromkeys(self._passed.values())), "; ")
             raise DamagedError(f"Cannot restore from {self.run.location}: {reasons}.{touched}")
+        if self.request.folder:
+            step = "" if self.request.step is None else f" at step {self.request.step}"
+            raise AbsentError(
+                f"{self.run.path(self.request.folder)} has no save{step}, in memory or on disk."
+            )
         if self.request.step is not None:
             steps = (
                 listing([str(step) for step in sorted({c.step for c in candidates}, reverse=True)]) or "none"
@@ -187,8 +199,9 @@ class Restorer:
             plan.apply()
         self._warn(candidate, plan)
         places = plan.saved.places | {read.piece.part.place for read in plan.targets.reads}
+        source = max(places, key=PLACES.index)
         return Outcome(
-            Restored(candidate.step, max(places, key=PLACES.index), plan.missing, unexpected), candidate, plan
+            Restored(candidate.step, source, plan.missing, unexpected, candidate.home), candidate, plan
         )
 
     @torch.no_grad()

@@ -68,7 +68,7 @@ class Saver:
         self._closing = False
 
     @torch.no_grad()
-    def capture(self, state: Any, sequence: int, step: int, storage: StorageType) -> Capture:
+    def capture(self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = "") -> Capture:
         trainer = self._member.trainer
         snapshot = Snapshot(state, allow_pickle=self._allow_pickle)
         if self._layout is None or not self._layout.fits(snapshot):
@@ -83,18 +83,20 @@ class Saver:
             world_size=self._member.group.size,
             node_ranks=trainer.node_ranks,
             time=time.time(),
+            folder=folder,
         )
         return Capture(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
 
-    def save(self, state: Any, sequence: int, step: int, storage: StorageType) -> pb.Progress:
-        sealing = False
+    def save(self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = "") -> pb.Progress:
+        sealing, started = False, time.monotonic()
         try:
-            capture = self.capture(state, sequence, step, storage)
+            capture = self.capture(state, sequence, step, storage, folder)
             for tries_left in reversed(range(_TRIES)):
                 try:
                     file = self._fill(capture)
                     sealing = True
                     request = pb.SealRequest(trainer=self._member.reference, slot=file, seal=capture.seal)
+                    request.stall = time.monotonic() - started
                     progress: pb.Progress = self._member.call("Seal", request)
                     break
                 except SlotLostError:

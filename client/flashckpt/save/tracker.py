@@ -9,7 +9,7 @@ from flashckpt.options import DISK, StorageType
 from flashckpt.save.handle import Outcomes, SaveHandle
 from flashckpt.save.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DeadlineError
-from flashckpt_proto.formats.folder import step_folders
+from flashckpt_proto.formats.folder import save_folders
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SAME_SAVES, SaveId
 
@@ -137,5 +137,5 @@ class Tracker:
     def _on_disk(self, save: SaveId) -> bool:
         """Committed, or replaced by a newer commit."""
         return any(
-            step.committed and step.committed >= save for step in step_folders(self._member.folder).values()
+            step.committed and step.committed >= save for step in save_folders(self._member.folder).values()
         )

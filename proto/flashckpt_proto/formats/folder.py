@@ -44,6 +44,29 @@ def step_folders(run: Folder) -> dict[int, StepFolder]:
     return {step: StepFolder.list(run.child(name)) for step, name in steps.items() if step is not None}
 
 
+def register(run: Folder) -> Folder:
+    """Tells which folders saves have named, so that nothing else in the run's is ever searched or pruned."""
+    return run.child(names.RUN_FOLDER).child(names.NAMED)
+
+
+def named_folders(run: Folder) -> dict[str, set[SaveId]]:
+    found: dict[str, set[SaveId]] = {}
+    for save, name in filter(None, map(names.parse_entry, register(run).list())):
+        found.setdefault(name, set()).add(save)
+    return found
+
+
+def save_folders(run: Folder) -> dict[str, StepFolder]:
+    """The step folders, and the named ones that still hold a save that named them."""
+    found = {names.step_folder(step): listing for step, listing in step_folders(run).items()}
+    for name, saves in named_folders(run).items():
+        listing = found.get(name) or StepFolder.list(run.child(name))
+        held = {listing.committed} if listing.committed else {file.save for file in listing.files.values()}
+        if not saves.isdisjoint(held):
+            found[name] = listing
+    return found
+
+
 def read_manifest(folder: Folder, save: SaveId) -> Manifest:
     name = names.save_file(save, names.MANIFEST)
     found = Manifest.decode(folder.path(name), _read(folder, name, manifest.MAX_BYTES))
@@ -86,7 +109,7 @@ def attempts(run: Folder) -> list[int]:
 def claim_attempt(run: Folder, above: int) -> int:
     """Durably takes a number higher than `above` and than any that the folder has seen."""
     earlier = attempts(run)
-    stored = [file.save.attempt for step in step_folders(run).values() for file in step.files.values()]
+    stored = [file.save.attempt for step in save_folders(run).values() for file in step.files.values()]
     attempt = max([above, *earlier, *stored]) + 1
     home = run.child(names.RUN_FOLDER)
     while not home.claim(f"attempt-{attempt}"):

@@ -70,7 +70,7 @@ class TrainerRef(_message.Message):
     def __init__(self, run_key: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset")
+    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder")
     class SamplesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class Seal(_message.Message):
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     VALUES_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     sequence: int
@@ -104,7 +105,8 @@ class Seal(_message.Message):
     origin: int
     size: int
     values_offset: int
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ...) -> None: ...
+    folder: str
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
 
 class SlotRecord(_message.Message):
     __slots__ = ("run", "seal")
@@ -236,14 +238,16 @@ class OfferRequest(_message.Message):
     def __init__(self, run_key: _Optional[str] = ..., reader: _Optional[str] = ...) -> None: ...
 
 class OfferedSlot(_message.Message):
-    __slots__ = ("seal", "file", "complete")
+    __slots__ = ("seal", "file", "complete", "committed")
     SEAL_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
     seal: Seal
     file: SlotFile
     complete: bool
-    def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ...) -> None: ...
+    committed: bool
+    def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ..., committed: bool = ...) -> None: ...
 
 class OfferReply(_message.Message):
     __slots__ = ("node", "attempt", "slots")
