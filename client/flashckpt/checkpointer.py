@@ -115,7 +115,7 @@ class Checkpointer:
     def restore(
         self, state: Any, step: int | None = None, *, strict: bool = True, folder: _Path | None = None
     ) -> Restored | None:
-        """Fills `state` in place from the newest save, `step` or `folder`. None if none exists. Collective."""
+        """Fills `state` in place from the newest save, `step` or `folder`. None in a new run. Collective."""
         name = self._folder_name(folder)
         outcome = self._read(Request(state, True, _step(step), strict, self._allow_pickle, folder=name))
         return outcome.restored if outcome else None

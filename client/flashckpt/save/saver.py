@@ -68,7 +68,9 @@ class Saver:
         self._closing = False
 
     @torch.no_grad()
-    def capture(self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = "") -> Capture:
+    def capture(
+        self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
+    ) -> Capture:
         trainer = self._member.trainer
         snapshot = Snapshot(state, allow_pickle=self._allow_pickle)
         if self._layout is None or not self._layout.fits(snapshot):
@@ -87,7 +89,9 @@ class Saver:
         )
         return Capture(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
 
-    def save(self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = "") -> pb.Progress:
+    def save(
+        self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
+    ) -> pb.Progress:
         sealing, started = False, time.monotonic()
         try:
             capture = self.capture(state, sequence, step, storage, folder)
