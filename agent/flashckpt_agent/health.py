@@ -23,7 +23,9 @@ class Health:
             "Check": grpc.unary_unary_rpc_method_handler(self._check, *codecs),
             "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codecs),
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)])
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)]
+        )
 
     def stop_serving(self) -> None:
         """The agent has been told to stop, and is writing what it holds."""

@@ -27,7 +27,9 @@ def _parse_address(text: str) -> tuple[str, int]:
     """A bare port is on loopback. `:PORT` is on every IPv4 address, as in Prometheus's own tools."""
     match = _ADDRESS.fullmatch(text.strip())
     if not match or not 0 < int(match[3]) < 65536:
-        raise UsageError(f"--metrics takes PORT or HOST:PORT, like 9464, 0.0.0.0:9464 or [::]:9464, not {text!r}.")
+        raise UsageError(
+            f"--metrics takes PORT or HOST:PORT, like 9464, 0.0.0.0:9464 or [::]:9464, not {text!r}."
+        )
     host = match[1] or match[2]
     return "127.0.0.1" if host is None else host or "0.0.0.0", int(match[3])
 
@@ -51,7 +53,9 @@ class _NodeCollector(Collector):
         budget = self._node.store.budget
         memory = [
             GaugeMetricFamily("flashckpt_memory_used_bytes", "Shared memory in slots.", budget.used),
-            GaugeMetricFamily("flashckpt_memory_budget_bytes", "What the tightest limit allows.", budget.total()),
+            GaugeMetricFamily(
+                "flashckpt_memory_budget_bytes", "What the tightest limit allows.", budget.total()
+            ),
         ]
         with self._node.lock:
             return [*memory, *_counts(self._node.tally), *_runs(list(self._node.runs.values()))]

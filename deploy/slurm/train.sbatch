@@ -35,8 +35,8 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
 
-# Slurm has ended the agents with the step. What they left in memory would stay until a reboot.
-srun rm -rf -- "$FLASHCKPT_SHM_DIR"
+# Slots would stay until a reboot. An agent that has outlived the step ends when its runtime folder goes.
+srun rm -rf -- "$FLASHCKPT_RUNTIME_DIR" "$FLASHCKPT_SHM_DIR"
 
 if $out_of_time && ((status != 0)); then
     scontrol requeue "$SLURM_JOB_ID"
