@@ -56,6 +56,8 @@ class Checkpointer:
         if replicated not in ("auto", "all", "none"):
             raise UsageError(f'replicated must be "auto", "all" or "none", not {replicated!r}.')
         folder = open_folder(directory)
+        if folder.location != folder.location.encode(errors="replace").decode():
+            raise UsageError(f"The folder's name {folder.location!a} is not valid UTF-8. Rename it.")
         policy = pb.Run(
             directory=folder.location,
             keep_last=0 if keep_last is None else options.whole_number("keep_last", keep_last, 1),
