@@ -9,7 +9,7 @@ from flashckpt_proto.errors import MismatchError
 from flashckpt_proto.formats import coverage, tree
 from flashckpt_proto.formats.families import Family, families
 from flashckpt_proto.formats.index import FRAME, Index, boxes
-from flashckpt_proto.formats.schema import Group, TensorType
+from flashckpt_proto.formats.schema import NOBODY, Group, TensorType
 from flashckpt_proto.saves import SAME_SAVES
 
 Holders = list[tuple[Family, tree.Node]]
@@ -55,6 +55,7 @@ def items(indexes: list[Index]) -> Iterator[TensorItem | ValueItem]:
         family, number = holders[0]
         assert isinstance(number, int)
         tensors = [(f, node) for f, node in holders if isinstance(node, int) and node >= 0]
+        tensors = [(f, node) for f, node in tensors if f.schema.tensors[node].group != NOBODY] or tensors
         _check_coverage(key, tensors, durable)
         if number < 0:
             yield ValueItem(key, path, family.indexes[0].seal.rank, ~number)

@@ -16,7 +16,7 @@ from flashckpt.state.boxes import Box
 from flashckpt_proto.errors import DamagedError, MismatchError
 from flashckpt_proto.formats import index, tree
 from flashckpt_proto.formats.families import Family, families
-from flashckpt_proto.formats.schema import SMALL_BYTES, TensorType
+from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES, TensorType
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node
 
 
@@ -162,10 +162,13 @@ class Saved:
         holding, number = holders[0]
         assert isinstance(number, int)
         kind = holding.schema.tensors[number]
-        own = self.is_own(holders)
+        if kind.group == NOBODY:
+            self.need_everyone()
+        own = self.is_own(holders) and kind.group != NOBODY
         if own and kind.group is None:
             return StoredTensor(kind, [(holding, number)], 0)
         tensors = [(h, n) for h, n in holders if isinstance(n, int) and n >= 0]
+        tensors = [(h, n) for h, n in tensors if h.schema.tensors[n].group != NOBODY] or tensors
         chosen = _version(tensors[0], tensors, path)
         if not own and not _all_equal(chosen, tensors, path):
             if kind.trained or kind.nbytes >= SMALL_BYTES:

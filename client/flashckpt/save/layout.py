@@ -13,7 +13,7 @@ from flashckpt.state.shards import Ranks
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.formats import index, tree
 from flashckpt_proto.formats.frames import ALIGNMENT, tensor_frame
-from flashckpt_proto.formats.schema import SMALL_BYTES, Group, Schema, TensorType
+from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES, Group, Schema, TensorType
 from flashckpt_proto.formats.slot import HEADER_BYTES, PAGE
 
 
@@ -128,6 +128,8 @@ class _Owners:
         """The ranks that save one copy between them, and those among them that hold this rank's boxes."""
         share = self._replicated != "none" and nbytes >= SMALL_BYTES
         if cut := entry.cut:
+            if not cut.holders:
+                return NOBODY, ()
             if len(self._in_run(cut.sharers)) < len(cut.sharers):
                 raise refusal(
                     tree.dotted(self._paths[number]),

@@ -169,16 +169,14 @@ class Snapshot:
     def _optimizer(self, content: OptimizerState, path: KeyPath) -> Branch:
         # An optimizer that has its own `state_dict` may keep different state on each rank.
         equal = not content.partial and content.packed is None
-        states, names = content.states(), content.names
-        nodes = [
-            self._node(state, (*path, STATE, names[key]), self._trained(key if equal else 0))
-            for key, state in states.items()
-        ]
-        state = self._branch(
-            "dict", map(names.__getitem__, states), nodes, {"partial": True} if content.partial else None
-        )
+        states, notes = content.named_states()
+        nodes = []
+        for name, parameter, held, spread in states:
+            node = self._node(held, (*path, STATE, name), self._trained(parameter if equal else 0))
+            nodes.append(node._replace(notes=spread) if spread and isinstance(node, Branch) else node)
+        state = self._branch("dict", [named.name for named in states], nodes, notes)
         groups = [
-            {**settings, PARAMS: [names[id(parameter)] for parameter in group]}
+            {**settings, PARAMS: content.names(group)}
             for settings, group in zip(content.settings(), content.groups)
         ]
         rest = self._mapping({GROUPS: groups, **content.extras()}, path, _PLAIN).children

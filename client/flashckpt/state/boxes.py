@@ -55,3 +55,26 @@ class Box(NamedTuple):
         if self.sizes == tensor.shape:
             return tensor
         return tensor[tuple(slice(start, start + size) for start, size in zip(*self))]
+
+
+def flat_boxes(shape: tuple[int, ...], start: int, end: int) -> Iterator[Box]:
+    """The elements from `start` to `end` in row-major order, as at most two boxes for each dimension."""
+    if start >= end:
+        return
+    if not shape:
+        yield Box((), ())
+        return
+    row = math.prod(shape[1:])
+
+    def in_row(number: int, low: int, high: int) -> Iterator[Box]:
+        for box in flat_boxes(shape[1:], low - number * row, high - number * row):
+            yield Box((number, *box.offsets), (1, *box.sizes))
+
+    first, last = -(-start // row), end // row  # of the whole rows
+    if first > last:
+        yield from in_row(last, start, end)
+        return
+    yield from in_row(first - 1, start, first * row)
+    if first < last:
+        yield Box.whole(shape).narrow(0, first, last - first)
+    yield from in_row(last, last * row, end)

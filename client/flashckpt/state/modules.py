@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from flashckpt.state import optional
-from flashckpt.state.shards import Ranks, group_ranks
+from flashckpt.state import fsdp1, optional
+from flashckpt.state.cuts import Ranks, Sharded, group_ranks
 
 EXTRA_STATE = "_extra_state"
 
@@ -16,26 +16,36 @@ class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         self.names: dict[int, str] = {}  # of the parameters, by their identity
         self.replicas: dict[int, Ranks] = {}  # likewise
+        self.flats: dict[int, fsdp1.Flat] = {}  # likewise
         self._prefixes: dict[str, str] = {}  # as `state_dict` spells them, to ours
+        self._fsdp = optional.classes(optional.FSDP)
         self._wrappers = (
             (DistributedDataParallel, "module"),
             (DataParallel, "module"),
             (optional.classes(optional.COMPILED), "_orig_mod"),
+            (self._fsdp, fsdp1.WRAPPED),
         )
+        self._any_wrapper = tuple(kind for kind, _ in self._wrappers)
         self._checkpointed = optional.classes(optional.CHECKPOINTED)
+        self._muted = (
+            [inner for inner in module.modules() if isinstance(inner, self._fsdp)] if self._fsdp else []
+        )
+        self._units: list[fsdp1.Unit] = []
+        self._flattened: dict[int, list[tuple[str, fsdp1.Member, Sharded]]] = {}  # by their module's identity
+        self._views: dict[str, tuple[Sharded, bool]] = {}  # and whether `state_dict` has such a key
         self._module = module
         while inner := self._wrapped(self._module):
             self._module = getattr(self._module, inner)
         # This comes first, because FSDP2 puts its sharded parameters back in a hook.
         plain = type(self._module).state_dict is nn.Module.state_dict
-        self._entries = self._module.state_dict(keep_vars=True) if plain else self._module.state_dict()
+        with fsdp1.muted(self._muted):
+            self._entries = self._module.state_dict(keep_vars=True) if plain else self._module.state_dict()
         self._visit(module, None, "")
         renames = any(theirs != ours for theirs, ours in self._prefixes.items())
-        self.entries: dict[str, Any] = (
-            OrderedDict((self._rename(key), value) for key, value in self._entries.items())
-            if renames
-            else OrderedDict(self._entries)
-        )
+        self._keys = list(map(self._rename, self._entries) if renames else self._entries)
+        self.entries: dict[str, Any] = OrderedDict(zip(self._keys, self._entries.values()))
+        if self._muted:
+            self._unflatten()
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -45,26 +55,34 @@ class ModuleState:
 
     def load(self, entries: dict[str, Any]) -> None:
         """Most entries are the module's own tensors, already filled. Hooks and extra state need the call."""
-        self._entries.update(zip(list(self._entries), entries.values(), strict=True))
-        self._module.load_state_dict(self._entries)
+        for theirs, ours in zip(list(self._entries), self._keys, strict=True):
+            if ours in entries and ours not in self._views:
+                self._entries[theirs] = entries[ours]
+        with fsdp1.muted(self._muted):
+            self._module.load_state_dict(self._entries)
+        for unit in self._units:
+            unit.settle()
 
     def _wrapped(self, module: nn.Module) -> str | None:
-        return next((inner for kind, inner in self._wrappers if isinstance(module, kind)), None)
+        if not isinstance(module, self._any_wrapper):
+            return None
+        return next(inner for kind, inner in self._wrappers if isinstance(module, kind))
 
     def _visit(self, module: nn.Module, theirs: str | None, ours: str) -> None:
         theirs = "" if module is self._module else theirs
         if theirs is not None:
             self._prefixes[theirs] = ours
-        if isinstance(module, DistributedDataParallel):
-            ranks, ignored = group_ranks(module.process_group), module.parameters_to_ignore
-            self.replicas.update(
-                (id(p), ranks) for n, p in module.module.named_parameters() if n not in ignored
-            )
+        for name, member, value in self._flattened.get(id(module), ()):
+            self._views[ours + name] = value, name in module._parameters
+            self.names.setdefault(id(member), ours + name)
+            self.names.setdefault(id(value), ours + name)
         for name, parameter in module._parameters.items():
             self.names.setdefault(id(parameter), ours + name)
         if not module._modules:
             return
-        inner, hidden = self._wrapped(module), isinstance(module, self._checkpointed)
+        if inner := self._wrapped(module):
+            self._enter(module, ours)
+        hidden = isinstance(module, self._checkpointed)
         for name, child in module._modules.items():
             if child is None:
                 continue
@@ -73,6 +91,32 @@ class ModuleState:
             else:
                 below = None if theirs is None else f"{theirs}{name}."
                 self._visit(child, below, ours if name == inner else f"{ours}{name}.")
+
+    def _enter(self, wrapper: nn.Module, ours: str) -> None:
+        if isinstance(wrapper, DistributedDataParallel):
+            ranks, ignored = group_ranks(wrapper.process_group), wrapper.parameters_to_ignore
+            self.replicas.update(
+                (id(p), ranks) for n, p in wrapper.module.named_parameters() if n not in ignored
+            )
+        elif isinstance(wrapper, self._fsdp) and fsdp1.has_parameters(wrapper):
+            self._units.append(unit := fsdp1.Unit(wrapper, ours))
+            self.flats.update(unit.flats())
+            for module, name, member, value in unit.places():
+                self._flattened.setdefault(id(module), []).append((name, member, value))
+
+    def _unflatten(self) -> None:
+        """Gives FSDP1's entries the keys, shapes and dtypes of the plain model's."""
+        dtypes = {
+            key: dtype for wrapper in self._muted for key, dtype in fsdp1.buffer_dtypes(wrapper).items()
+        }
+        for key, value in list(self.entries.items()):
+            if key.rpartition(".")[2] == fsdp1.FLAT_PARAMETER:
+                del self.entries[key]
+            elif id(value) in dtypes:
+                self.entries[key] = value.to(dtypes[id(value)])
+        for key, (value, listed) in self._views.items():
+            if key in self.entries or not listed:  # else a hook has left it out
+                self.entries[key] = value
 
     def _rename(self, key: str) -> str:
         prefix = key

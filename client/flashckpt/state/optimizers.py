@@ -1,17 +1,31 @@
 """A live optimizer's state by parameter name. Nothing here steps it, or casts its state."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from flashckpt.state import optional
+from flashckpt.state import dtensors, optional
+from flashckpt.state.fsdp1 import Flat
 from flashckpt.state.modules import ModuleState
+from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats.tree import KeyPath, dotted
 
 Name = str | int
-STATE, GROUPS, PARAMS = "state", "param_groups", "params"
+STATE, GROUPS, PARAMS, STEP = "state", "param_groups", "params", "step"
+# Notes on the tree. On `state`: that other ranks keep the rest, and which parameters here have none.
+# On one parameter's state: how the entries are spread that are not spread like the parameter.
+PARTIAL, IDLE, PLACED = "partial", "idle", "placed"
+
+
+class NamedState(NamedTuple):
+    """One parameter's state as it is saved."""
+
+    name: Name
+    parameter: int  # its identity
+    state: Any
+    notes: dict[str, Any] | None = None
 
 
 class OptimizerState:
@@ -20,34 +34,62 @@ class OptimizerState:
     def __init__(self, optimizer: Optimizer, packed: dict[str, Any] | None) -> None:
         self.optimizer = optimizer
         self.packed = packed
-        self.partial = isinstance(
-            optimizer, optional.classes(optional.ZERO)
-        )  # each rank has some of the state
-        self._local: Any = getattr(optimizer, "optim") if self.partial else optimizer  # noqa: B009
+        # Whether each rank has only some of the state.
+        self.partial = isinstance(optimizer, optional.classes(optional.ZERO))
+        self._local: Any = getattr(optimizer, "optim", None) if self.partial else optimizer
+        if not isinstance(self._local, Optimizer):
+            raise UnsupportedValueError(
+                "A ZeroRedundancyOptimizer with overlap_with_ddp=True can be neither saved nor restored."
+            )
         self.groups = [list(group[PARAMS]) for group in optimizer.param_groups]
         self.parameters: list[torch.Tensor] = [parameter for group in self.groups for parameter in group]
-        self.names: dict[int, Name] = {id(p): position for position, p in enumerate(self.parameters)}
+        self.flats: dict[int, Flat] = {}  # by the identity of the parameters that FSDP1 has flattened
+        self._names: dict[int, Name] = {}
 
     def name_parameters(self, modules: Sequence[tuple[KeyPath, ModuleState]]) -> None:
         """By their names in the state's modules, qualified if that takes several. Else by position."""
-        unnamed, found = set(self.names), []
+        for _, module in modules:
+            self.flats.update((id(p), module.flats[id(p)]) for p in self.parameters if id(p) in module.flats)
+        self.partial |= any(flat.original for flat in self.flats.values())
+        self._names = {key: position for position, key in enumerate(self._identities(self.parameters))}
+        unnamed, found = set(self._names), []
         for path, module in sorted(modules, key=lambda entry: -len(unnamed & entry[1].names.keys())):
             if held := unnamed & module.names.keys():
                 found.append((path, module, held))
                 unnamed -= held
         for path, module, held in found:
             prefix = f"{dotted(path)}." if len(found) > 1 else ""
-            self.names.update((key, prefix + module.names[key]) for key in held)
+            self._names.update((key, prefix + module.names[key]) for key in held)
+
+    def names(self, parameters: Sequence[torch.Tensor]) -> list[Name]:
+        """A flat parameter has those of all that went into it."""
+        return list(map(self._names.__getitem__, self._identities(parameters)))
 
     def local_parameters(self) -> list[torch.Tensor]:
         """Those whose state this rank keeps."""
-        return [parameter for group in self._local.param_groups for parameter in group[PARAMS]]
+        parameters = [parameter for group in self._local.param_groups for parameter in group[PARAMS]]
+        return [p for p in parameters if not self._is_elsewhere(p)] if self.flats else parameters
+
+    def named_states(self) -> tuple[list[NamedState], dict[str, Any] | None]:
+        """With the notes on them as a whole."""
+        states, found, idle = self.states(), [], []
+        dtensor = optional.classes(optional.DTENSOR)
+        for parameter in self.local_parameters():
+            if (key := id(parameter)) not in states:
+                idle.append(parameter)
+            elif flat := self.flats.get(key):
+                pairs = zip(self.names([parameter]), _unflattened(flat, states[key]))
+                found += [NamedState(name, key, state) for name, state in pairs]
+            else:
+                notes = _placed(parameter, states[key]) if isinstance(parameter, dtensor) else None
+                found.append(NamedState(self._names[key], key, states[key], notes))
+        return found, {PARTIAL: True, IDLE: self.names(idle)} if self.partial else None
 
     def states(self) -> dict[int, Any]:
         """By the parameter's identity."""
         if self.packed is None:
             state = self._local.state
-            return {id(p): state[p] for p in self.local_parameters() if p in state}
+            return {id(p): state[p] for p in self.parameters if p in state}
         state = self.packed[STATE]
         return {id(p): state[key] for p, key in zip(self.parameters, self._packed_keys()) if key in state}
 
@@ -59,6 +101,11 @@ class OptimizerState:
         return {key: value for key, value in (self.packed or {}).items() if key not in (STATE, GROUPS)}
 
     def load(self, states: dict[int, Any], settings: list[dict[str, Any]], extras: dict[str, Any]) -> None:
+        if self.flats:  # what stands for nothing on this rank was not saved, and stays
+            current = self.states()
+            states = {
+                id(p): current[id(p)] for p in filter(self._is_elsewhere, self.parameters) if id(p) in current
+            } | states
         if self.packed is not None:
             return self._load_packed(states, settings, extras)
         self._local.state.clear()
@@ -66,6 +113,17 @@ class OptimizerState:
         for optimizer in {self.optimizer, self._local}:
             for group, saved in zip(optimizer.param_groups, settings):
                 group.update(saved)
+
+    def _identities(self, parameters: Sequence[torch.Tensor]) -> Iterator[int]:
+        if not self.flats:
+            return map(id, parameters)
+        return (
+            id(m) for p in parameters for m in (self.flats[id(p)].members if id(p) in self.flats else [p])
+        )
+
+    def _is_elsewhere(self, parameter: torch.Tensor) -> bool:
+        flat = self.flats.get(id(parameter))
+        return flat is not None and flat.original and not flat.members[0].count
 
     def _packed_keys(self) -> list[Any]:
         assert self.packed is not None
@@ -89,6 +147,34 @@ class OptimizerState:
                     tensors = isinstance(now, torch.Tensor) and isinstance(value, torch.Tensor)
                     if now is not None and tensors and now.dtype == parameter.dtype != value.dtype:
                         loaded[key] = value
+
+
+def _unflattened(flat: Flat, state: Any) -> list[Any]:
+    """A state for each member."""
+    count = len(flat.members)
+    if not isinstance(state, dict):
+        return [state] * count
+    columns: list[Sequence[Any]] = []
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.shape == flat.shape and key != STEP:
+            columns.append(flat.views(value))
+        elif isinstance(value, torch.Tensor) and not value.ndim and count > 1:
+            # Counters that were one tensor would come back as one, and be counted up once for each member.
+            columns.append(value.expand(count).clone().unbind())
+        else:
+            columns.append([value] * count)
+    return [{key: column[at] for key, column in zip(state, columns)} for at in range(count)]
+
+
+def _placed(parameter: torch.Tensor, state: Any) -> dict[str, Any] | None:
+    """A fresh optimizer cannot tell that, say, Adafactor's factors are DTensors of another spread."""
+    placed: dict[str, dtensors.Dims | None] = {}
+    for key, value in state.items() if isinstance(state, dict) else ():
+        if type(value) is torch.Tensor and value.ndim and type(key) is str:
+            placed[key] = None
+        elif dtensors.is_dtensor(value) and not dtensors.spread_alike(value, parameter) and type(key) is str:
+            placed[key] = dtensors.sharded_dims(value)
+    return {PLACED: placed} if placed else None
 
 
 def describe(optimizer: Optimizer) -> Any:

@@ -7,6 +7,7 @@ SHARDED_TENSOR = ("torch.distributed._shard.sharded_tensor", "ShardedTensor")
 COMPILED = ("torch._dynamo.eval_frame", "OptimizedModule")
 CHECKPOINTED = ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
 ZERO = ("torch.distributed.optim", "ZeroRedundancyOptimizer")
+FSDP = ("torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
 def classes(*names: tuple[str, str]) -> tuple[type, ...]:

@@ -27,6 +27,7 @@ ITEM_SIZES = {
 }
 
 Group = tuple[int, int]  # the lowest rank and the number of ranks
+NOBODY: Group = (0, 0)  # said by a rank that has a tensor's key but is outside its mesh
 
 
 class TensorType(NamedTuple):
