@@ -131,6 +131,7 @@ def test_a_key_may_end_inside_a_modules_names(cli, run, trained, tmp_path, suffi
         ("m.pt", ["--dtype", "int8"], 2, "--dtype takes"),
         ("m.pt", ["--shard-size", "1GB"], 2, "is for a folder"),
         ("m", ["--shard-size", "1,5GB"], 2, "is not a size"),
+        ("m.pt\r", [], 2, "white space"),
         ("m.gguf", [], 2, "Cannot write a .gguf"),
         ("m.pt", ["--step", "2"], 3, "It has 1."),
     ],

@@ -66,7 +66,26 @@ def test_a_folder_may_be_spelled_in_any_way(cli, run, monkeypatch, typed):
     assert cli("ls", typed, "--json").json["directory"] == str(run)
 
 
+def test_saves_that_named_their_folders_are_told_apart(cli, folder):
+    with Checkpointer(folder) as ckpt:
+        for name in ("five/actor", "five/critic"):
+            ckpt.save_checkpoint(5, {name: 1}, folder=name)
+    for command in ("ls", "verify"):
+        rows = cli(command, folder).out.splitlines()
+        assert "five/actor" in rows[1] and "five/critic" in rows[2]
+    answer = cli("inspect", folder, "--step", 5)
+    assert answer.code == 2 and "five/actor, five/critic" in answer.err
+    assert cli("inspect", folder / "five/actor", "--json").json["keys"][0]["key"] == "five/actor"
+
+
+def test_a_folder_that_pytorch_has_written_over_is_foreign(cli, run):
+    (run / "step-20" / ".metadata").write_bytes(b"theirs")
+    (run / "step-20" / "__0_0.distcp").write_bytes(b"theirs")
+    assert states(cli("ls", run, "--json")) == [(20, "foreign"), (10, "committed")]
+
+
 def test_a_wrong_path_is_explained(cli, run):
+    assert "ends with white space" in cli("ls", f"{run}\r").err
     assert cli("ls", run / "typo") == (3, "", f"flashckpt: {run}/typo is empty or does not exist.\n")
     answer = cli("ls", run.parent)
     assert answer.code == 3 and "are runs: run." in answer.err

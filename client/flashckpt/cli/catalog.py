@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from flashckpt.restore.catalog import NOT_OURS, examine
+from flashckpt.restore.catalog import NOT_OURS, examine, unless_overwritten
 from flashckpt_proto.errors import AbsentError, CheckpointError, DamagedError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, read_manifest, run_ids, save_folders
@@ -42,6 +42,10 @@ class Catalog:
     location: str
     entries: list[Entry]  # the saves come last, from the oldest to the newest
 
+    def name(self, entry: Entry) -> str:
+        location = entry.folder.location
+        return location[len(self.location) :].lstrip("/") or os.path.basename(location)
+
     def saves(self, step: int | None = None) -> list[Entry]:
         """All saves, or that of one step. Never none."""
         saves = [entry for entry in self.entries if entry.is_save]
@@ -50,9 +54,7 @@ class Catalog:
         message = f"{self.location} has no committed save" + ("." if step is None else f" of step {step}.")
         passed = [entry for entry in self.entries if step in (None, entry.step)]
         if passed:
-            message += (
-                f" {os.path.basename(passed[-1].folder.location)} is {passed[-1].state}: {passed[-1].note}."
-            )
+            message += f" {self.name(passed[-1])} is {passed[-1].state}: {passed[-1].note}."
         if saves:
             shown = ", ".join(str(entry.step) for entry in saves[-10:])
             message += f" It has {'..., ' if len(saves) > 10 else ''}{shown}."
@@ -62,7 +64,12 @@ class Catalog:
 
     def choose(self, step: int | None) -> tuple[Folder, Manifest]:
         """The save of this step, or else the newest."""
-        entry = self.saves(step)[-1]
+        *others, entry = self.saves(step)
+        if others and step is not None:
+            folders = ", ".join(self.name(each) for each in [*others, entry])
+            raise UsageError(
+                f"Step {step} is in several folders of {self.location}: {folders}. Name one of them."
+            )
         if entry.manifest is None:
             raise DamagedError(f"{entry.note}. `flashckpt ls` shows the other steps, and --step picks one.")
         return entry.folder, entry.manifest
@@ -91,6 +98,7 @@ def _entry(listing: StepFolder, step: int | None) -> Entry:
         return Entry(
             named, listing, "incomplete", note="being written or pruned, or left by a save that failed"
         )
+    candidate = unless_overwritten(candidate, listing)
     if candidate.problem:
         state = "foreign" if candidate.id == NOT_OURS else "damaged"
         return Entry(named, listing, state, candidate.id, note=candidate.problem.rstrip("."))
@@ -107,7 +115,8 @@ def _nothing_in(folder: Folder, children: list[str]) -> CheckpointError:
     if os.path.isfile(folder.location):
         return UsageError(f"{folder.location} is a file. Name a run folder or a step folder.")
     if not children:
-        return AbsentError(f"{folder.location} is empty or does not exist.")
+        stray = " Its name ends with white space." if folder.location[-1].isspace() else ""
+        return AbsentError(f"{folder.location} is empty or does not exist.{stray}")
     runs = [name for name in sorted(children)[:100] if _is_run(folder.child(name))]
     advice = f" These folders in it are runs: {', '.join(runs[:10])}." if runs else ""
     return AbsentError(f"{folder.location} is neither a run folder nor a step folder.{advice}")

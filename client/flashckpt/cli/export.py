@@ -55,13 +55,18 @@ def report(
     for warning in summary.warnings:
         output.complain(f"warning: {warning}")
     if as_json:
-        head = {"path": str(destination.path), "format": destination.format.value, "step": manifest.step}
+        head = {
+            "source": folder.location,
+            "path": str(destination.path),
+            "format": destination.format.value,
+            "step": manifest.step,
+        }
         output.show_json(
             {**head, "tensors": summary.tensors, "bytes": summary.nbytes, "warnings": summary.warnings}
         )
     else:
         amount = f"{counted(summary.tensors, 'tensor')} ({show_size(summary.nbytes)})"
-        output.show(output.line(f"Wrote {amount} of step {manifest.step} to {destination.path}"))
+        output.show(output.line(f"Wrote {amount} from {folder.location} to {destination.path}"))
     return Exit.OK
 
 

@@ -14,8 +14,8 @@ def report(path: str, as_json: bool) -> Exit:
         steps = [_document(entry) for entry in catalog.entries]
         output.show_json({"directory": catalog.location, "newest": newest and newest.step, "steps": steps})
     elif catalog.entries:
-        rows = [_row(entry, entry is newest) for entry in catalog.entries]
-        output.show(*output.table([">STEP", "STATE", ">SIZE", ">RANKS", "SAVED", "NOTE"], rows))
+        rows = [_row(entry, catalog.name(entry), entry is newest) for entry in catalog.entries]
+        output.show(*output.table([">STEP", "STATE", ">SIZE", ">RANKS", "SAVED", "FOLDER", "NOTE"], rows))
     else:
         output.show(output.line(f"{catalog.location} has no save on disk yet."))
     return Exit.FAILED if any(entry.state == "damaged" for entry in catalog.entries) else Exit.OK
@@ -37,9 +37,9 @@ def _document(entry: Entry) -> dict[str, object]:
     return {**where, **facts(entry.manifest), "note": entry.note}
 
 
-def _row(entry: Entry, newest: bool) -> list[object]:
+def _row(entry: Entry, name: str, newest: bool) -> list[object]:
     manifest = entry.manifest
     if manifest is None:
-        return [entry.step, entry.state, None, None, None, entry.note]
+        return [entry.step, entry.state, None, None, None, name, entry.note]
     size, saved = show_size(manifest.nbytes), output.local_time(manifest.time)
-    return [entry.step, entry.state, size, manifest.world_size, saved, "newest" if newest else ""]
+    return [entry.step, entry.state, size, manifest.world_size, saved, name, "newest" if newest else ""]

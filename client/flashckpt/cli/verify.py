@@ -52,7 +52,8 @@ def report(path: str, step: int | None, newest: bool, as_json: bool) -> Exit:
         steps = [_document(verdict) for verdict in verdicts]
         output.show_json({"directory": catalog.location, "ok": code == Exit.OK, "steps": steps})
     else:
-        output.show(*output.table([">STEP", "STATE", ">SIZE", "NOTE"], [_row(each) for each in verdicts]))
+        rows = [_row(each, catalog.name(each.entry)) for each in verdicts]
+        output.show(*output.table([">STEP", "STATE", ">SIZE", "FOLDER", "NOTE"], rows))
         output.show(*(output.line(problem.message, "red") for each in verdicts for problem in each.problems))
     return code
 
@@ -163,7 +164,7 @@ def _document(verdict: Verdict) -> dict[str, object]:
     }
 
 
-def _row(verdict: Verdict) -> list[object]:
+def _row(verdict: Verdict, name: str) -> list[object]:
     manifest = verdict.entry.manifest
     note = counted(len(verdict.problems), "file") if verdict.problems else verdict.note
-    return [verdict.entry.step, verdict.state, manifest and show_size(manifest.nbytes), note]
+    return [verdict.entry.step, verdict.state, manifest and show_size(manifest.nbytes), name, note]

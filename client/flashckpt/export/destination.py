@@ -53,6 +53,8 @@ class Destination:
     def parse(cls, text: str) -> "Destination":
         if not text or "://" in text:
             raise UsageError(f"An export goes to a path on this machine, not to {text!r}.")
+        if text != text.strip():  # as from a script with Windows line ends; it would hide the suffix
+            raise UsageError(f"OUT begins or ends with white space: {text!r}.")
         path = Path(os.path.expanduser(text)).absolute()
         suffix = "" if text.endswith("/") else path.suffix.lower()
         if suffix in _OTHER_FILES and not path.is_dir():

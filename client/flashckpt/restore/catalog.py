@@ -71,12 +71,12 @@ def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
     try:
         listed = {folder: StepFolder.list(run.child(folder))} if folder else save_folders(run)
         found = (examine(step, names.parse_step(name), name) for name, step in listed.items())
-        return [_unless_overwritten(c, listed[c.folder]) for c in found if c and c.folder]
+        return [unless_overwritten(c, listed[c.folder]) for c in found if c and c.folder]
     except OSError as error:
         raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
 
 
-def _unless_overwritten(candidate: Candidate, step: StepFolder) -> Candidate:
+def unless_overwritten(candidate: Candidate, step: StepFolder) -> Candidate:
     """PyTorch's own writer replaces `.metadata`, and leaves our files beside its own."""
     if candidate.problem or not (step.has_metadata and any(n.endswith(names.DATA) for n in step.others)):
         return candidate
