@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -15,10 +15,11 @@ from flashckpt.options import DISK, MEMORY, Local, StorageType
 from flashckpt.restore import catalog
 from flashckpt.restore.held import Held
 from flashckpt.restore.restorer import Outcome, Request, Restored, Restorer
+from flashckpt.save.capture import with_room
 from flashckpt.save.handle import SaveHandle
-from flashckpt.save.saver import Saver, accelerator, with_room
+from flashckpt.save.saver import Saver
 from flashckpt.save.tracker import Tracker
-from flashckpt_proto.errors import CheckpointError, UsageError
+from flashckpt_proto.errors import CheckpointError, DeadlineError, UsageError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import open_folder
@@ -35,6 +36,8 @@ class Checkpointer:
         replicated: which tensors are the same on several ranks, so that each saves only a share of them.
             "auto": DDP's parameters with their optimizer state, and `Replicate` placements. "all": also
             every plain tensor of 64 KiB or more. "none": nothing.
+        overlap: copy the parameters and state of the optimizers in a state after `save_checkpoint` has
+            returned. `optimizer.step()` waits for that; any other change must follow `wait_captured()`.
         rescue: write the newest MEMORY save to disk when the job crashes or closes.
         allow_pickle: save and read values that only pickle can hold. Reading those runs code.
         process_group: the ranks of this run: by default all, and with `flashckpt.LOCAL` this one alone.
@@ -48,6 +51,7 @@ class Checkpointer:
         keep_last: int | None = None,
         keep_every: int | None = None,
         replicated: Literal["auto", "all", "none"] = "auto",
+        overlap: bool = False,
         rescue: bool = True,
         allow_pickle: bool = False,
         process_group: "dist.ProcessGroup | Local | None" = None,
@@ -70,8 +74,10 @@ class Checkpointer:
         self.directory = folder.location
         self._allow_pickle = bool(allow_pickle)
         self._member = Membership(folder, policy, Group(process_group, policy.timeout))
-        self._saver = Saver(self._member, replicated, self._allow_pickle)
         self._tracker = Tracker(self._member)
+        self._saver = Saver(
+            self._member, self._tracker, replicated, allow_pickle=self._allow_pickle, overlap=bool(overlap)
+        )
         self._outcomes = self._tracker.outcomes
         self._sequence = 0
         self._restored: catalog.Candidate | None = None
@@ -104,13 +110,7 @@ class Checkpointer:
             if self._member.read_only:
                 raise CheckpointError(f"Cannot save to {self.directory}: {self._member.read_only}.")
             self._sequence += 1
-            save = SaveId(self._member.trainer.attempt, self._sequence)
-            try:
-                progress = self._saver.save(state, save.sequence, step, storage, name)
-            except Exception as error:
-                self._tracker.abandon(save, error)
-                raise
-            handle = self._tracker.follow(save, step, storage, progress)
+            handle = self._saver.save(state, self._sequence, step, storage, name)
         self._outcomes.raise_unreported(but=handle)
         return handle
 
@@ -131,15 +131,15 @@ class Checkpointer:
     def prepare(self, state: Any) -> None:
         """Readies the slots for `state` in the background, so that the first save is as fast as the rest."""
         with self._turn():
-            capture = self._saver.capture(state, 0, 0, MEMORY)
-            self._saver.warm(capture.capacity, accelerator(capture.layout))
+            self._saver.prepare(state)
 
     def wait(self) -> None:
         """Waits for all pending saves, their callbacks and `prepare`. Raises if a save has failed."""
         self._check_process()
         self._outcomes.wait(self._outcomes.pending())
         self._outcomes.wait_for_callbacks()
-        self._saver.wait_until_warm()
+        self._saver.land()
+        self._saver.warmer.wait()
         self._outcomes.raise_unreported()
 
     def steps(self) -> list[int]:
@@ -149,6 +149,7 @@ class Checkpointer:
             candidate.step for candidate in catalog.on_disk(self._member.folder) if not candidate.problem
         }
         if not self._closed:
+            self._saver.land()
             held = [slot.seal for slot in self._member.offer(hold=False).slots if slot.complete]
             steps.update(seal.step for seal in sorted(held, key=SaveId.of)[-1:])
         return sorted(steps)
@@ -192,7 +193,7 @@ class Checkpointer:
             index = outcome.plan.saved.own_part.index
             size = index.seal.origin + index.seal.size + len(index.data)
             device = next((r.target.device for r in outcome.plan.targets.reads if not r.target.is_cpu), None)
-            self._saver.warm(with_room(size, index.seal.size - index.seal.values_offset), device)
+            self._saver.warmer.start(with_room(size, index.seal.size - index.seal.values_offset), device)
         return outcome
 
     def _folder_name(self, folder: _Path | None) -> str | None:
@@ -216,6 +217,8 @@ class Checkpointer:
     def _leave(self) -> None:
         self._closed = True
         exiting.unregister(self._wait_at_exit)
+        with suppress(DeadlineError):  # an overlapped save whose call has returned should still be sealed
+            self._saver.land()
         self._member.leave()
         self._saver.close()
 

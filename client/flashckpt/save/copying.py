@@ -2,19 +2,21 @@
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 
+from flashckpt import devices
 from flashckpt.save.layout import Layout, Piece
 from flashckpt.save.mappings import Mapping
 from flashckpt.save.snapshot import Snapshot
+from flashckpt.save.transfers import Lane, Transfers
 from flashckpt.state.tensors import address_space
 
-_LARGE = 256 << 10  # from here on a copy is worth releasing the GIL for
+_LARGE = 64 << 10  # from here on a copy is worth releasing the GIL for
 _BYTES_PER_THREAD = 8 << 20
 
-Move = tuple[int, int, int, int]  # the source, the offset in it, the address in the slot, the length
+Move = tuple[int, int, int, int]  # the source, the offset in it, and where it starts and ends in memory
 
 
 class Engines:
@@ -22,118 +24,142 @@ class Engines:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.pool = ThreadPoolExecutor(max(1, threads - 1), "flashckpt-copy")
-        self._streams: dict[torch.device, torch.Stream] = {}
+        self.lanes: dict[torch.device, Lane] = {}
+        self._pool = ThreadPoolExecutor(max(1, threads - 1), "flashckpt-copy")
+        self._helpers: list[Future[None]] = []
 
-    def stream(self, device: torch.device) -> torch.Stream:
-        """A side stream that has been made to wait for the training's work so far."""
-        if device not in self._streams:
-            self._streams[device] = torch.Stream(device)
-        self._streams[device].wait_stream(torch.accelerator.current_stream(device))
-        return self._streams[device]
+    def lane(self, device: torch.device) -> Lane:
+        if device not in self.lanes:
+            self.lanes[device] = Lane(device)
+        return self.lanes[device]
+
+    def share(self, hands: Iterable[list[Move]], snapshot: Snapshot) -> None:
+        for moves in hands:
+            self._helpers.append(self._pool.submit(_move_large, moves, snapshot))
+
+    def join(self) -> None:
+        """Waits for the copy threads."""
+        wait(self._helpers)
+        while self._helpers:
+            self._helpers.pop().result()
+
+    def drain(self) -> None:
+        """Waits until nothing writes to a slot any more."""
+        self.join()
+        for lane in self.lanes.values():
+            lane.stream.synchronize()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self.lanes = {}
 
 
 class Copy:
-    """One layout's way into one slot. Making it lays the frames, so the slot must be reserved."""
+    """One layout's way into one slot. Making it lays the frames, so the slot must be reserved.
 
-    def __init__(self, layout: Layout, mapping: Mapping, engines: Engines) -> None:
-        self.layout = layout
-        self._engines = engines
+    The sources in `deferred` are copied `later`, beside the training, and all others `now`.
+    """
+
+    def __init__(self, layout: Layout, mapping: Mapping, engines: Engines, deferred: frozenset[int]) -> None:
+        self.layout, self.deferred = layout, deferred
         for position, frame in layout.frames:
             mapping.view[position : position + len(frame)] = frame
-        moves: list[Move] = []
-        by_device: dict[torch.device, list[Piece]] = {}
-        for piece in layout.pieces:
-            if _is_raw(layout, piece):
-                moves.append((piece.source, _offset(piece), mapping.address + piece.position, piece.nbytes))
+        now = [piece for piece in layout.pieces if piece.source not in deferred]
+        later = [piece for piece in layout.pieces if piece.source in deferred]
+        self.now = Pass(now, layout, mapping, engines, beside=False)
+        self.later = Pass(later, layout, mapping, engines, beside=True)
+        self.lanes = [engines.lane(device) for device in set(layout.accelerators) if device]
+
+    def begin(self, snapshot: Snapshot) -> None:
+        """After this, the calling thread and its streams may change all but the deferred sources."""
+        for lane in self.lanes:
+            lane.follow()
+        self.now.share(snapshot)
+        self.now.run(snapshot)
+        for transfers in self.now.transfers:
+            transfers.lane.lead()
+
+    def mend(self) -> None:
+        for transfers in (*self.now.transfers, *self.later.transfers):
+            transfers.mend()
+
+
+class Pass:
+    """Pieces that are copied together. `beside` the training, it leaves that the GIL and half of the cores."""
+
+    def __init__(
+        self, pieces: list[Piece], layout: Layout, mapping: Mapping, engines: Engines, *, beside: bool
+    ) -> None:
+        self._engines = engines
+        self._small: list[Move] = []
+        self._batch: list[Piece] = []  # what torch copies
+        large: list[Move] = []
+        on_devices: dict[torch.device, list[Piece]] = {}
+        for piece in pieces:
+            if device := layout.accelerators[piece.source]:
+                on_devices.setdefault(device, []).append(piece)
+            elif not layout.is_raw(piece) or (beside and piece.nbytes < _LARGE):
+                self._batch.append(piece)
             else:
-                by_device.setdefault(layout.devices[piece.source], []).append(piece)
-        self._raw_sources = [move[0] for move in moves]
-        self._small = [move for move in moves if move[3] < _LARGE]
-        self._large = _dealt([move for move in moves if move[3] >= _LARGE], self._small, engines.threads)
-        self._batches = {device: _Batch(pieces, mapping) for device, pieces in by_device.items()}
+                move = (
+                    piece.source,
+                    piece.offset,
+                    mapping.address + piece.position,
+                    mapping.address + piece.end,
+                )
+                (self._small if piece.nbytes < _LARGE else large).append(move)
+        load = sum(piece.nbytes for piece in self._batch) + _size(self._small)
+        self._hands = _dealt(large, load, max(1, engines.threads // 2) if beside else engines.threads)
+        self._targets = [piece.within(mapping.bytes) for piece in self._batch]
+        self.transfers = [
+            Transfers(held, layout, mapping, engines.lane(device)) for device, held in on_devices.items()
+        ]
+
+    def share(self, snapshot: Snapshot) -> None:
+        """Starts the other threads."""
+        self._engines.share(self._hands[1:], snapshot)
 
     def run(self, snapshot: Snapshot) -> None:
-        addresses = snapshot.addresses
-        if not all(addresses) and not all(map(addresses.__getitem__, self._raw_sources)):
-            snapshot.check_sources()
-        events, futures = [], []
-        try:
-            for device, batch in self._batches.items():
-                if device.type != "cpu":
-                    with self._engines.stream(device) as stream:
-                        batch.run(snapshot.sources)
-                        events.append(stream.record_event())
-            for moves in self._large[1:]:
-                futures.append(self._engines.pool.submit(_move_large, moves, addresses))
-            _move_large(self._large[0], addresses)
-            _move_small(self._small, addresses)
-            if batch_on_cpu := self._batches.get(torch.device("cpu")):
-                batch_on_cpu.run(snapshot.sources)
-        finally:  # nothing may still be writing when the slot is given up
-            for future in futures:
-                future.result()
-            for event in events:
-                event.synchronize()
+        """Follows `share`. Ends when the host's pieces are copied, and the devices' are in their streams."""
+        for transfers in self.transfers:
+            transfers.enqueue(snapshot.sources)
+        _move_large(self._hands[0], snapshot)
+        _move_small(self._small, snapshot.addresses)
+        devices.copy_all(self._targets, [piece.of(snapshot.sources) for piece in self._batch])
+        self._engines.join()
 
 
-class _Batch:
-    """Pieces that torch must copy: those on a device, and those whose bytes are not their values in order."""
-
-    def __init__(self, pieces: list[Piece], mapping: Mapping) -> None:
-        self._pieces = pieces
-        self._targets = [
-            mapping.bytes[piece.position : piece.position + piece.nbytes].view(piece.dtype).view(piece.shape)
-            for piece in pieces
-        ]
-
-    def run(self, sources: Sequence[torch.Tensor]) -> None:
-        parts = [
-            piece.box.of(sources[piece.source]) if piece.box else sources[piece.source]
-            for piece in self._pieces
-        ]
-        with torch.inference_mode():
-            torch._foreach_copy_(self._targets, parts, non_blocking=True)
+def _size(moves: Iterable[Move]) -> int:
+    return sum(end - start for _, _, start, end in moves)
 
 
-def _is_raw(layout: Layout, piece: Piece) -> bool:
-    # A contiguous view can be lazily conjugated only if complex, and negated only if it is one element.
-    plain = not piece.dtype.is_complex and piece.nbytes > piece.dtype.itemsize
-    return plain and layout.contiguous[piece.source] and layout.devices[piece.source].type == "cpu"
+def _dealt(moves: list[Move], load: int, threads: int) -> list[list[Move]]:
+    """Equal stretches, one for each thread. The first is the caller's, which has `load` to copy besides.
 
-
-def _offset(piece: Piece) -> int:
-    """A share is cut along one dimension, and all before that one have a size of 1."""
-    for dim, start in enumerate(piece.box.offsets if piece.box else ()):
-        if start:
-            return start * piece.nbytes // piece.shape[dim]
-    return 0
-
-
-def _dealt(large: list[Move], small: list[Move], threads: int) -> list[list[Move]]:
-    """Equal stretches, one for each thread. The caller's comes first, and includes the small moves."""
-    load = sum(move[3] for move in small)
-    total = load + sum(move[3] for move in large)
+    Moves stay as long as they can: past some 20 MB, `memmove` bypasses the cache and runs twice as fast.
+    """
+    total = load + _size(moves)
     each = -(-total // max(1, min(threads, total // _BYTES_PER_THREAD)))
     hands: list[list[Move]] = [[]]
-    for source, offset, target, length in large:
-        while length:
+    for source, offset, start, end in moves:
+        while start < end:
             if load >= each:
                 hands.append([])
                 load = 0
-            taken = min(length, each - load)
-            hands[-1].append((source, offset, target, taken))
-            offset, target, length, load = offset + taken, target + taken, length - taken, load + taken
+            taken = min(end - start, each - load)
+            hands[-1].append((source, offset, start, start + taken))
+            offset, start, load = offset + taken, start + taken, load + taken
     return hands
 
 
-def _move_large(moves: Iterable[Move], addresses: Sequence[int]) -> None:
-    for source, offset, target, length in moves:
-        ctypes.memmove(target, addresses[source] + offset, length)
+def _move_large(moves: Iterable[Move], snapshot: Snapshot) -> None:
+    """Takes the whole snapshot, which keeps the memory alive even if the caller is interrupted."""
+    for source, offset, start, end in moves:
+        ctypes.memmove(start, snapshot.addresses[source] + offset, end - start)
 
 
 def _move_small(moves: Iterable[Move], addresses: Sequence[int]) -> None:
     memory = address_space()
-    for source, offset, target, length in moves:
-        start = addresses[source] + offset
-        memory[target : target + length] = memory[start : start + length]
+    for source, offset, start, end in moves:
+        first = addresses[source] + offset
+        memory[start:end] = memory[first : first + end - start]

@@ -23,6 +23,7 @@ class SaveHandle:
         self._sequence = sequence
         self._done = False
         self._complete = False
+        self._wait_captured: Callable[[], None] = lambda: None
 
     def __repr__(self) -> str:
         state = "failed" if self.error else "done" if self._done else "pending"
@@ -39,7 +40,8 @@ class SaveHandle:
             raise self.error
 
     def wait_captured(self) -> None:
-        """Returns once the state may change again."""
+        """Returns once the state may change again, which without `overlap` is at once."""
+        self._wait_captured()
 
     def add_done_callback(self, fn: Callable[["SaveHandle"], object]) -> None:
         """Calls `fn(handle)` once, on a library thread, after the callbacks of all earlier saves."""

@@ -1,11 +1,13 @@
 """Where each of a state's bytes goes in a slot. Built once, and kept while the state's signature stays."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from flashckpt import devices
 from flashckpt.save.sharing import Line, Replicated, Seat, Share
 from flashckpt.save.snapshot import Entry, Snapshot, refusal
 from flashckpt.state.boxes import Box
@@ -25,13 +27,36 @@ class Piece(NamedTuple):
     position: int  # of the payload in the slot
     nbytes: int
 
+    @property
+    def end(self) -> int:
+        return self.position + self.nbytes
+
+    @property
+    def offset(self) -> int:
+        """In a contiguous source. A share is cut along one dimension, and all before that have a size of 1."""
+        for dim, start in enumerate(self.box.offsets if self.box else ()):
+            if start:
+                return start * self.nbytes // self.shape[dim]
+        return 0
+
+    def of(self, sources: Sequence[torch.Tensor]) -> torch.Tensor:
+        return self.box.of(sources[self.source]) if self.box else sources[self.source]
+
+    def within(self, memory: torch.Tensor, start: int = 0) -> torch.Tensor:
+        """Its place in bytes that stand for the slot from `start` on."""
+        return memory[self.position - start : self.end - start].view(self.dtype).view(self.shape)
+
 
 class Layout:
     def __init__(self, snapshot: Snapshot, seat: Seat, replicated: str) -> None:
         snapshot.check_sources()
         self.signature = snapshot.signature
-        self.contiguous, self.devices = snapshot.contiguous, snapshot.devices
+        self.contiguous = snapshot.contiguous
+        self.accelerators = list(map(devices.accelerator_of, snapshot.sources))
+        self.accelerator = next(filter(None, self.accelerators), None)
         owners = _Owners(snapshot, seat, replicated)
+        if self.accelerator:
+            owners.shares.sort(key=lambda share: self._neighbourhood(share, owners))
         self.lines = owners.lines
         self._ties = owners.ties
         self.pieces: list[Piece] = []
@@ -55,6 +80,21 @@ class Layout:
         if snapshot.signature != self.signature:
             return False
         return all(_memory(snapshot, one) == _memory(snapshot, other) for one, other in self._ties)
+
+    def is_raw(self, piece: Piece) -> bool:
+        """Whether its bytes lie in the source as they will in the slot."""
+        # A contiguous view can be lazily conjugated only if complex, and negated only if it is one element.
+        return (
+            self.contiguous[piece.source]
+            and not piece.dtype.is_complex
+            and piece.nbytes > piece.dtype.itemsize
+        )
+
+    def _neighbourhood(self, share: Share, owners: "_Owners") -> tuple[str, bool]:
+        """A device's small pieces lie together, so that few transfers take them. Trained ones may go later."""
+        device, (number, _, dtype) = self.accelerators[share.source], owners.sources[share.source]
+        small = device is not None and share.box.volume * dtype.itemsize < devices.GATHERED_BYTES
+        return (str(device), owners.types[number].trained) if small else ("", False)
 
     def _place(self, shares: list[Share], owners: "_Owners", position: int) -> int:
         """Lays records from `position` on, and gives their end."""

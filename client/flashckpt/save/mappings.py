@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
 import torch
 
@@ -15,6 +16,14 @@ from flashckpt_proto.rpc import agent_pb2 as pb
 
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 32 << 20
+
+
+@cache
+def _madvise() -> Callable[[int, int, int], int]:
+    """mmap's own holds the GIL."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return madvise
 
 
 class Mapping:
@@ -41,17 +50,21 @@ class Mapping:
 
     def warm(self, device: torch.device | None, stop: Callable[[], bool] = lambda: False) -> None:
         """Changes no byte, so it is safe on a slot that holds a save."""
-        madvise = ctypes.CDLL(None).madvise  # mmap's own holds the GIL
-        madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
         with self._lock:
             while self._populated < self.file.capacity and not stop():
                 length = min(_POPULATE_BYTES, self.file.capacity - self._populated)
                 # Linux before 5.14 refuses, and the first copy takes the faults instead.
-                madvise(self.address + self._populated, length, _MADV_POPULATE_WRITE)
+                _madvise()(self.address + self._populated, length, _MADV_POPULATE_WRITE)
                 self._populated += length
             if device is not None and not self._pin_tried and not stop():
                 self._pin_tried = True
                 self.pinned = device if pinning.pin(self.address, self.file.capacity, device) else None
+
+    def retire(self) -> bool:
+        """It will not be pinned from now on. True if it is."""
+        with self._lock:
+            self._pin_tried = True
+            return self.pinned is not None
 
     def unpin(self) -> None:
         with self._lock:
@@ -63,7 +76,16 @@ class Mapping:
 class Mappings:
     def __init__(self) -> None:
         self._by_path: dict[str, Mapping] = {}
+        self._stale: list[Mapping] = []
         self._lock = threading.Lock()
+
+    def ready(self, file: pb.SlotFile, device: torch.device | None) -> Mapping:
+        """For the saver, between copies: only then is it safe to unpin the slots that are gone."""
+        mapping = self.get(file)
+        while self._stale:
+            self._stale.pop().unpin()
+        mapping.warm(device)
+        return mapping
 
     def get(self, file: pb.SlotFile) -> Mapping:
         with self._lock:
@@ -71,11 +93,13 @@ class Mappings:
             if known is None or known.file.capacity < file.capacity:
                 # A mapping keeps a removed segment's memory from the system.
                 for path in [path for path in self._by_path if path == file.path or not os.path.exists(path)]:
-                    self._by_path.pop(path).unpin()
+                    if (gone := self._by_path.pop(path)).retire():
+                        self._stale.append(gone)
                 known = self._by_path[file.path] = Mapping(file)
             return known
 
     def close(self) -> None:
         with self._lock:
-            while self._by_path:
-                self._by_path.popitem()[1].unpin()
+            for mapping in (*self._by_path.values(), *self._stale):
+                mapping.unpin()
+            self._by_path, self._stale = {}, []

@@ -1,81 +1,98 @@
-"""One save, from the call to the seal: snapshot, layout, reserve, copy, seal."""
+"""One save, from the call to the seal: snapshot, layout, reserve, copy, seal.
 
-import threading
+A rank reserves a slot only after it has sealed or given up the last, so its seals are in order.
+"""
+
+import ctypes
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from flashckpt.membership import Membership
-from flashckpt.options import StorageType, copy_threads
-from flashckpt.save import records
+from flashckpt.options import MEMORY, StorageType, copy_threads
+from flashckpt.save import pinning
+from flashckpt.save.capture import Capture
 from flashckpt.save.copying import Copy, Engines
-from flashckpt.save.layout import Layout, round_up
+from flashckpt.save.deferring import Deferral, Witness, stepped
+from flashckpt.save.handle import SaveHandle
+from flashckpt.save.layout import Layout
 from flashckpt.save.mappings import Mapping, Mappings
+from flashckpt.save.overlap import Flight, Overlap
 from flashckpt.save.sharing import Seat
 from flashckpt.save.snapshot import Snapshot
-from flashckpt_proto.errors import CheckpointError, SlotLostError, UnsupportedValueError
-from flashckpt_proto.formats import index
-from flashckpt_proto.formats.slot import PAGE
+from flashckpt.save.tracker import Tracker
+from flashckpt.save.warming import Warmer, growth
+from flashckpt_proto.errors import CheckpointError, SlotLostError
+from flashckpt_proto.formats.slot import HEADER_BYTES
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 
 _TRIES = 3
 
 
-class Capture:
-    """Everything of one save but the tensors' bytes."""
-
-    def __init__(self, snapshot: Snapshot, layout: Layout, seal: pb.Seal, *, allow_pickle: bool) -> None:
-        self.snapshot, self.layout, self.seal = snapshot, layout, seal
-        self._values, table = records.encode(snapshot, layout.values_offset, allow_pickle=allow_pickle)
-        seal.origin, seal.values_offset = layout.origin, layout.values_offset
-        seal.size = layout.values_offset + len(self._values)
-        for line in layout.lines:
-            seal.samples[line.topic] = line.sample(snapshot.sources, seal.sequence)
-        self._draft, index_size = layout.packed.draft(seal, table)
-        if index_size > index.MAX_BYTES:
-            raise UnsupportedValueError(
-                f"The state has too many entries: their index is over {index.MAX_BYTES} bytes."
-            )
-        self.needed = round_up(seal.origin + seal.size + index_size, PAGE)
-        self.capacity = with_room(self.needed, len(self._values))
-
-    def write_tail(self, slot: memoryview) -> None:
-        end = self.seal.origin + self.seal.size
-        slot[end - len(self._values) : end] = self._values
-        slot[end : end + len(self._draft)] = self._draft
-
-
-def with_room(needed: int, values: int) -> int:
-    """Plain values grow a little from save to save, and a slot that grows is mapped and pinned again."""
-    return round_up(needed + (256 << 10) + values // 2, PAGE)
-
-
 class Saver:
-    def __init__(self, member: Membership, replicated: str, allow_pickle: bool) -> None:
-        self._member = member
+    def __init__(
+        self, member: Membership, tracker: Tracker, replicated: str, *, allow_pickle: bool, overlap: bool
+    ) -> None:
+        self._member, self._tracker = member, tracker
         self._replicated, self._allow_pickle = replicated, allow_pickle
         self._seat = Seat(member.group.rank, member.group.members, member.node_of)
         self._engines = Engines(copy_threads(len(member.trainer.node_ranks)))
+        self._overlap = Overlap(member.timeout) if overlap else None
         self._mappings = Mappings()
+        self.warmer = Warmer(member, self._mappings)
         self._layout: Layout | None = None
+        self._deferral: Deferral | None = None
         self._copies: weakref.WeakKeyDictionary[Mapping, Copy] = weakref.WeakKeyDictionary()
-        self._warming: threading.Thread | None = None
-        self._warmed: tuple[int, torch.device | None] = (0, None)
-        self._closing = False
 
-    @torch.no_grad()
-    def capture(
+    def prepare(self, state: Any) -> None:
+        capture = self._capture(state, self._new_seal(0, 0, MEMORY, ""))
+        self._watch(capture)
+        self.warmer.start(capture.capacity + growth(capture), capture.layout.accelerator)
+
+    def save(
         self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
-    ) -> Capture:
+    ) -> SaveHandle:
+        started, seal = time.monotonic(), self._new_seal(sequence, step, storage, folder)
+        with self._abandoning(seal):
+            self.land()
+            self._engines.join()  # an interrupted call may have left its threads copying
+            capture = self._capture(state, seal)
+            witness = self._watch(capture)
+            mapping = self._reserve(capture)
+            copy = self._copy(capture.layout, mapping, witness.deferred if witness else frozenset())
+            copy.begin(capture.snapshot)
+            if not witness:
+                self._engines.drain()
+                copy.mend()
+                capture.write_tail(mapping.view)
+        if witness:
+            return self._take_off(capture, mapping, copy, witness, started)
+        progress = self._seal(capture, mapping, time.monotonic() - started)
+        return self._tracker.follow(SaveId.of(seal), step, storage, progress)
+
+    def land(self) -> None:
+        """Waits until an overlapped save has been sealed or given up."""
+        if self._overlap:
+            self._overlap.land()
+
+    def close(self) -> None:
+        if self._overlap:
+            self._overlap.close()
+        self.warmer.close()
+        self._copies.clear()
+        self._engines.close()
+        self._mappings.close()
+        self._layout = self._deferral = None
+
+    def _new_seal(self, sequence: int, step: int, storage: StorageType, folder: str) -> pb.Seal:
         trainer = self._member.trainer
-        snapshot = Snapshot(state, allow_pickle=self._allow_pickle)
-        if self._layout is None or not self._layout.fits(snapshot):
-            self._layout = Layout(snapshot, self._seat, self._replicated)
-        seal = pb.Seal(
+        return pb.Seal(
             run_id=trainer.run.id,
             attempt=trainer.attempt,
             sequence=sequence,
@@ -87,89 +104,124 @@ class Saver:
             time=time.time(),
             folder=folder,
         )
+
+    @torch.no_grad()
+    def _capture(self, state: Any, seal: pb.Seal) -> Capture:
+        snapshot = Snapshot(state, allow_pickle=self._allow_pickle)
+        if self._layout is None or not self._layout.fits(snapshot):
+            self._layout = Layout(snapshot, self._seat, self._replicated)
+        elif not all(snapshot.addresses) and not all(
+            snapshot.addresses[p.source] for p in self._layout.pieces
+        ):
+            snapshot.check_sources()
         return Capture(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
 
-    def save(
-        self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
-    ) -> pb.Progress:
-        sealing, started = False, time.monotonic()
-        try:
-            capture = self.capture(state, sequence, step, storage, folder)
-            for tries_left in reversed(range(_TRIES)):
-                try:
-                    file = self._fill(capture)
-                    sealing = True
-                    request = pb.SealRequest(trainer=self._member.reference, slot=file, seal=capture.seal)
-                    request.stall = time.monotonic() - started
-                    progress: pb.Progress = self._member.call("Seal", request)
-                    break
-                except SlotLostError:
-                    sealing = False
-                    if not tries_left:
-                        raise
-        except Exception as error:
-            if not sealing:  # a seal that got through may have completed the save, and that must stand
-                self._abandon(SaveId(self._member.trainer.attempt, sequence), error)
-            raise
-        if capture.needed > self._warmed[0]:
-            self.warm(capture.capacity, accelerator(capture.layout))
-        return progress
+    @torch.no_grad()
+    def _watch(self, capture: Capture) -> Witness | None:
+        """None if nothing is to be gained by finishing this save in the background."""
+        if self._overlap is None:
+            return None
+        snapshot, layout, owners = capture.snapshot, capture.layout, stepped(capture.snapshot)
+        if self._deferral is None or not self._deferral.fits(snapshot, layout, owners):
+            self._deferral = Deferral(snapshot, layout, owners)
+        if self._deferral.sources:
+            self._overlap.hook()
+        return (
+            Witness(snapshot, self._deferral, owners)
+            if self._deferral.sources or layout.accelerator
+            else None
+        )
 
-    def warm(self, capacity: int, device: torch.device | None) -> threading.Thread:
-        """Readies this rank's slots on another thread."""
-        self._warmed, earlier = (capacity, device), self._warming
-
-        def work() -> None:
-            if earlier:
-                earlier.join()
-            with suppress(CheckpointError, OSError):  # the save that needs the slot will say so
-                request = pb.WarmRequest(trainer=self._member.reference, capacity=capacity)
-                for file in self._member.call("Warm", request).slots if not self._closing else ():
-                    self._mappings.get(file).warm(device, lambda: self._closing)
-
-        self._warming = threading.Thread(target=work, name="flashckpt-warm", daemon=True)
-        self._warming.start()
-        return self._warming
-
-    def wait_until_warm(self) -> None:
-        if self._warming:
-            self._warming.join(self._member.timeout)
-
-    def close(self) -> None:
-        self._closing = True
-        self.wait_until_warm()
-        self._engines.pool.shutdown()
-        self._copies.clear()
-        self._mappings.close()
-        self._layout = None
-
-    def _fill(self, capture: Capture) -> pb.SlotFile:
+    def _reserve(self, capture: Capture) -> Mapping:
+        device = capture.layout.accelerator
         request = pb.ReserveRequest(
             trainer=self._member.reference,
             sequence=capture.seal.sequence,
             needed=capture.needed,
             capacity=capture.capacity,
+            near_cpus=pinning.near_cpus(device),
         )
-        file: pb.SlotFile = self._member.call("Reserve", request)
-        mapping = self._mappings.get(file)
+        for _ in range(_TRIES - 1):
+            with suppress(SlotLostError):
+                return self._mappings.ready(self._member.call("Reserve", request), device)
+        return self._mappings.ready(self._member.call("Reserve", request), device)
+
+    def _copy(self, layout: Layout, mapping: Mapping, deferred: frozenset[int]) -> Copy:
         copy = self._copies.get(mapping)
-        if copy is None or copy.layout is not capture.layout:
+        if copy is None or copy.layout is not layout or copy.deferred != deferred:
             self._copies.pop(mapping, None)  # its frames are about to be overwritten
-            mapping.warm(accelerator(capture.layout))
-            copy = self._copies[mapping] = Copy(capture.layout, mapping, self._engines)
-        capture.write_tail(mapping.view)
-        copy.run(capture.snapshot)
-        return file
+            copy = self._copies[mapping] = Copy(layout, mapping, self._engines, deferred)
+        return copy
 
-    def _abandon(self, save: SaveId, error: Exception) -> None:
-        """Tells the other ranks at once, so that they do not wait for this one."""
-        reason = f"Rank {self._seat.rank} could not save: {error}".encode(errors="replace")[:2000]
-        request = pb.ConfirmRequest(
-            run_key=self._member.reference.run_key, save=save.message(), error=reason.decode(errors="ignore")
-        )
-        with suppress(CheckpointError):
-            self._member.link.call("Confirm", request, 0)
+    def _take_off(
+        self, capture: Capture, mapping: Mapping, copy: Copy, witness: Witness, started: float
+    ) -> SaveHandle:
+        assert self._overlap is not None
+        seal, flight = capture.seal, Flight(capture.seal.step, witness, mapping.view, self._member.timeout)
+        handle = self._tracker.outcomes.open(seal.sequence, seal.step, StorageType(seal.storage))
+        handle._wait_captured = flight.wait_captured
+        copy.later.share(capture.snapshot)
+        stall = time.monotonic() - started
+        self._overlap.start(flight, partial(self._fly, flight, capture, mapping, copy, handle, stall))
+        return handle
 
+    def _fly(
+        self, flight: Flight, capture: Capture, mapping: Mapping, copy: Copy, handle: SaveHandle, stall: float
+    ) -> None:
+        try:
+            with self._abandoning(capture.seal):
+                flight.fly(copy, capture.snapshot, self._engines)
+                capture.write_tail(mapping.view)
+            progress = self._seal(capture, mapping, stall)
+            self._tracker.follow(SaveId.of(capture.seal), handle.step, handle.storage, progress, handle)
+        except Exception as error:
+            kind = type(error) if isinstance(error, CheckpointError) else CheckpointError
+            failure = kind(f"The save of step {handle.step} failed. {error}")
+            failure.__cause__ = None if isinstance(error, CheckpointError) else error
+            self._tracker.outcomes.resolve(handle, failure)
 
-def accelerator(layout: Layout) -> torch.device | None:
-    return next((device for device in layout.devices if device.type != "cpu"), None)
+    def _seal(self, capture: Capture, mapping: Mapping, stall: float) -> pb.Progress:
+        """Any other failure abandons nothing: a seal that got through may have completed the save."""
+        tries = 0
+        while True:
+            request = pb.SealRequest(
+                trainer=self._member.reference, slot=mapping.file, seal=capture.seal, stall=stall
+            )
+            try:
+                progress: pb.Progress = self._member.call("Seal", request)
+                break
+            except SlotLostError:
+                with self._abandoning(capture.seal):
+                    if (tries := tries + 1) == _TRIES:
+                        raise
+                    mapping = self._move(capture, mapping)
+        if capture.needed > self.warmer.capacity:
+            self.warmer.start(capture.capacity, capture.layout.accelerator)
+        return progress
+
+    def _move(self, capture: Capture, lost: Mapping) -> Mapping:
+        """The state may have changed by now, but our mapping of the lost slot still holds the save."""
+        mapping = self._reserve(capture)
+        self._copies.pop(mapping, None)
+        if mapping.file.path != lost.file.path:
+            length = capture.needed - HEADER_BYTES
+            ctypes.memmove(mapping.address + HEADER_BYTES, lost.address + HEADER_BYTES, length)
+        return mapping
+
+    @contextmanager
+    def _abandoning(self, seal: pb.Seal) -> Iterator[None]:
+        """Tells the other ranks of a failure at once, so that they do not wait for this one."""
+        try:
+            yield
+        except Exception as error:
+            save = SaveId.of(seal)
+            reason = f"Rank {self._seat.rank} could not save: {error}".encode(errors="replace")[:2000]
+            request = pb.ConfirmRequest(
+                run_key=self._member.reference.run_key,
+                save=save.message(),
+                error=reason.decode(errors="ignore"),
+            )
+            with suppress(CheckpointError):
+                self._member.link.call("Confirm", request, 0)
+            self._tracker.abandon(save, error)
+            raise

@@ -75,16 +75,20 @@ class Line:
                     yield Share(item.source, box, durable)
             start += item.nbytes
 
-    def sample(self, sources: Sequence[torch.Tensor], sequence: int) -> str:
-        """A digest of a few elements of some tensors. Which ones changes from save to save."""
+    def sample(self, sources: Sequence[torch.Tensor], sequence: int) -> list[torch.Tensor]:
+        """Copies of a few elements of some tensors, on their devices. Which ones changes from save to save."""
         every = -(-len(self.items) // _SAMPLED_TENSORS)
         picked: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
         for item in self.items[sequence % every :: every]:
             source = sources[item.source]
             picked.setdefault((item.dtype, source.device), []).append(_diagonal(source, sequence // every))
+        return list(map(torch.cat, picked.values()))
+
+    def digest(self, sample: list[torch.Tensor]) -> str:
+        """Waits for the sample's devices."""
         digest = xxhash.xxh3_64(self._description)
-        for elements in picked.values():
-            digest.update(torch.cat(elements).cpu().view(torch.uint8).numpy().tobytes())
+        for elements in sample:
+            digest.update(elements.cpu().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 
 

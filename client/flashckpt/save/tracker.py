@@ -37,11 +37,16 @@ class Tracker:
         self._tally = Tally(member.group.store, nodes, rank == 0) if leads else None
 
     def follow(
-        self, save: SaveId, step: int, storage: StorageType, progress: pb.Progress | None
+        self,
+        save: SaveId,
+        step: int,
+        storage: StorageType,
+        progress: pb.Progress | None,
+        handle: SaveHandle | None = None,
     ) -> SaveHandle:
         """`progress` is what the agent said at the seal; often that settles it."""
         current = save.attempt == self._member.trainer.attempt
-        watched = _Watched(save, self.outcomes.open(save.sequence if current else 0, step, storage))
+        watched = _Watched(save, handle or self.outcomes.open(save.sequence if current else 0, step, storage))
         if progress is None or self._tally or not self._settle(watched, progress):
             with self._lock:
                 self._watched.append(watched)

@@ -50,3 +50,8 @@ def shares_with_torch(array: "np.ndarray[Any, Any]") -> bool:
 def address_space() -> memoryview:
     """All memory, by address. A slice of it costs a tenth of any per-tensor view that torch can make."""
     return memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+
+
+def bytes_at(addresses: "np.ndarray[Any, Any]") -> "np.ndarray[Any, Any]":
+    found: np.ndarray[Any, Any] = np.frombuffer(address_space()[1:], np.uint8)[addresses - 1]  # 0 is NULL
+    return found

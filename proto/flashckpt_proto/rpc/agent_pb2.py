@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66lashckpt_proto/rpc/agent.proto\x12\x0c\x66lashckpt.v1\"\x07\n\x05\x45mpty\"+\n\x06SaveId\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\"y\n\x03Run\x12\x11\n\tdirectory\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x11\n\tkeep_last\x18\x03 \x01(\x04\x12\x12\n\nkeep_every\x18\x04 \x01(\x04\x12\x0e\n\x06rescue\x18\x05 \x01(\x08\x12\x0f\n\x07timeout\x18\x06 \x01(\x01\x12\x0b\n\x03job\x18\x07 \x01(\t\"\xb7\x01\n\x07Trainer\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.flashckpt.v1.Run\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x04\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x12\n\nnode_ranks\x18\x05 \x03(\r\x12#\n\x05whole\x18\x06 \x03(\x0b\x32\x14.flashckpt.v1.SaveId\x12%\n\x07partial\x18\x07 \x03(\x0b\x32\x14.flashckpt.v1.SaveId\",\n\nTrainerRef\x12\x0f\n\x07run_key\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\"\xda\x02\n\x04Seal\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0c\n\x04step\x18\x04 \x01(\x04\x12&\n\x07storage\x18\x05 \x01(\x0e\x32\x15.flashckpt.v1.Storage\x12\x0c\n\x04rank\x18\x06 \x01(\r\x12\x12\n\nworld_size\x18\x07 \x01(\r\x12\x12\n\nnode_ranks\x18\x08 \x03(\r\x12\x30\n\x07samples\x18\t \x03(\x0b\x32\x1f.flashckpt.v1.Seal.SamplesEntry\x12\x0c\n\x04time\x18\n \x01(\x01\x12\x0e\n\x06origin\x18\x0b \x01(\x04\x12\x0c\n\x04size\x18\x0c \x01(\x04\x12\x15\n\rvalues_offset\x18\r \x01(\x04\x12\x0e\n\x06\x66older\x18\x0e \x01(\t\x1a.\n\x0cSamplesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\nSlotRecord\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.flashckpt.v1.Run\x12 \n\x04seal\x18\x02 \x01(\x0b\x32\x12.flashckpt.v1.Seal\"9\n\x08SlotFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05inode\x18\x02 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x04\"J\n\x0bWarmRequest\x12)\n\x07trainer\x18\x01 \x01(\x0b\x32\x18.flashckpt.v1.TrainerRef\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\x04\"2\n\tWarmReply\x12%\n\x05slots\x18\x01 \x03(\x0b\x32\x16.flashckpt.v1.SlotFile\"o\n\x0eReserveRequest\x12)\n\x07trainer\x18\x01 \x01(\x0b\x32\x18.flashckpt.v1.TrainerRef\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0e\n\x06needed\x18\x03 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\x04\"\x8f\x01\n\x0bSealRequest\x12)\n\x07trainer\x18\x01 \x01(\x0b\x32\x18.flashckpt.v1.TrainerRef\x12$\n\x04slot\x18\x02 \x01(\x0b\x32\x16.flashckpt.v1.SlotFile\x12 \n\x04seal\x18\x03 \x01(\x0b\x32\x12.flashckpt.v1.Seal\x12\r\n\x05stall\x18\x04 \x01(\x01\"T\n\x0e\x43onfirmRequest\x12\x0f\n\x07run_key\x18\x01 \x01(\t\x12\"\n\x04save\x18\x02 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\r\n\x05\x65rror\x18\x03 \x01(\t\"_\n\x0ePersistRequest\x12)\n\x07trainer\x18\x01 \x01(\x0b\x32\x18.flashckpt.v1.TrainerRef\x12\"\n\x04save\x18\x02 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\"\xfd\x01\n\x08Progress\x12\"\n\x04save\x18\x01 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\r\n\x05known\x18\x02 \x01(\x08\x12\x13\n\x0bnode_sealed\x18\x03 \x01(\x08\x12\x32\n\x06\x63laims\x18\x04 \x03(\x0b\x32\".flashckpt.v1.Progress.ClaimsEntry\x12\x10\n\x08\x63omplete\x18\x05 \x01(\x08\x12\x11\n\tcommitted\x18\x06 \x01(\x08\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x12\n\ndisk_error\x18\x08 \x01(\t\x1a-\n\x0b\x43laimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"c\n\x0cWatchRequest\x12\x0f\n\x07run_key\x18\x01 \x01(\t\x12#\n\x05saves\x18\x02 \x03(\x0b\x32\x14.flashckpt.v1.SaveId\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0c\n\x04wait\x18\x04 \x01(\x01\"D\n\nWatchReply\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12%\n\x05saves\x18\x02 \x03(\x0b\x32\x16.flashckpt.v1.Progress\"/\n\x0cOfferRequest\x12\x0f\n\x07run_key\x18\x01 \x01(\t\x12\x0e\n\x06reader\x18\x02 \x01(\t\"z\n\x0bOfferedSlot\x12 \n\x04seal\x18\x01 \x01(\x0b\x32\x12.flashckpt.v1.Seal\x12$\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x16.flashckpt.v1.SlotFile\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\x12\x11\n\tcommitted\x18\x04 \x01(\x08\"U\n\nOfferReply\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x04\x12(\n\x05slots\x18\x03 \x03(\x0b\x32\x19.flashckpt.v1.OfferedSlot\"!\n\x0fRestoredRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\"=\n\x0c\x46lushRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07run_key\x18\x02 \x01(\t\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\"\x0f\n\rStatusRequest\"W\n\nSlotStatus\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\x04\x12\r\n\x05state\x18\x03 \x01(\t\x12\x11\n\x04step\x18\x04 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_step\"\x91\x02\n\tRunStatus\x12\x11\n\tdirectory\x18\x01 \x01(\t\x12\x10\n\x08trainers\x18\x02 \x01(\r\x12\'\n\x05slots\x18\x03 \x03(\x0b\x32\x18.flashckpt.v1.SlotStatus\x12\x18\n\x0bmemory_step\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\tdisk_step\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\rpending_steps\x18\x06 \x03(\x04\x12\x12\n\nlast_error\x18\x07 \x01(\t\x12\x16\n\tpeer_step\x18\x08 \x01(\x04H\x02\x88\x01\x01\x12\x15\n\rpeer_problems\x18\t \x03(\tB\x0e\n\x0c_memory_stepB\x0c\n\n_disk_stepB\x0c\n\n_peer_step\"p\n\x0bStatusReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07shm_dir\x18\x02 \x01(\t\x12\x0c\n\x04used\x18\x03 \x01(\x04\x12\x0e\n\x06\x62udget\x18\x04 \x01(\x04\x12%\n\x04runs\x18\x05 \x03(\x0b\x32\x17.flashckpt.v1.RunStatus*\x1f\n\x07Storage\x12\n\n\x06MEMORY\x10\x00\x12\x08\n\x04\x44ISK\x10\x01\x32\x9b\x06\n\x05\x41gent\x12@\n\x06Status\x12\x1b.flashckpt.v1.StatusRequest\x1a\x19.flashckpt.v1.StatusReply\x12\x32\n\x04Open\x12\x15.flashckpt.v1.Trainer\x1a\x13.flashckpt.v1.Empty\x12:\n\x04Warm\x12\x19.flashckpt.v1.WarmRequest\x1a\x17.flashckpt.v1.WarmReply\x12?\n\x07Reserve\x12\x1c.flashckpt.v1.ReserveRequest\x1a\x16.flashckpt.v1.SlotFile\x12\x39\n\x04Seal\x12\x19.flashckpt.v1.SealRequest\x1a\x16.flashckpt.v1.Progress\x12<\n\x07\x43onfirm\x12\x1c.flashckpt.v1.ConfirmRequest\x1a\x13.flashckpt.v1.Empty\x12<\n\x07Persist\x12\x1c.flashckpt.v1.PersistRequest\x1a\x13.flashckpt.v1.Empty\x12=\n\x05Watch\x12\x1a.flashckpt.v1.WatchRequest\x1a\x18.flashckpt.v1.WatchReply\x12=\n\x05Offer\x12\x1a.flashckpt.v1.OfferRequest\x1a\x18.flashckpt.v1.OfferReply\x12\x38\n\x07Release\x12\x18.flashckpt.v1.TrainerRef\x1a\x13.flashckpt.v1.Empty\x12>\n\x08Restored\x12\x1d.flashckpt.v1.RestoredRequest\x1a\x13.flashckpt.v1.Empty\x12\x38\n\x05\x46lush\x12\x1a.flashckpt.v1.FlushRequest\x1a\x13.flashckpt.v1.Empty\x12\x36\n\x05\x43lose\x12\x18.flashckpt.v1.TrainerRef\x1a\x13.flashckpt.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66lashckpt_proto/rpc/agent.proto\x12\x0c\x66lashckpt.v1\"\x07\n\x05\x45mpty\"+\n\x06SaveId\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\"y\n\x03Run\x12\x11\n\tdirectory\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x11\n\tkeep_last\x18\x03 \x01(\x04\x12\x12\n\nkeep_every\x18\x04 \x01(\x04\x12\x0e\n\x06rescue\x18\x05 \x01(\x08\x12\x0f\n\x07timeout\x18\x06 \x01(\x01\x12\x0b\n\x03job\x18\x07 \x01(\t\"\xb7\x01\n\x07Trainer\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.flashckpt.v1.Run\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x04\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x12\n\nnode_ranks\x18\x05 \x03(\r\x12#\n\x05whole\x18\x06 \x03(\x0b\x32\x14.flashckpt.v1.SaveId\x12%\n\x07partial\x18\x07 \x03(\x0b\x32\x14.flashckpt.v1.SaveId\",\n\nTrainerRef\x12\x0f\n\x07run_key\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\"\xda\x02\n\x04Seal\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0c\n\x04step\x18\x04 \x01(\x04\x12&\n\x07storage\x18\x05 \x01(\x0e\x32\x15.flashckpt.v1.Storage\x12\x0c\n\x04rank\x18\x06 \x01(\r\x12\x12\n\nworld_size\x18\x07 \x01(\r\x12\x12\n\nnode_ranks\x18\x08 \x03(\r\x12\x30\n\x07samples\x18\t \x03(\x0b\x32\x1f.flashckpt.v1.Seal.SamplesEntry\x12\x0c\n\x04time\x18\n \x01(\x01\x12\x0e\n\x06origin\x18\x0b \x01(\x04\x12\x0c\n\x04size\x18\x0c \x01(\x04\x12\x15\n\rvalues_offset\x18\r \x01(\x04\x12\x0e\n\x06\x66older\x18\x0e \x01(\t\x1a.\n\x0cSamplesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\nSlotRecord\x12\x1e\n\x03run\x18\x01 \x01(\x0b\x32\x11.flashckpt.v1.Run\x12 \n\x04seal\x18\x02 \x01(\x0b\x32\x12.flashckpt.v1.Seal\"9\n\x08SlotFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05inode\x18\x02 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x04\"]\n\x0bWarmRequest\x12)\n\x07trainer\x18\x01 \x01(\x0b\x32\x18.flashckpt.v1.TrainerRef\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\x04\x12\x11\n\tnear_cpus\x18\x03 \x03(\r\"2\n\tWarmReply\x12%\n\x05slots\x18\x01 \x03(\x0b\x32\x16.flashckpt.v1.SlotFile\"\x82\x01\n\x0eReserveRequest\x12)\n\x07trainer\x18\x01 \x01(\x0b\x32\x18.flashckpt.v1.TrainerRef\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0e\n\x06needed\x18\x03 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\x04\x12\x11\n\tnear_cpus\x18\x05 \x03(\r\"\x8f\x01\n\x0bSealRequest\x12)\n\x07trainer\x18\x01 \x01(\x0b\x32\x18.flashckpt.v1.TrainerRef\x12$\n\x04slot\x18\x02 \x01(\x0b\x32\x16.flashckpt.v1.SlotFile\x12 \n\x04seal\x18\x03 \x01(\x0b\x32\x12.flashckpt.v1.Seal\x12\r\n\x05stall\x18\x04 \x01(\x01\"T\n\x0e\x43onfirmRequest\x12\x0f\n\x07run_key\x18\x01 \x01(\t\x12\"\n\x04save\x18\x02 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\r\n\x05\x65rror\x18\x03 \x01(\t\"_\n\x0ePersistRequest\x12)\n\x07trainer\x18\x01 \x01(\x0b\x32\x18.flashckpt.v1.TrainerRef\x12\"\n\x04save\x18\x02 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\"\xfd\x01\n\x08Progress\x12\"\n\x04save\x18\x01 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\r\n\x05known\x18\x02 \x01(\x08\x12\x13\n\x0bnode_sealed\x18\x03 \x01(\x08\x12\x32\n\x06\x63laims\x18\x04 \x03(\x0b\x32\".flashckpt.v1.Progress.ClaimsEntry\x12\x10\n\x08\x63omplete\x18\x05 \x01(\x08\x12\x11\n\tcommitted\x18\x06 \x01(\x08\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x12\n\ndisk_error\x18\x08 \x01(\t\x1a-\n\x0b\x43laimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"c\n\x0cWatchRequest\x12\x0f\n\x07run_key\x18\x01 \x01(\t\x12#\n\x05saves\x18\x02 \x03(\x0b\x32\x14.flashckpt.v1.SaveId\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0c\n\x04wait\x18\x04 \x01(\x01\"D\n\nWatchReply\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12%\n\x05saves\x18\x02 \x03(\x0b\x32\x16.flashckpt.v1.Progress\"/\n\x0cOfferRequest\x12\x0f\n\x07run_key\x18\x01 \x01(\t\x12\x0e\n\x06reader\x18\x02 \x01(\t\"z\n\x0bOfferedSlot\x12 \n\x04seal\x18\x01 \x01(\x0b\x32\x12.flashckpt.v1.Seal\x12$\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x16.flashckpt.v1.SlotFile\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\x12\x11\n\tcommitted\x18\x04 \x01(\x08\"U\n\nOfferReply\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x04\x12(\n\x05slots\x18\x03 \x03(\x0b\x32\x19.flashckpt.v1.OfferedSlot\"!\n\x0fRestoredRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\"=\n\x0c\x46lushRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07run_key\x18\x02 \x01(\t\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\"\x0f\n\rStatusRequest\"W\n\nSlotStatus\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\x04\x12\r\n\x05state\x18\x03 \x01(\t\x12\x11\n\x04step\x18\x04 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_step\"\x91\x02\n\tRunStatus\x12\x11\n\tdirectory\x18\x01 \x01(\t\x12\x10\n\x08trainers\x18\x02 \x01(\r\x12\'\n\x05slots\x18\x03 \x03(\x0b\x32\x18.flashckpt.v1.SlotStatus\x12\x18\n\x0bmemory_step\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\tdisk_step\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\rpending_steps\x18\x06 \x03(\x04\x12\x12\n\nlast_error\x18\x07 \x01(\t\x12\x16\n\tpeer_step\x18\x08 \x01(\x04H\x02\x88\x01\x01\x12\x15\n\rpeer_problems\x18\t \x03(\tB\x0e\n\x0c_memory_stepB\x0c\n\n_disk_stepB\x0c\n\n_peer_step\"p\n\x0bStatusReply\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07shm_dir\x18\x02 \x01(\t\x12\x0c\n\x04used\x18\x03 \x01(\x04\x12\x0e\n\x06\x62udget\x18\x04 \x01(\x04\x12%\n\x04runs\x18\x05 \x03(\x0b\x32\x17.flashckpt.v1.RunStatus*\x1f\n\x07Storage\x12\n\n\x06MEMORY\x10\x00\x12\x08\n\x04\x44ISK\x10\x01\x32\x9b\x06\n\x05\x41gent\x12@\n\x06Status\x12\x1b.flashckpt.v1.StatusRequest\x1a\x19.flashckpt.v1.StatusReply\x12\x32\n\x04Open\x12\x15.flashckpt.v1.Trainer\x1a\x13.flashckpt.v1.Empty\x12:\n\x04Warm\x12\x19.flashckpt.v1.WarmRequest\x1a\x17.flashckpt.v1.WarmReply\x12?\n\x07Reserve\x12\x1c.flashckpt.v1.ReserveRequest\x1a\x16.flashckpt.v1.SlotFile\x12\x39\n\x04Seal\x12\x19.flashckpt.v1.SealRequest\x1a\x16.flashckpt.v1.Progress\x12<\n\x07\x43onfirm\x12\x1c.flashckpt.v1.ConfirmRequest\x1a\x13.flashckpt.v1.Empty\x12<\n\x07Persist\x12\x1c.flashckpt.v1.PersistRequest\x1a\x13.flashckpt.v1.Empty\x12=\n\x05Watch\x12\x1a.flashckpt.v1.WatchRequest\x1a\x18.flashckpt.v1.WatchReply\x12=\n\x05Offer\x12\x1a.flashckpt.v1.OfferRequest\x1a\x18.flashckpt.v1.OfferReply\x12\x38\n\x07Release\x12\x18.flashckpt.v1.TrainerRef\x1a\x13.flashckpt.v1.Empty\x12>\n\x08Restored\x12\x1d.flashckpt.v1.RestoredRequest\x1a\x13.flashckpt.v1.Empty\x12\x38\n\x05\x46lush\x12\x1a.flashckpt.v1.FlushRequest\x1a\x13.flashckpt.v1.Empty\x12\x36\n\x05\x43lose\x12\x18.flashckpt.v1.TrainerRef\x1a\x13.flashckpt.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,8 +25,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SEAL_SAMPLESENTRY']._serialized_options = b'8\001'
   _globals['_PROGRESS_CLAIMSENTRY']._options = None
   _globals['_PROGRESS_CLAIMSENTRY']._serialized_options = b'8\001'
-  _globals['_STORAGE']._serialized_start=2797
-  _globals['_STORAGE']._serialized_end=2828
+  _globals['_STORAGE']._serialized_start=2836
+  _globals['_STORAGE']._serialized_end=2867
   _globals['_EMPTY']._serialized_start=49
   _globals['_EMPTY']._serialized_end=56
   _globals['_SAVEID']._serialized_start=58
@@ -46,43 +46,43 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SLOTFILE']._serialized_start=887
   _globals['_SLOTFILE']._serialized_end=944
   _globals['_WARMREQUEST']._serialized_start=946
-  _globals['_WARMREQUEST']._serialized_end=1020
-  _globals['_WARMREPLY']._serialized_start=1022
-  _globals['_WARMREPLY']._serialized_end=1072
-  _globals['_RESERVEREQUEST']._serialized_start=1074
-  _globals['_RESERVEREQUEST']._serialized_end=1185
-  _globals['_SEALREQUEST']._serialized_start=1188
-  _globals['_SEALREQUEST']._serialized_end=1331
-  _globals['_CONFIRMREQUEST']._serialized_start=1333
-  _globals['_CONFIRMREQUEST']._serialized_end=1417
-  _globals['_PERSISTREQUEST']._serialized_start=1419
-  _globals['_PERSISTREQUEST']._serialized_end=1514
-  _globals['_PROGRESS']._serialized_start=1517
-  _globals['_PROGRESS']._serialized_end=1770
-  _globals['_PROGRESS_CLAIMSENTRY']._serialized_start=1725
-  _globals['_PROGRESS_CLAIMSENTRY']._serialized_end=1770
-  _globals['_WATCHREQUEST']._serialized_start=1772
-  _globals['_WATCHREQUEST']._serialized_end=1871
-  _globals['_WATCHREPLY']._serialized_start=1873
-  _globals['_WATCHREPLY']._serialized_end=1941
-  _globals['_OFFERREQUEST']._serialized_start=1943
-  _globals['_OFFERREQUEST']._serialized_end=1990
-  _globals['_OFFEREDSLOT']._serialized_start=1992
-  _globals['_OFFEREDSLOT']._serialized_end=2114
-  _globals['_OFFERREPLY']._serialized_start=2116
-  _globals['_OFFERREPLY']._serialized_end=2201
-  _globals['_RESTOREDREQUEST']._serialized_start=2203
-  _globals['_RESTOREDREQUEST']._serialized_end=2236
-  _globals['_FLUSHREQUEST']._serialized_start=2238
-  _globals['_FLUSHREQUEST']._serialized_end=2299
-  _globals['_STATUSREQUEST']._serialized_start=2301
-  _globals['_STATUSREQUEST']._serialized_end=2316
-  _globals['_SLOTSTATUS']._serialized_start=2318
-  _globals['_SLOTSTATUS']._serialized_end=2405
-  _globals['_RUNSTATUS']._serialized_start=2408
-  _globals['_RUNSTATUS']._serialized_end=2681
-  _globals['_STATUSREPLY']._serialized_start=2683
-  _globals['_STATUSREPLY']._serialized_end=2795
-  _globals['_AGENT']._serialized_start=2831
-  _globals['_AGENT']._serialized_end=3626
+  _globals['_WARMREQUEST']._serialized_end=1039
+  _globals['_WARMREPLY']._serialized_start=1041
+  _globals['_WARMREPLY']._serialized_end=1091
+  _globals['_RESERVEREQUEST']._serialized_start=1094
+  _globals['_RESERVEREQUEST']._serialized_end=1224
+  _globals['_SEALREQUEST']._serialized_start=1227
+  _globals['_SEALREQUEST']._serialized_end=1370
+  _globals['_CONFIRMREQUEST']._serialized_start=1372
+  _globals['_CONFIRMREQUEST']._serialized_end=1456
+  _globals['_PERSISTREQUEST']._serialized_start=1458
+  _globals['_PERSISTREQUEST']._serialized_end=1553
+  _globals['_PROGRESS']._serialized_start=1556
+  _globals['_PROGRESS']._serialized_end=1809
+  _globals['_PROGRESS_CLAIMSENTRY']._serialized_start=1764
+  _globals['_PROGRESS_CLAIMSENTRY']._serialized_end=1809
+  _globals['_WATCHREQUEST']._serialized_start=1811
+  _globals['_WATCHREQUEST']._serialized_end=1910
+  _globals['_WATCHREPLY']._serialized_start=1912
+  _globals['_WATCHREPLY']._serialized_end=1980
+  _globals['_OFFERREQUEST']._serialized_start=1982
+  _globals['_OFFERREQUEST']._serialized_end=2029
+  _globals['_OFFEREDSLOT']._serialized_start=2031
+  _globals['_OFFEREDSLOT']._serialized_end=2153
+  _globals['_OFFERREPLY']._serialized_start=2155
+  _globals['_OFFERREPLY']._serialized_end=2240
+  _globals['_RESTOREDREQUEST']._serialized_start=2242
+  _globals['_RESTOREDREQUEST']._serialized_end=2275
+  _globals['_FLUSHREQUEST']._serialized_start=2277
+  _globals['_FLUSHREQUEST']._serialized_end=2338
+  _globals['_STATUSREQUEST']._serialized_start=2340
+  _globals['_STATUSREQUEST']._serialized_end=2355
+  _globals['_SLOTSTATUS']._serialized_start=2357
+  _globals['_SLOTSTATUS']._serialized_end=2444
+  _globals['_RUNSTATUS']._serialized_start=2447
+  _globals['_RUNSTATUS']._serialized_end=2720
+  _globals['_STATUSREPLY']._serialized_start=2722
+  _globals['_STATUSREPLY']._serialized_end=2834
+  _globals['_AGENT']._serialized_start=2870
+  _globals['_AGENT']._serialized_end=3665
 # @@protoc_insertion_point(module_scope)

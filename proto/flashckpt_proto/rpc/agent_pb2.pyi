@@ -127,12 +127,14 @@ class SlotFile(_message.Message):
     def __init__(self, path: _Optional[str] = ..., inode: _Optional[int] = ..., capacity: _Optional[int] = ...) -> None: ...
 
 class WarmRequest(_message.Message):
-    __slots__ = ("trainer", "capacity")
+    __slots__ = ("trainer", "capacity", "near_cpus")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    NEAR_CPUS_FIELD_NUMBER: _ClassVar[int]
     trainer: TrainerRef
     capacity: int
-    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., capacity: _Optional[int] = ...) -> None: ...
+    near_cpus: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., capacity: _Optional[int] = ..., near_cpus: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WarmReply(_message.Message):
     __slots__ = ("slots",)
@@ -141,16 +143,18 @@ class WarmReply(_message.Message):
     def __init__(self, slots: _Optional[_Iterable[_Union[SlotFile, _Mapping]]] = ...) -> None: ...
 
 class ReserveRequest(_message.Message):
-    __slots__ = ("trainer", "sequence", "needed", "capacity")
+    __slots__ = ("trainer", "sequence", "needed", "capacity", "near_cpus")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NEEDED_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    NEAR_CPUS_FIELD_NUMBER: _ClassVar[int]
     trainer: TrainerRef
     sequence: int
     needed: int
     capacity: int
-    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., sequence: _Optional[int] = ..., needed: _Optional[int] = ..., capacity: _Optional[int] = ...) -> None: ...
+    near_cpus: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., sequence: _Optional[int] = ..., needed: _Optional[int] = ..., capacity: _Optional[int] = ..., near_cpus: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SealRequest(_message.Message):
     __slots__ = ("trainer", "slot", "seal", "stall")
