@@ -22,7 +22,9 @@ _context.set_forkserver_preload(
         "pytest",
         "torch",
         "torch._dynamo",
+        "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
+        "torch.distributed.optim",
         "flashckpt.checkpointer",
         "flashckpt.restore.load",
     ]
