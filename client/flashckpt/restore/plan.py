@@ -15,6 +15,7 @@ from flashckpt.restore.saved import Holders, Saved
 from flashckpt.restore.targets import Targets, describe
 from flashckpt.state import values
 from flashckpt.state.live import MAPPINGS, SEQUENCES, Live
+from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import EXTRA_STATE, ModuleState
 from flashckpt.state.optimizers import OptimizerState
 from flashckpt.state.rng import RngState
@@ -138,6 +139,8 @@ class Plan:
         content = self._live.contents[id(live)]
         if isinstance(content, OptimizerState):
             plan_optimizer(self, content, holders, path)
+        elif isinstance(content, LoaderState):
+            self.actions.append(partial(content.load, self.take(holders, path)))
         elif isinstance(content, ModuleState):
             # Extra state may change its shape, and is never the module's own memory.
             entries = {k: None if k.endswith(EXTRA_STATE) else v for k, v in content.entries.items()}

@@ -11,6 +11,7 @@ import torch
 
 from flashckpt.state import tensors, values
 from flashckpt.state.live import MAPPINGS, SCALARS, SEQUENCES, Live
+from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.optimizers import GROUPS, PARAMS, STATE, OptimizerState
 from flashckpt.state.shards import Cut, Ranks, Sharded, sharded
@@ -157,7 +158,7 @@ class Snapshot:
         if isinstance(content, OptimizerState):
             return self._optimizer(content, path)
         if not isinstance(content, ModuleState):
-            return self._node(content, path, _PLAIN)
+            return self._node(content.saved if isinstance(content, LoaderState) else content, path, _PLAIN)
         nodes = [
             self._node(
                 value, (*path, key), self._trained(id(value)) if id(value) in content.names else _PLAIN

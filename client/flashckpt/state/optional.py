@@ -6,6 +6,7 @@ DTENSOR = ("torch.distributed.tensor", "DTensor")
 SHARDED_TENSOR = ("torch.distributed._shard.sharded_tensor", "ShardedTensor")
 COMPILED = ("torch._dynamo.eval_frame", "OptimizedModule")
 CHECKPOINTED = ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
+LOADER = ("torchdata.stateful_dataloader", "StatefulDataLoader")
 ZERO = ("torch.distributed.optim", "ZeroRedundancyOptimizer")
 FSDP = ("torch.distributed.fsdp", "FullyShardedDataParallel")
 
