@@ -42,6 +42,11 @@ def split(path: str | os.PathLike[str]) -> tuple[str, str]:
     return run or "/", name
 
 
+def is_numbered(name: str) -> bool:
+    """Whether this is the name of one save among many, such as `checkpoint-500` or `step_5/actor`."""
+    return bool(_NUMBERED.fullmatch(name.partition("/")[0]))
+
+
 def step_in(name: str) -> int | None:
     """The number in a folder's name: 500 for `checkpoint-500`, and for `epoch=1-step=500/weights`."""
     numbers = _DIGITS.findall(name.partition("/")[0])
