@@ -1,18 +1,28 @@
-"""Reads through a buffer: part of a piece, a strided target, or a target on a device."""
+"""Reads through a buffer: part of a piece, a strided target, or a target on a device.
+
+Transfers run on the caller's own stream, so they follow whatever it has done to the targets. Threads fill pinned
+buffers while earlier ones are being sent.
+"""
 
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
 
 import torch
 
+from flashckpt import devices
+from flashckpt.restore.batches import Batch
 from flashckpt.restore.targets import Read
 from flashckpt.state.boxes import Box
 from flashckpt_proto.formats.index import BLOCK_BYTES, LEAD, NBYTES, PAYLOAD
 
-_SLAB_BYTES = 8 << 20
-_BUFFER_BYTES = _SLAB_BYTES + 2 * BLOCK_BYTES
+_BUFFER_BYTES = 8 << 20  # torch rounds pinned memory up to a power of two
+_SLAB_BYTES = _BUFFER_BYTES - 2 * BLOCK_BYTES
+BATCH_BYTES = _BUFFER_BYTES - 2 * BLOCK_BYTES
+_BUFFERS = 4  # of all threads together, at least
+_SCATTERED = 8  # pieces in a batch, from which on one transfer and one kernel beat a transfer for each
 
 
 def slabs(read: Read) -> Iterator[Read]:
@@ -41,36 +51,72 @@ def _extent(read: Read) -> tuple[int, int, list[int]]:
     return first * item, (last + 1) * item, strides
 
 
+class Inlet:
+    """The way into one device: the caller's stream, and a buffer there from which small pieces are scattered."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = devices.current_stream(device)
+        self._device = device
+        self._buffer: torch.Tensor | None = None
+        self._turn = threading.Lock()
+
+    def send(self, host: torch.Tensor, extents: list[slice], targets: list[torch.Tensor]) -> None:
+        if len(targets) < _SCATTERED:
+            devices.copy_all(targets, [host[extent] for extent in extents])
+            return
+        with self._turn:  # the stream keeps the order of these two, and so the buffer's users apart
+            if self._buffer is None:
+                self._buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=self._device)
+            self._buffer[: len(host)].copy_(host, non_blocking=True)
+            devices.copy_all(targets, [self._buffer[extent] for extent in extents])
+
+
 @dataclass
 class _Buffer:
     bytes: torch.Tensor
-    busy_until: Any = None  # the event after its last copy to a device
+    busy_until: torch.Event | None = None  # the event after its last copy to a device
 
 
 class Staging:
-    """One thread's buffers. With a device there are two, so that one fills while the other is sent."""
+    """The buffers of one of so many threads."""
 
-    def __init__(self, training_streams: dict[torch.device, torch.Stream]) -> None:
-        self._training_streams = training_streams
-        self._streams: dict[torch.device, torch.Stream] = {}
+    def __init__(self, inlets: dict[torch.device, Inlet], threads: int) -> None:
+        self._inlets = inlets
+        self._count = -(-_BUFFERS // max(1, threads)) if inlets else 1
         self._buffers: list[_Buffer] = []
 
     def __enter__(self) -> "Staging":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for stream in self._streams.values():
-            stream.synchronize()
+        for inlet in self._inlets.values():
+            inlet.stream.synchronize()
 
     def copy(self, read: Read) -> None:
-        target = read.target
-        if target.is_cpu:
-            target.copy_(self._fetch(read, self._next_buffer()))
-            return
-        with self._stream(target.device) as stream:
-            buffer = self._next_buffer()
-            target.copy_(self._fetch(read, buffer), non_blocking=True)
-            buffer.busy_until = stream.record_event()
+        buffer = self._next_buffer()
+        source = self._fetch(read, buffer)
+        if device := devices.accelerator_of(read.target):
+            with devices.using(self._inlets[device].stream):
+                read.target.copy_(source, non_blocking=True)
+                buffer.busy_until = self._inlets[device].stream.record_event()
+        else:
+            read.target.copy_(source)
+
+    def send(self, batch: Batch, device: torch.device) -> None:
+        """Whole pieces for contiguous tensors on a device, as bytes."""
+        buffer, inlet = self._next_buffer(), self._inlets[device]
+        view, bounds = buffer.bytes.numpy().data, [0, *accumulate(length for _, length in batch.spans)]
+        batch.fill([view[start:end] for start, end in pairwise(bounds)])
+        extents, targets = [], []
+        for piece, _, target in batch.reads:
+            payload = piece.columns[PAYLOAD] - batch.offset
+            start, end = max(payload, 0), min(payload + piece.columns[NBYTES], bounds[-1])
+            extents.append(slice(start, end))
+            flat = target.as_strided((target.numel(),), (1,)).view(torch.uint8)
+            targets.append(flat[start - payload : end - payload])
+        with devices.using(inlet.stream):
+            inlet.send(buffer.bytes[: bounds[-1]], extents, targets)
+            buffer.busy_until = inlet.stream.record_event()
 
     def _fetch(self, read: Read, buffer: _Buffer) -> torch.Tensor:
         part, columns = read.piece.part, read.piece.columns
@@ -90,21 +136,12 @@ class Staging:
         )
 
     def _next_buffer(self) -> _Buffer:
-        if len(self._buffers) < (2 if self._streams else 1):
-            pinned = bool(self._training_streams)
-            if pinned:  # pinning needs a context, and must not make one on another rank's device
-                torch.accelerator.set_device_index(next(iter(self._streams or self._training_streams)))
-            self._buffers.append(
-                _Buffer(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned))
-            )
-        else:
+        if len(self._buffers) == self._count:
             self._buffers.append(self._buffers.pop(0))
-        if self._buffers[-1].busy_until is not None:
-            self._buffers[-1].busy_until.synchronize()
+        elif self._inlets:
+            self._buffers.append(_Buffer(devices.pinned_bytes(_BUFFER_BYTES)))
+        else:
+            self._buffers.append(_Buffer(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device="cpu")))
+        if event := self._buffers[-1].busy_until:
+            event.synchronize()
         return self._buffers[-1]
-
-    def _stream(self, device: torch.device) -> torch.Stream:
-        if device not in self._streams:
-            self._streams[device] = torch.Stream(device)
-            self._streams[device].wait_stream(self._training_streams[device])
-        return self._streams[device]

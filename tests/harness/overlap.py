@@ -1,0 +1,56 @@
+"""Holds back the copy of an overlapped save, so that a test decides what comes before it."""
+
+import copy
+import threading
+
+from flashckpt.save.overlap import Flight
+
+
+class HeldCopies:
+    """A copy starts at `release`, or when an optimizer or a caller begins to wait for it.
+
+    Whatever fails to wait therefore runs before the copy, every time.
+    """
+
+    def __init__(self, patch=setattr):
+        self.started = 0
+        self._go = threading.Semaphore(0)
+        self._held = 0
+        start, fly, wait, join = Flight.__init__, Flight.fly, Flight._wait, threading.Thread.join
+
+        def counted(*arguments):
+            self._held += 1
+            start(*arguments)
+
+        def held(*arguments):
+            self._go.acquire(timeout=60)
+            self.started += 1
+            fly(*arguments)
+
+        def waiting(*arguments):
+            self.release()
+            wait(*arguments)
+
+        def joining(thread, timeout=None):
+            if thread.name == "flashckpt-overlap":
+                self.release()
+            join(thread, timeout)
+
+        patch(Flight, "__init__", counted)
+        patch(Flight, "fly", held)
+        patch(Flight, "_wait", waiting)
+        patch(threading.Thread, "join", joining)
+
+    @property
+    def holding(self):
+        return bool(self._held)
+
+    def release(self):
+        if self._held:
+            self._held -= 1
+            self._go.release()
+
+
+def frozen(model, *optimizers):
+    """A copy of what a model and its optimizers hold now."""
+    return copy.deepcopy([dict(model.state_dict()), *(each.state_dict() for each in optimizers)])
