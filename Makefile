@@ -44,3 +44,4 @@ format: setup
 stubs: .venv-stubs/bin/python
 	$< -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
 		proto/flashckpt_proto/rpc/agent.proto
+	$< -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto proto/flashckpt_proto/rpc/peer.proto

@@ -6,6 +6,12 @@ Invariants:
 3. A complete save never fails, and a failed one never completes.
 4. Once an attempt has reserved a slot, no older attempt reserves or seals.
 5. A rank has two slots, and a third only while one that it would reuse is held back.
+
+With replicas, a complete save gets a second verdict, the same on all nodes: replicated, or given up.
+6. Neither slots nor replicas of a save are reused before that verdict.
+7. Those of a replicated save are kept until a newer one is replicated.
+8. So that no peer holds up a save for long, a rank then gets a fourth slot. With none to be had it asks to give
+   up its newest waiting save, and last of all, if memory is too short to go on otherwise, it breaks rule 7.
 """
 
 import enum
@@ -30,6 +36,13 @@ class Disk(enum.Enum):
     FAILED = enum.auto()
 
 
+class Peers(enum.Enum):
+    NONE = enum.auto()
+    PENDING = enum.auto()
+    REPLICATED = enum.auto()
+    GIVEN_UP = enum.auto()
+
+
 @dataclass(eq=False)
 class Slot:
     rank: int
@@ -37,6 +50,7 @@ class Slot:
     sealed: bool = False
     growing: bool = False
     readers: set[str] = field(default_factory=set)
+    replica: bool = False  # of a rank on another node
 
 
 @dataclass(eq=False)
@@ -48,6 +62,20 @@ class Save:
     requested: bool = False  # a trainer asked for it on disk; any other write is a rescue
     disk: Disk = Disk.NONE
     disk_error: str = ""
+    replicas: dict[int, pb.Seal] = field(default_factory=dict)
+    peers: Peers = Peers.NONE
+    delivered: bool = False  # this node's part has reached all its holders
+    peer_error: str = ""  # why this node votes to give it up, and then why it was given up
+    kept: bool = False
+
+    @property
+    def step(self) -> int:
+        return next(iter((self.seals or self.replicas).values())).step
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the job may need it after the loss of a node."""
+        return not self.error and (self.kept or self.peers is Peers.PENDING)
 
     @property
     def seal(self) -> pb.Seal:
@@ -72,7 +100,11 @@ class Ledger:
         self.slots: list[Slot] = []
         self.saves: dict[SaveId, Save] = {}
         self.newest_complete = _NO_SAVE
+        self.trouble = ""  # why saves no longer wait for the peers
         self._node_ranks: frozenset[int] | None = None
+        self._wards: frozenset[int] = frozenset()
+        self._restorable: SaveId | None = None  # with replicas, the newest whole save of earlier attempts
+        self._newest_committed = _NO_SAVE
         self._reserved: dict[int, SaveId] = {}  # by rank, the last
         self._departed: set[int] = set()
 
@@ -83,7 +115,8 @@ class Ledger:
                 f"A newer job has started to save into {trainer.run.directory}, so this one no longer may. "
                 "Give each job its own folder."
             )
-        self._node_ranks = frozenset(trainer.node_ranks)
+        self._node_ranks, self._wards = frozenset(trainer.node_ranks), frozenset(trainer.peering.wards)
+        self._restorable = SaveId.of(trainer.newest_whole) if trainer.HasField("newest_whole") else None
         if trainer.attempt == self.attempt:
             return
         self.attempt = trainer.attempt
@@ -95,6 +128,11 @@ class Ledger:
                 self.confirm(save.id)
             elif save.id.attempt < self.attempt and (save.id in partial or not save.node_sealed):
                 self.fail(save.id, "The job restarted before every rank had sealed this save.")
+            replicated = save.id == SaveId.of(trainer.newest_replicated)
+            save.kept = replicated or save.id == self._restorable
+            if save.peers is not Peers.NONE:
+                save.peers = Peers.REPLICATED if replicated else Peers.GIVEN_UP
+        self.trouble = ""
 
     def choose(self, rank: int, save: SaveId) -> Slot | None:
         """The slot that `rank` may fill with `save`, if it has one."""
@@ -110,10 +148,12 @@ class Ledger:
         own = self._of(rank)
         if any(slot.growing for slot in own):
             return False
+        if len(own) == SLOTS + 1:
+            return bool(self._waiting_for_peers(own))
         return len(own) < SLOTS or (len(own) == SLOTS and any(map(self._held_back, own)))
 
-    def add(self, rank: int) -> Slot:
-        self.slots.append(Slot(rank))
+    def add(self, rank: int, *, replica: bool = False) -> Slot:
+        self.slots.append(Slot(rank, replica=replica))
         return self.slots[-1]
 
     def reserve(self, slot: Slot, save: SaveId | None) -> None:
@@ -124,6 +164,8 @@ class Ledger:
         slot.save, slot.sealed = save.id, True
         save.seals[seal.rank] = seal
         save.requested |= seal.storage == pb.DISK
+        if seal.replicas and save.peers is Peers.NONE:
+            save.peers = Peers.PENDING
         if conflict := judge(map(claims, save.seals.values())):
             self.fail(save.id, conflict)
         self._check_absent(save)
@@ -141,9 +183,14 @@ class Ledger:
             return
         save.complete = True
         self.newest_complete = max(self.newest_complete, save_id)
+        if save.disk is Disk.COMMITTED:
+            self._newest_committed = max(self._newest_committed, save_id)
         for old in self.saves.values():
-            if old.disk is Disk.WANTED and not old.requested and old.id.attempt < save_id.attempt:
-                old.disk = Disk.NONE  # the restarted job has overtaken this rescue
+            needless = old.id.attempt < save_id.attempt or (old.guarded and old.id < self._newest_committed)
+            if old.disk is Disk.WANTED and not old.requested and needless:
+                old.disk = Disk.NONE  # the restarted job, or a commit, has overtaken this rescue
+            if old.kept and old.id.attempt < save_id.attempt == self.attempt and save.peers is Peers.NONE:
+                old.kept = False  # the job now runs without replicas
 
     def fail(self, save_id: SaveId, error: str) -> None:
         save = self._record(save_id)
@@ -185,7 +232,11 @@ class Ledger:
                 save.disk = Disk.WANTED
 
     def at_risk(self) -> list[Save]:
-        recent = (save for save in self.saves.values() if save.id >= self.newest_complete)
+        recent = (
+            save
+            for save in self.saves.values()
+            if save.id >= self.newest_complete or (save.guarded and save.id > self._newest_committed)
+        )
         return [save for save in recent if self.in_memory(save) and save.disk is not Disk.COMMITTED]
 
     def next_write(self) -> Save | None:
@@ -193,8 +244,8 @@ class Ledger:
         wanted = sorted((s for s in self.saves.values() if s.disk is Disk.WANTED), key=lambda s: s.id)
         return next((save for save in wanted if save.requested), wanted[-1] if wanted else None)
 
-    def slots_of(self, save: SaveId) -> list[Slot]:
-        return [slot for slot in self.slots if slot.sealed and slot.save == save]
+    def slots_of(self, save: SaveId, *, replicas: bool = False) -> list[Slot]:
+        return [slot for slot in self.slots if slot.sealed and slot.save == save and slot.replica == replicas]
 
     def in_memory(self, save: Save) -> bool:
         return save.node_sealed and not save.error and len(self.slots_of(save.id)) == len(save.seals)
@@ -202,20 +253,107 @@ class Ledger:
     def reusable(self, slot: Slot) -> bool:
         if slot.growing or slot.readers:
             return False
-        return slot.save is None or (self._obsolete(slot) and not self.saves[slot.save].needs_slots)
+        if slot.save is None:
+            return True
+        return self._obsolete(slot) and not (
+            self.saves[slot.save].needs_slots or self.saves[slot.save].guarded
+        )
 
     def discardable(self) -> list[Slot]:
         """Slots of ranks that have left the node, and those that an ousted trainer may still write to."""
         return [
             slot
             for slot in self.slots
-            if (self._node_ranks is not None and slot.rank not in self._node_ranks and self.reusable(slot))
+            if (self._has_left(slot) and self.reusable(slot))
             or (slot.save and not slot.sealed and slot.save.attempt < self.attempt and not slot.growing)
         ]
+
+    def oldest_pending(self) -> Save | None:
+        held = (
+            self.saves[slot.save] for slot in self.slots if slot.sealed and slot.save and not slot.replica
+        )
+        pending = (save for save in held if save.peers is Peers.PENDING and not save.error)
+        return min(pending, key=lambda save: save.id, default=None)
+
+    def next_delivery(self) -> Save | None:
+        """One at a time, so that two replicas for each rank are enough."""
+        save = self.oldest_pending()
+        return save if save and self.in_memory(save) and not (save.delivered or save.peer_error) else None
+
+    def decide(self, save_id: SaveId, error: str) -> None:
+        """The verdict on a save's replicas."""
+        save = self.saves.get(save_id)
+        if save is None or save.peers is not Peers.PENDING or save.error:
+            return
+        save.peers = Peers.GIVEN_UP if error else Peers.REPLICATED
+        save.peer_error = self.trouble = error
+        for other in self.saves.values() if not error else ():
+            other.kept = other is save
+
+    def newest_replicated(self) -> Save | None:
+        kept = (save for save in self.saves.values() if save.kept and save.peers is Peers.REPLICATED)
+        return max(kept, key=lambda save: save.id, default=None)
+
+    def shed(self, rank: int) -> bool:
+        """Rule 8, for a rank that can get no slot. True if anything has changed."""
+        own = self._of(rank)
+        waiting = self._waiting_for_peers(own)
+        if pending := [save for save in waiting if save.peers is Peers.PENDING]:
+            if asked := not pending[-1].peer_error:
+                pending[-1].peer_error = "Saves come faster than the peers take them."
+            return asked
+        if not waiting or any(s.readers or (s.save and self.saves[s.save].needs_slots) for s in own):
+            return False
+        waiting[0].kept = False
+        self.trouble = f"There is no memory to keep step {waiting[0].step} until a newer save is replicated."
+        return True
+
+    def wants_replica(self, save_id: SaveId) -> bool:
+        save = self.saves.get(save_id, Save(save_id))
+        return (
+            save_id.attempt == self.attempt and not save.error and save.peers in (Peers.NONE, Peers.PENDING)
+        )
+
+    def choose_replica(self, rank: int) -> Slot | None:
+        return next(filter(self.reusable, self._of(rank, replicas=True)), None)
+
+    def may_add_replica(self, rank: int) -> bool:
+        """More than two only if no verdict is on its way, for that would free one."""
+        held = self._of(rank, replicas=True)
+        undecided = (not (s.sealed and s.save) or self.saves[s.save].peers is Peers.PENDING for s in held)
+        return len(held) < SLOTS or (len(held) < SLOTS + 2 and not any(undecided))
+
+    def seal_replica(self, slot: Slot, seal: pb.Seal) -> Save:
+        save = self._record(SaveId.of(seal))
+        slot.save, slot.sealed = save.id, True
+        save.replicas[seal.rank] = seal
+        if save.peers is Peers.NONE:
+            save.peers = Peers.PENDING
+        return save
+
+    def copy_of(self, rank: int, save: SaveId) -> Slot | None:
+        return next((s for s in self.slots if s.sealed and (s.rank, s.save) == (rank, save)), None)
+
+    def _waiting_for_peers(self, own: list[Slot]) -> list[Save]:
+        """The saves that only the peers' sake keeps in these slots, oldest first, once waiting is no use."""
+        held = {slot: self.saves[slot.save] for slot in own if slot.sealed and slot.save}
+        current = [save for save in held.values() if save.id.attempt == self.attempt and not save.error]
+        if len(held) < len(own) or not all(save.complete for save in current):
+            return []
+        if not self.trouble and any(save.peers is Peers.PENDING for save in current):
+            return []
+        spare = (save for slot, save in held.items() if self._obsolete(slot) and not slot.readers)
+        return sorted((save for save in spare if save.guarded and not save.needs_slots), key=lambda s: s.id)
+
+    def _has_left(self, slot: Slot) -> bool:
+        here = self._wards if slot.replica else self._node_ranks
+        return self._node_ranks is not None and slot.rank not in (here or ())
 
     def _obsolete(self, slot: Slot) -> bool:
         if not (slot.save and slot.sealed):
             return False
+        if slot.replica or (self._restorable and self._restorable < slot.save < SaveId(self.attempt, 0)):
+            return True  # only `guarded` keeps a replica, and a save that a lost node has torn is no use
         return slot.save < self.newest_complete or bool(self.saves[slot.save].error)
 
     def _held_back(self, slot: Slot) -> bool:
@@ -223,11 +361,11 @@ class Ledger:
         stale = slot.save is not None and self.newest_complete < slot.save < SaveId(self.attempt, 0)
         return stale or slot.save is None or self._obsolete(slot)
 
-    def _of(self, rank: int) -> list[Slot]:
-        return [slot for slot in self.slots if slot.rank == rank]
+    def _of(self, rank: int, *, replicas: bool = False) -> list[Slot]:
+        return [slot for slot in self.slots if slot.rank == rank and slot.replica == replicas]
 
     def _unresolved(self) -> Iterable[Save]:
-        held = {slot.save for slot in self.slots if slot.sealed and slot.save}
+        held = {slot.save for slot in self.slots if slot.sealed and slot.save and not slot.replica}
         return [self.saves[save] for save in held if not self.saves[save].complete]
 
     def _check_absent(self, save: Save) -> None:

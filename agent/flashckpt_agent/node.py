@@ -47,16 +47,17 @@ class Node:
                 self.checksum(run, run.slots.adopt(segment, head))
             for trainer in leases.living(self._runtime):
                 with suppress(CheckpointError):  # it has ended this instant
-                    self.join(trainer)
+                    self.join(trainer)  # or its peer port is taken, and the station tries again
             for run in self.runs.values():
                 _settle(run)
 
-    def join(self, trainer: pb.Trainer) -> None:
-        """Called with the lock held."""
+    def join(self, trainer: pb.Trainer) -> str:
+        """Gives the address of its peer port. Called with the lock held."""
         run = self._run(trainer.run)
         if trainer.token not in run.trainers:
             leases.watch(self._runtime, trainer.token, lambda: self._ended(run, trainer.token))
             run.join(trainer)
+        return run.pair(trainer)
 
     def checksum(self, run: Run, slot: Slot) -> None:
         """Starts on a sealed slot's checksums. Called with the lock held."""
@@ -94,6 +95,8 @@ class Node:
     def expire(self, idle_timeout: float) -> None:
         with self.lock:
             for key, run in list(self.runs.items()):
+                if run.station:
+                    run.station.tend()
                 if run.trainers or run.persister.running:
                     continue
                 if not run.ledger.slots:
@@ -164,7 +167,9 @@ def _settle(run: Run) -> None:
     for slot in list(run.ledger.slots):
         if slot.save and not slot.sealed and (slot.save.attempt, slot.rank) not in present:
             run.slots.discard(slot)  # not reused: its trainer may have lost only its lease
-    saves = [save for save in run.ledger.saves.values() if save.id.attempt == run.ledger.attempt]
+    saves = [
+        save for save in run.ledger.saves.values() if save.id.attempt == run.ledger.attempt and save.seals
+    ]
     ranks = {rank for save in saves for rank in save.seal.node_ranks}
     absent = [rank for rank in ranks if (run.ledger.attempt, rank) not in present]
     for rank in absent:

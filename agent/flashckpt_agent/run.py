@@ -3,10 +3,10 @@
 import threading
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from flashckpt_agent.disk.persister import Persister
-from flashckpt_agent.ledger import Disk, Slot
+from flashckpt_agent.ledger import Disk, Peers, Slot
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.tally import Tally
@@ -16,6 +16,9 @@ from flashckpt_proto.formats.folder import read_manifest, save_folders
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, claims
 from flashckpt_proto.storage import open_folder
+
+if TYPE_CHECKING:
+    from flashckpt_agent.peers.station import Station
 
 
 class Durable(NamedTuple):
@@ -31,6 +34,7 @@ class Run:
         self.slots = Slots(store, lock)
         self.ledger = self.slots.ledger
         self.persister = Persister(self.slots, open_folder(policy.directory), lambda: self.policy, tally)
+        self.station: Station | None = None
         self.jobs = {policy.job}
         self.idle_since = time.monotonic()
         self.known_since = time.time()
@@ -65,7 +69,22 @@ class Run:
 
     def publish(self) -> None:
         self.slots.publish()
+        self.wake()
+
+    def wake(self) -> None:
         self.persister.wake()
+        if self.station:
+            self.station.wake()
+
+    def pair(self, trainer: pb.Trainer) -> str:
+        """Takes a trainer's terms for the peers. Gives the address of the peer port, if it asks for one."""
+        if not trainer.HasField("peering"):
+            return ""
+        from flashckpt_agent.peers.station import Station  # most agents are spared its start-up time
+
+        self.trainers[trainer.token] = trainer
+        self.station = self.station or Station(self.slots, self.trainers)
+        return self.station.listen(trainer.peering)
 
     def join(self, trainer: pb.Trainer) -> None:
         self.trainers[trainer.token] = trainer
@@ -116,8 +135,13 @@ class Run:
 
     def progress(self, save_id: SaveId) -> pb.Progress:
         save = self.ledger.saves.get(save_id)
-        if save is None:
-            return pb.Progress(save=save_id.message(), complete=self.ledger.newest_complete > save_id)
+        if save is None or (save.replicas and not (save.seals or save.error)):
+            newer = self.ledger.newest_replicated()
+            return pb.Progress(
+                save=save_id.message(),
+                complete=self.ledger.newest_complete > save_id,
+                replicated=newer is not None and newer.id > save_id,
+            )
         reply = pb.Progress(
             save=save_id.message(),
             known=True,
@@ -126,7 +150,14 @@ class Run:
             committed=save.disk is Disk.COMMITTED and save.requested,
             error=save.error,
             disk_error=save.disk_error,
+            delivered=save.delivered,
+            peer_error=save.peer_error,
+            replicated=save.peers is Peers.REPLICATED,
         )
+        if save.peers is Peers.GIVEN_UP:
+            reply.unreplicated = save.peer_error or "It was given up before the agent started again."
+            if fallback := self.ledger.newest_replicated():
+                reply.replicated_step = fallback.step
         if save.node_sealed and not save.complete:
             for seal in save.seals.values():
                 reply.claims.update(claims(seal))
@@ -136,6 +167,7 @@ class Run:
         saves = [save for _, save in sorted(self.ledger.saves.items()) if save.seals]
         held = [save for save in saves if save.complete and self.ledger.in_memory(save)]
         pending = (Disk.WANTED, Disk.WRITING, Disk.WRITTEN)
+        replicated = self.ledger.newest_replicated()
         return pb.RunStatus(
             directory=self.policy.directory,
             trainers=len(self.trainers),
@@ -146,6 +178,8 @@ class Run:
             disk_step=self.durable.step if self.durable else None,
             pending_steps=[save.seal.step for save in saves if save.disk in pending],
             last_error=self.persister.last_error,
+            peer_step=replicated.step if replicated else None,
+            peer_problems=self.station.problems() if self.station else [],
         )
 
     def _slot_status(self, slot: Slot) -> pb.SlotStatus:
@@ -155,4 +189,6 @@ class Run:
             status.step = self.slots.seal_of(slot).step
         else:
             status.state = "reserved" if slot.save else "free"
+        if slot.replica:
+            status.state = "replica"
         return status

@@ -60,12 +60,11 @@ class Service(AgentServicer):
         )
 
     @_call
-    def Open(self, request: pb.Trainer) -> pb.Empty:
+    def Open(self, request: pb.Trainer) -> pb.OpenReply:
         if request.attempt:
             check_run(open_folder(request.run.directory), request.run.id)
         with self._node.lock:
-            self._node.join(request)
-        return pb.Empty()
+            return pb.OpenReply(peer_address=self._node.join(request))
 
     @_call
     def Warm(self, request: pb.WarmRequest) -> pb.WarmReply:
@@ -95,7 +94,7 @@ class Service(AgentServicer):
             if slot := run.slots.seal(trainer, request.slot, request.seal):
                 self._node.checksum(run, slot)
                 self._node.tally.stalls.add(request.stall)
-            run.persister.wake()
+            run.wake()
             progress = run.progress(SaveId.of(request.seal))
             run.note_failure(SaveId.of(request.seal), progress.error)
             return progress
@@ -104,7 +103,9 @@ class Service(AgentServicer):
     def Confirm(self, request: pb.ConfirmRequest) -> pb.Empty:
         with self._node.lock:
             run = self._run(request.run_key)
-            if request.error:
+            if request.of_replicas:
+                run.ledger.decide(SaveId.of(request.save), request.error)
+            elif request.error:
                 run.ledger.fail(SaveId.of(request.save), request.error)
                 run.note_failure(SaveId.of(request.save), request.error)
             else:

@@ -38,6 +38,7 @@ class Checkpointer:
             every plain tensor of 64 KiB or more. "none": nothing.
         overlap: copy the parameters and state of the optimizers in a state after `save_checkpoint` has
             returned. `optimizer.step()` waits for that; any other change must follow `wait_captured()`.
+        replicas: how many other nodes keep a copy of each save in their memory. This opens a TCP port.
         rescue: write the newest MEMORY save to disk when the job crashes or closes.
         allow_pickle: save and read values that only pickle can hold. Reading those runs code.
         process_group: the ranks of this run: by default all, and with `flashckpt.LOCAL` this one alone.
@@ -52,6 +53,7 @@ class Checkpointer:
         keep_every: int | None = None,
         replicated: Literal["auto", "all", "none"] = "auto",
         overlap: bool = False,
+        replicas: int = 0,
         rescue: bool = True,
         allow_pickle: bool = False,
         process_group: "dist.ProcessGroup | Local | None" = None,
@@ -73,7 +75,8 @@ class Checkpointer:
         options.copy_threads(1)
         self.directory = folder.location
         self._allow_pickle = bool(allow_pickle)
-        self._member = Membership(folder, policy, Group(process_group, policy.timeout))
+        replicas = options.whole_number("replicas", replicas, 0)
+        self._member = Membership(folder, policy, Group(process_group, policy.timeout), replicas)
         self._tracker = Tracker(self._member)
         self._saver = Saver(
             self._member, self._tracker, replicated, allow_pickle=self._allow_pickle, overlap=bool(overlap)
@@ -111,6 +114,7 @@ class Checkpointer:
                 raise CheckpointError(f"Cannot save to {self.directory}: {self._member.read_only}.")
             self._sequence += 1
             handle = self._saver.save(state, self._sequence, step, storage, name)
+        self._tracker.replication.warn()
         self._outcomes.raise_unreported(but=handle)
         return handle
 
@@ -140,6 +144,7 @@ class Checkpointer:
         self._outcomes.wait_for_callbacks()
         self._saver.land()
         self._saver.warmer.wait()
+        self._tracker.replication.warn()
         self._outcomes.raise_unreported()
 
     def steps(self) -> list[int]:
@@ -172,12 +177,14 @@ class Checkpointer:
                 self._member.call("Close", self._member.reference)
         finally:
             self._leave()
+        self._tracker.replication.warn()
         self._outcomes.raise_unreported()
 
     def _read(self, request: Request) -> Outcome | None:
         member = self._member
         with self._turn(), Held(member) as memory:
             self._outcomes.wait(self._outcomes.pending(), for_disk=False)
+            memory.locate()
             threads = options.copy_threads(len(member.trainer.node_ranks))
             group = member.group
             outcome = Restorer(
@@ -207,7 +214,8 @@ class Checkpointer:
             save, step = SaveId(trainer.attempt, newest._sequence), newest.step
         elif not self._sequence and self._restored and self._restored.whole:
             save, step = self._restored.id, self._restored.step
-            if not any(SaveId.of(slot.seal) == save for slot in self._member.offer(hold=False).slots):
+            own = (slot for slot in self._member.offer(hold=False).slots if not slot.replica)
+            if not any(SaveId.of(slot.seal) == save for slot in own):
                 return
         else:
             return
@@ -217,6 +225,7 @@ class Checkpointer:
     def _leave(self) -> None:
         self._closed = True
         exiting.unregister(self._wait_at_exit)
+        self._tracker.replication.close()
         with suppress(DeadlineError):  # an overlapped save whose call has returned should still be sealed
             self._saver.land()
         self._member.leave()
@@ -227,6 +236,7 @@ class Checkpointer:
             self._outcomes.wait([handle for handle in self._outcomes.pending() if handle.storage is DISK])
             if not self._outcomes.pending():
                 self._outcomes.wait_for_callbacks()
+            self._tracker.replication.close()
             self._saver.close()
             self._outcomes.raise_unreported()
 

@@ -29,7 +29,7 @@ _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode
 class AgentLink:
     """Safe to use from several threads, but not in a forked child."""
 
-    def __init__(self, reopen: Callable[[], None] | None = None) -> None:
+    def __init__(self, reopen: Callable[[], object] | None = None) -> None:
         """`reopen` introduces the trainer to an agent that does not know it."""
         self.runtime = runtime.runtime_dir()
         self._environment = {

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from flashckpt import pairing
 from flashckpt.group import Group, poll
 from flashckpt.link import AgentLink
 from flashckpt.restore import catalog
@@ -27,13 +28,15 @@ _CALL = "Checkpointer()"
 class Membership:
     """Constructing one is collective."""
 
-    def __init__(self, folder: Folder, policy: pb.Run, group: Group) -> None:
+    def __init__(self, folder: Folder, policy: pb.Run, group: Group, replicas: int = 0) -> None:
         self.folder = folder
         self.group = group
         self.link = AgentLink(self._open)
         self.trainer = pb.Trainer(run=policy, token=secrets.token_hex(12), rank=group.rank)
         self.read_only = ""  # why, if the folder cannot be written
         self.node_of: list[int] = []  # by rank
+        self.addresses: list[str] = []  # of the nodes' peer ports, with replicas
+        self._replicas = replicas
         self._leases: list[BinaryIO] = []
         self._lease_lock = threading.Lock()
         try:
@@ -71,7 +74,13 @@ class Membership:
         trainer.node_ranks.extend(rank for rank, node in enumerate(self.node_of) if node == here)
         trainer.whole.extend(_messages(terms["whole"]))
         trainer.partial.extend(_messages(terms["partial"]))
+        for name, save in terms["newest"].items():
+            getattr(trainer, name).CopyFrom(SaveId(*save).message())
         self.group.agree(_CALL, self._enter)
+        if self._replicas and not self.read_only:
+            self.addresses = pairing.pair(
+                trainer, self.folder, self.group, self.node_of, self._replicas, self._open
+            )
 
     def _identify(self) -> str:
         try:
@@ -92,15 +101,28 @@ class Membership:
     def _survey(self) -> dict[str, Any]:
         offer = self.offer(hold=False)
         node = f"{offer.node} {self.folder.location}"
-        return {"node": node, "attempt": offer.attempt, "slots": catalog.report(offer.slots)}
+        held = [[*SaveId.of(slot.seal), slot.seal.rank] for slot in offer.slots]
+        return {
+            "node": node,
+            "attempt": offer.attempt,
+            "slots": catalog.report(offer.slots),
+            "replicas": self._replicas,
+            "copies": held if self._replicas or any(slot.seal.replicas for slot in offer.slots) else [],
+        }
 
     def _claim(self, surveys: list[dict[str, Any]]) -> dict[str, Any]:
+        if len(asked := sorted({survey["replicas"] for survey in surveys})) > 1:
+            raise UsageError(f"All ranks must ask for the same replicas, and they ask for {asked}.")
         numbers: dict[str, int] = {}
         held = catalog.in_memory(survey["slots"] for survey in surveys)
         terms = {
             "nodes": [numbers.setdefault(survey["node"], len(numbers)) for survey in surveys],
             "whole": [save.id for save in held if save.complete],
             "partial": [save.id for save in held if not save.complete],
+            "newest": pairing.fallbacks(
+                {save.id: save.world_size for save in held if save.whole},
+                {survey["node"]: survey["copies"] for survey in surveys}.values(),
+            ),
         }
         try:
             if not self.trainer.run.id:
@@ -125,17 +147,21 @@ class Membership:
             )
         self._open()
 
-    def _open(self) -> None:
+    def _open(self) -> str:
+        """Gives the address of the peer port, if there is one."""
         path = self.link.runtime / f"{self.trainer.token}{runtime.LEASE_SUFFIX}"
         with self._lease_lock:
             if not path.exists() and not any(lease.closed for lease in self._leases):
                 os.close(runtime.open_private(self.link.runtime))
                 draft = path.with_suffix(".draft")  # an agent must never see it unlocked or empty
                 self._leases.append(lease := draft.open("wb", buffering=0))
+                os.fchmod(lease.fileno(), 0o600)  # it may come to hold the peers' key
                 fcntl.lockf(lease, fcntl.LOCK_EX)
                 lease.write(self.trainer.SerializeToString())
                 draft.rename(path)
-        self.call("Open", self.trainer)
+            elif self._leases and not self._leases[-1].closed:  # the terms only grow
+                os.pwrite(self._leases[-1].fileno(), self.trainer.SerializeToString(), 0)
+        return str(self.call("Open", self.trainer).peer_address)
 
 
 def _messages(saves: Iterable[tuple[int, int]]) -> list[pb.SaveId]:

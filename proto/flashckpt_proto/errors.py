@@ -37,6 +37,14 @@ class SlotLostError(CheckpointError):
     """A slot vanished between its reservation and its seal."""
 
 
+class PeerError(CheckpointError):
+    """The other side of a peer connection refused, or broke the protocol."""
+
+
+class NotReplicatedError(CheckpointError):
+    """A save did not reach its peers. It is in its own nodes' memory all the same."""
+
+
 class DeadlineError(CheckpointError, TimeoutError):
     """A wait ran out of time."""
 

@@ -5,6 +5,8 @@ durable before the next, and every committer of one save writes the same bytes.
 """
 
 import enum
+import os
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -28,6 +30,7 @@ from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, claims, judge
 from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import LocalFolder
 
 
 class FolderGoneError(CheckpointError):
@@ -87,7 +90,11 @@ class Commit:
 
     def write_data(self, rank: int, data: memoryview) -> None:
         self.folder.remove(names.save_file(self.save, names.FAILED, rank))
-        self.folder.write(names.save_file(self.save, names.DATA, rank), data)
+        name = names.save_file(self.save, names.DATA, rank)
+        if self.seal.replicas and isinstance(self.folder, LocalFolder):
+            self._write_aside(name, data)
+        else:
+            self.folder.write(name, data)
 
     def write_index(self, rank: int, index: memoryview) -> None:
         self.folder.publish(names.save_file(self.save, names.INDEX, rank), [index])
@@ -95,7 +102,10 @@ class Commit:
     def give_up(self, rank: int) -> None:
         """Frees the space of a failed write, and tells the other nodes not to wait."""
         with suppress(OSError):
-            if rank not in StepFolder.list(self.folder).ranks(self.save, names.INDEX):
+            # With replicas the file is whole or absent, and may be another node's work.
+            if not self.seal.replicas and rank not in StepFolder.list(self.folder).ranks(
+                self.save, names.INDEX
+            ):
                 self.folder.remove(names.save_file(self.save, names.DATA, rank))
         with suppress(OSError):
             if len(self.seal.node_ranks) < self.seal.world_size:
@@ -166,8 +176,23 @@ class Commit:
                 folder.publish(names.METADATA, writer.chunks(top, self._indexes(top)))
         for name, file in sorted(step.files.items(), key=lambda entry: entry[1].kind != names.MANIFEST):
             spent = file.save == step.committed and file.kind in (names.PENDING, names.FAILED)
+            spent |= file.save == step.committed and f".{names.DATA}.tmp-" in name
             if file.save < step.committed or spent:
                 folder.remove(name)
+
+    def _write_aside(self, name: str, data: memoryview) -> None:
+        """A rank's own node and its replica's may both write it. Neither may truncate the other's file."""
+        folder, draft = self.folder, f"{name}.tmp-{secrets.token_hex(6)}"
+        try:
+            folder.write(draft, data)
+            os.replace(folder.path(draft), folder.path(name))
+            folder.sync()
+        except OSError:
+            with suppress(OSError):
+                folder.remove(draft)
+            committed = StepFolder.list(folder).committed
+            if committed is None or committed < self.save:  # else the commit has swept the draft away
+                raise
 
     def _register(self) -> None:
         if self.seal.folder:

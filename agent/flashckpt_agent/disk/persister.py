@@ -4,10 +4,11 @@ It writes one save at a time. A written save then waits for the other nodes with
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flashckpt_agent.disk.commit import Commit, Standing
 from flashckpt_agent.disk.metadata import MetadataWriter
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _LEADERS_TURN = 3.0  # seconds that the other nodes leave to rank 0's, so that one of them does the work
 _POLL = (0.01, 1.0)
 _PATIENCE = 15.0
+_OWNERS_TURN = 2.0  # seconds, beyond the length of a write, before a replica stands in for a node's own slot
 
 
 @dataclass
@@ -38,6 +40,7 @@ class _Parked:
     since: float
     next_poll: float = 0.0
     ready_since: float | None = None
+    stand_in_at: dict[int, float] = field(default_factory=dict)  # by rank
 
 
 class Persister:
@@ -113,22 +116,57 @@ class Persister:
 
     def _write_rank(self, commit: Commit, slot: Slot, *, verify: bool) -> None:
         """The checksums are taken on another thread while the data is written."""
-        segment, seal = self._slots.segments[slot], self._slots.seal_of(slot)
+        seal = self._slots.seal_of(slot)
         try:
+            if verify:
+                self._verify(commit, slot)
+            segment = self._slots.segments[slot]
             with self._slots.unlocked():
                 commit.write_data(slot.rank, segment.data(seal))
             self._slots.finish_index(slot, commit.save)
             segment = self._slots.segments[slot]
             with self._slots.unlocked():
-                index = Index(str(segment.path), segment.index(seal))
-                # A save that has lain in memory must not take a good one's place on disk if it has rotted.
-                if verify and checksums(segment.view, index) != index.checksums.tolist():
-                    raise DamagedError(f"{segment.path} is damaged: it fails its checksums")
-                commit.write_index(slot.rank, index.data)
+                commit.write_index(slot.rank, Index(str(segment.path), segment.index(seal)).data)
         except Exception:
-            with self._slots.unlocked():
-                commit.give_up(slot.rank)
+            if not slot.replica:
+                with self._slots.unlocked():
+                    commit.give_up(slot.rank)
             raise
+
+    def _verify(self, commit: Commit, slot: Slot) -> None:
+        """A save that has lain in memory must not take a good one's place on disk if it has rotted."""
+        self._slots.finish_index(slot, commit.save)
+        segment, seal = self._slots.segments[slot], self._slots.seal_of(slot)
+        with self._slots.unlocked():
+            index = Index(str(segment.path), segment.index(seal))
+            if checksums(segment.view, index) != index.checksums.tolist():
+                raise DamagedError(f"{segment.path} is damaged: it fails its checksums")
+
+    def _stand_in(self, parked: _Parked) -> None:
+        """Writes the parts that are still missing from the replicas here, once each. Their node may be lost."""
+        save, now = parked.save, time.monotonic()
+        due = [
+            slot
+            for slot in self._slots.ledger.slots_of(save.id, replicas=True)
+            if parked.stand_in_at.setdefault(slot.rank, now + _OWNERS_TURN + parked.took) <= now
+        ]
+        if not due or save.disk is not Disk.WRITTEN:
+            return
+        save.disk = Disk.WRITING
+        for slot in due:
+            parked.stand_in_at[slot.rank] = math.inf
+            with self._slots.unlocked():
+                written = parked.commit.written()
+            if written is not None and slot.rank not in written:
+                try:
+                    self._write_rank(parked.commit, slot, verify=True)
+                except (OSError, CheckpointError) as error:  # its own node may yet write it
+                    self.last_error = (
+                        f"Rank {slot.rank}'s replica of step {save.step} was not written: {error}"
+                    )
+                    log.error("%s", self.last_error)
+        save.disk, parked.since = Disk.WRITTEN, parked.since + time.monotonic() - now
+        self._slots.publish()
 
     def _poll(self, save: Save) -> None:
         parked, policy, requested = self._parked[save.id], self._policy(), save.requested
@@ -149,10 +187,10 @@ class Persister:
             save.disk = Disk.NONE
             self._slots.publish()
         elif standing is Standing.WAITING and waited > policy.timeout:
-            raise CheckpointError(
-                f"the other nodes' parts did not appear there in {policy.timeout:g} s"
-            )
+            raise CheckpointError(f"the other nodes' parts did not appear there in {policy.timeout:g} s")
         else:
+            if standing is Standing.WAITING:
+                self._stand_in(parked)
             parked.next_poll = time.monotonic() + min(max(waited / 10, _POLL[0]), _POLL[1])
 
     def _advance(self, parked: _Parked, requested: bool) -> Standing:

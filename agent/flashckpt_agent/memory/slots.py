@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from flashckpt_agent.ledger import SLOTS, Disk, Ledger, Save, Slot
+from flashckpt_agent.ledger import SLOTS, Disk, Ledger, Peers, Save, Slot
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.segments import Segment, Segments
 from flashckpt_proto.errors import DamagedError, DeadlineError, NoSpaceError, SlotLostError
@@ -27,6 +27,7 @@ class Slots:
         self.changed = threading.Condition(lock)
         self.version = time.time_ns()  # so that no two agents show a watcher the same one
         self._store = store
+        self.budget = store.budget
         self._hashing: set[tuple[Slot, SaveId | None]] = set()
 
     @contextmanager
@@ -78,7 +79,7 @@ class Slots:
             elif slot or (self.ledger.may_add(rank) and not (third_refused and self._count(rank) >= SLOTS)):
                 third = slot is None and self._count(rank) >= SLOTS
                 try:
-                    self._allocate(slot or self.ledger.add(rank), capacity, needed)
+                    self.allocate(slot or self.ledger.add(rank), capacity, needed)
                 except NoSpaceError:
                     if not third:
                         raise
@@ -90,15 +91,15 @@ class Slots:
         rank = trainer.rank
         with suppress(NoSpaceError):  # the save that needs the slot will say so
             while True:
-                own = [slot for slot in self.ledger.slots if slot.rank == rank]
+                own = self._own(rank)
                 small = (s for s in own if self.ledger.reusable(s) and self.segments[s].capacity < capacity)
                 if any(slot.growing for slot in own):
                     self.changed.wait()
                 elif (slot := next(small, None)) or len(own) < SLOTS:
-                    self._allocate(slot or self.ledger.add(rank), capacity, capacity)
+                    self.allocate(slot or self.ledger.add(rank), capacity, capacity)
                 else:
                     break
-        return [segment.file() for slot, segment in self.segments.items() if slot.rank == rank]
+        return [self.segments[slot].file() for slot in self._own(rank) if slot in self.segments]
 
     def seal(self, trainer: pb.Trainer, file: pb.SlotFile, seal: pb.Seal) -> Slot | None:
         """The slot, unless an earlier try of this call has sealed it."""
@@ -107,7 +108,7 @@ class Slots:
             return None
         self.ledger.admit(trainer)
         slot = next((s for s, segment in self.segments.items() if str(segment.path) == file.path), None)
-        if slot is None or (slot.rank, slot.save) != (seal.rank, save):
+        if slot is None or (slot.rank, slot.save, slot.replica) != (seal.rank, save, False):
             raise SlotLostError(f"The slot {file.path} was lost while step {seal.step} was copied into it.")
         self.segments[slot].index(seal)
         self.relink(slot)
@@ -118,17 +119,21 @@ class Slots:
 
     def adopt(self, segment: Segment, found: header.Header) -> Slot:
         seal = found.record.seal
-        slot = self.ledger.add(seal.rank)
+        slot = self.ledger.add(seal.rank, replica=found.record.replica)
         self.segments[slot] = segment
         self.ledger.reserve(slot, SaveId.of(seal))
         self.ledger.attempt = max(self.ledger.attempt, seal.attempt)
         if found.state is State.SEALED:
-            save = self.ledger.seal(slot, seal)
+            save = (self.ledger.seal_replica if slot.replica else self.ledger.seal)(slot, seal)
+            save.kept |= bool(found.flags & Flag.KEPT)
+            if found.flags & (Flag.REPLICATED | Flag.GIVEN_UP):
+                save.peers = Peers.REPLICATED if found.flags & Flag.REPLICATED else Peers.GIVEN_UP
             if found.flags & (Flag.COMPLETE | Flag.COMMITTED):
                 self.ledger.confirm(save.id)
             save.requested |= bool(found.flags & Flag.PROMOTED)
             if found.flags & Flag.COMMITTED:
                 save.disk = Disk.COMMITTED
+                self.ledger.confirm(save.id)
             elif save.requested and save.disk is Disk.NONE:
                 self.ledger.request(save.id)
         return slot
@@ -139,7 +144,8 @@ class Slots:
 
     def seal_of(self, slot: Slot) -> pb.Seal:
         assert slot.save is not None
-        return self.ledger.saves[slot.save].seals[slot.rank]
+        save = self.ledger.saves[slot.save]
+        return (save.replicas if slot.replica else save.seals)[slot.rank]
 
     def finish_index(self, slot: Slot, save: SaveId | None) -> None:
         """Checksums the slot if it still holds `save`. It may be reused meanwhile, which ends the work."""
@@ -183,6 +189,7 @@ class Slots:
                 seal=self.seal_of(slot),
                 file=self.segments[slot].file(),
                 complete=self.ledger.saves[save].complete,
+                replica=slot.replica,
                 committed=self.ledger.saves[save].disk is Disk.COMMITTED,
             )
             for slot, save in sealed
@@ -194,10 +201,13 @@ class Slots:
             slot.readers.discard(reader)
         self.publish()
 
-    def _count(self, rank: int) -> int:
-        return sum(slot.rank == rank for slot in self.ledger.slots)
+    def _own(self, rank: int) -> list[Slot]:
+        return [slot for slot in self.ledger.slots if slot.rank == rank and not slot.replica]
 
-    def _allocate(self, slot: Slot, capacity: int, needed: int) -> None:
+    def _count(self, rank: int) -> int:
+        return len(self._own(rank))
+
+    def allocate(self, slot: Slot, capacity: int, needed: int) -> None:
         """Gives the slot `capacity` bytes, or just what is `needed` if memory is short."""
         segment, slot.growing = self.segments.get(slot), True
         try:
@@ -227,14 +237,13 @@ class Slots:
                 ousted
                 or self.ledger.choose(trainer.rank, save) is not None
                 or self._may_add(trainer.rank) != could
+                or self.ledger.shed(trainer.rank)
             )
 
         could = self._may_add(trainer.rank)
         if self.changed.wait_for(ready, deadline - time.monotonic()):
             return
-        own = [
-            self.ledger.saves[s.save] for s in self.segments if s.rank == trainer.rank and s.sealed and s.save
-        ]
+        own = [self.ledger.saves[s.save] for s in self._own(trainer.rank) if s.sealed and s.save]
         if unfinished := [held.seal.step for held in own if not held.complete]:
             cause = f"not every rank has saved step {max(unfinished)}. {SAME_SAVES}"
         else:
@@ -252,4 +261,7 @@ def _flags(save: Save) -> Flag:
         Flag.COMPLETE * save.complete
         | Flag.PROMOTED * save.requested
         | Flag.COMMITTED * (save.disk is Disk.COMMITTED)
+        | Flag.REPLICATED * (save.peers is Peers.REPLICATED)
+        | Flag.GIVEN_UP * (save.peers is Peers.GIVEN_UP)
+        | Flag.KEPT * save.kept
     )

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable
 
 from flashckpt.options import StorageType
-from flashckpt_proto.errors import CheckpointError, DeadlineError
+from flashckpt_proto.errors import CheckpointError, DeadlineError, NotReplicatedError
 from flashckpt_proto.saves import SAME_SAVES
 
 log = logging.getLogger("flashckpt")
 
 
 class SaveHandle:
-    """A save under way. It succeeds when it is complete (MEMORY) or committed (DISK)."""
+    """A save under way. It succeeds when it is committed (DISK), or complete and on its peers (MEMORY)."""
 
     def __init__(self, outcomes: "Outcomes", sequence: int, step: int, storage: StorageType) -> None:
         self.step = step
@@ -82,7 +82,7 @@ class Outcomes:
                 return
             handle.error, handle._done = error, True
             self._pending.remove(handle)
-            if error:
+            if error and not isinstance(error, NotReplicatedError):  # that one is told in a warning
                 self._unreported.append(handle)
             self._changed.notify_all()
 

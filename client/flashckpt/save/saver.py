@@ -101,6 +101,7 @@ class Saver:
             rank=trainer.rank,
             world_size=self._member.group.size,
             node_ranks=trainer.node_ranks,
+            replicas=len(trainer.peering.holders),
             time=time.time(),
             folder=folder,
         )

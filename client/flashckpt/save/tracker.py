@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from flashckpt.membership import Membership
 from flashckpt.options import DISK, StorageType
 from flashckpt.save.handle import Outcomes, SaveHandle
+from flashckpt.save.replication import Ballot, Replication
 from flashckpt.save.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.formats.folder import save_folders
@@ -23,6 +24,7 @@ class _Watched:
     handle: SaveHandle
     since: float = field(default_factory=time.monotonic)
     voting: bool = False
+    ballot: Ballot = field(default_factory=Ballot)
 
 
 class Tracker:
@@ -35,6 +37,7 @@ class Tracker:
         nodes, rank = len(set(member.node_of)), member.group.rank
         leads = nodes > 1 and rank == member.trainer.node_ranks[0]
         self._tally = Tally(member.group.store, nodes, rank == 0) if leads else None
+        self.replication = Replication(member, leads)
 
     def follow(
         self,
@@ -47,7 +50,8 @@ class Tracker:
         """`progress` is what the agent said at the seal; often that settles it."""
         current = save.attempt == self._member.trainer.attempt
         watched = _Watched(save, handle or self.outcomes.open(save.sequence if current else 0, step, storage))
-        if progress is None or self._tally or not self._settle(watched, progress):
+        watched.ballot.open = progress is not None and bool(self._member.addresses)
+        if progress is None or self._tally or watched.ballot.open or not self._settle(watched, progress):
             with self._lock:
                 self._watched.append(watched)
                 if not self._running:
@@ -63,6 +67,7 @@ class Tracker:
             )
 
     def close(self) -> None:
+        self.replication.close()
         if self._tally:
             self._tally.close()
 
@@ -70,7 +75,7 @@ class Tracker:
         version, seen = 0, None
         while True:
             with self._lock:
-                self._watched = watched = [entry for entry in self._watched if not entry.handle.done()]
+                self._watched = watched = [e for e in self._watched if e.ballot.open or not e.handle.done()]
                 if not watched:
                     self._running = False
                     return
@@ -81,9 +86,11 @@ class Tracker:
                 version, seen = reply.version, watched[-1]
                 for entry, progress in zip(watched, reply.saves):
                     self._vote(entry, progress)
+                    self.replication.advance(entry.ballot, entry.handle.step, progress, entry.since)
                     self._settle(entry, progress)
             except Exception as error:
                 for entry in watched:
+                    entry.ballot.open = False
                     failure = CheckpointError(
                         f"The outcome of the save of step {entry.handle.step} is unknown: {error}"
                     )
@@ -91,6 +98,7 @@ class Tracker:
 
     def _ask(self, watched: list[_Watched], version: int) -> pb.WatchReply:
         waits = [(time.monotonic() - entry.since) / 10 for entry in watched if entry.voting]
+        waits += [(time.monotonic() - e.ballot.voted_at) / 10 for e in watched if e.ballot.voted_at]
         request = pb.WatchRequest(
             run_key=self._member.reference.run_key,
             saves=[entry.save.message() for entry in watched],
@@ -136,6 +144,12 @@ class Tracker:
             error = DeadlineError(f"{failed} {reason}")
         elif not (progress.committed if handle.storage is DISK else progress.complete):
             return False
+        if error and not progress.complete:
+            entry.ballot.open = False
+        elif not error and handle.storage is not DISK:
+            if entry.ballot.open:
+                return False
+            error = entry.ballot.error
         self.outcomes.resolve(handle, error)
         return True
 

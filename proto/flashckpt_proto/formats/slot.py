@@ -32,6 +32,9 @@ class Flag(enum.IntFlag):
     COMPLETE = 2  # every rank of the job has sealed this save
     PROMOTED = 4  # a MEMORY save that was later asked for on disk
     COMMITTED = 8
+    REPLICATED = 16  # every rank's part has reached its peers
+    GIVEN_UP = 32  # it never will
+    KEPT = 64  # the job falls back to it if a node is lost
 
 
 class Header(NamedTuple):

@@ -44,7 +44,7 @@ class Run(_message.Message):
     def __init__(self, directory: _Optional[str] = ..., id: _Optional[str] = ..., keep_last: _Optional[int] = ..., keep_every: _Optional[int] = ..., rescue: bool = ..., timeout: _Optional[float] = ..., job: _Optional[str] = ...) -> None: ...
 
 class Trainer(_message.Message):
-    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial")
+    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial", "newest_whole", "newest_replicated", "peering")
     RUN_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,9 @@ class Trainer(_message.Message):
     NODE_RANKS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_WHOLE_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_REPLICATED_FIELD_NUMBER: _ClassVar[int]
+    PEERING_FIELD_NUMBER: _ClassVar[int]
     run: Run
     token: str
     attempt: int
@@ -59,7 +62,30 @@ class Trainer(_message.Message):
     node_ranks: _containers.RepeatedScalarFieldContainer[int]
     whole: _containers.RepeatedCompositeFieldContainer[SaveId]
     partial: _containers.RepeatedCompositeFieldContainer[SaveId]
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ...) -> None: ...
+    newest_whole: SaveId
+    newest_replicated: SaveId
+    peering: Peering
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., newest_whole: _Optional[_Union[SaveId, _Mapping]] = ..., newest_replicated: _Optional[_Union[SaveId, _Mapping]] = ..., peering: _Optional[_Union[Peering, _Mapping]] = ...) -> None: ...
+
+class Peering(_message.Message):
+    __slots__ = ("key", "address", "timeout", "holders", "wards")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    WARDS_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    address: str
+    timeout: float
+    holders: _containers.RepeatedScalarFieldContainer[str]
+    wards: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, key: _Optional[bytes] = ..., address: _Optional[str] = ..., timeout: _Optional[float] = ..., holders: _Optional[_Iterable[str]] = ..., wards: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class OpenReply(_message.Message):
+    __slots__ = ("peer_address",)
+    PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    peer_address: str
+    def __init__(self, peer_address: _Optional[str] = ...) -> None: ...
 
 class TrainerRef(_message.Message):
     __slots__ = ("run_key", "token")
@@ -70,7 +96,7 @@ class TrainerRef(_message.Message):
     def __init__(self, run_key: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder")
+    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder", "replicas")
     class SamplesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +118,7 @@ class Seal(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     VALUES_OFFSET_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     sequence: int
@@ -106,15 +133,18 @@ class Seal(_message.Message):
     size: int
     values_offset: int
     folder: str
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
+    replicas: int
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class SlotRecord(_message.Message):
-    __slots__ = ("run", "seal")
+    __slots__ = ("run", "seal", "replica")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SEAL_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
     run: Run
     seal: Seal
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ...) -> None: ...
+    replica: bool
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., replica: bool = ...) -> None: ...
 
 class SlotFile(_message.Message):
     __slots__ = ("path", "inode", "capacity")
@@ -169,14 +199,16 @@ class SealRequest(_message.Message):
     def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., slot: _Optional[_Union[SlotFile, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., stall: _Optional[float] = ...) -> None: ...
 
 class ConfirmRequest(_message.Message):
-    __slots__ = ("run_key", "save", "error")
+    __slots__ = ("run_key", "save", "error", "of_replicas")
     RUN_KEY_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    OF_REPLICAS_FIELD_NUMBER: _ClassVar[int]
     run_key: str
     save: SaveId
     error: str
-    def __init__(self, run_key: _Optional[str] = ..., save: _Optional[_Union[SaveId, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+    of_replicas: bool
+    def __init__(self, run_key: _Optional[str] = ..., save: _Optional[_Union[SaveId, _Mapping]] = ..., error: _Optional[str] = ..., of_replicas: bool = ...) -> None: ...
 
 class PersistRequest(_message.Message):
     __slots__ = ("trainer", "save")
@@ -187,7 +219,7 @@ class PersistRequest(_message.Message):
     def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., save: _Optional[_Union[SaveId, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("save", "known", "node_sealed", "claims", "complete", "committed", "error", "disk_error")
+    __slots__ = ("save", "known", "node_sealed", "claims", "complete", "committed", "error", "disk_error", "delivered", "peer_error", "replicated", "unreplicated", "replicated_step")
     class ClaimsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +235,11 @@ class Progress(_message.Message):
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     DISK_ERROR_FIELD_NUMBER: _ClassVar[int]
+    DELIVERED_FIELD_NUMBER: _ClassVar[int]
+    PEER_ERROR_FIELD_NUMBER: _ClassVar[int]
+    REPLICATED_FIELD_NUMBER: _ClassVar[int]
+    UNREPLICATED_FIELD_NUMBER: _ClassVar[int]
+    REPLICATED_STEP_FIELD_NUMBER: _ClassVar[int]
     save: SaveId
     known: bool
     node_sealed: bool
@@ -211,7 +248,12 @@ class Progress(_message.Message):
     committed: bool
     error: str
     disk_error: str
-    def __init__(self, save: _Optional[_Union[SaveId, _Mapping]] = ..., known: bool = ..., node_sealed: bool = ..., claims: _Optional[_Mapping[str, str]] = ..., complete: bool = ..., committed: bool = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ...) -> None: ...
+    delivered: bool
+    peer_error: str
+    replicated: bool
+    unreplicated: str
+    replicated_step: int
+    def __init__(self, save: _Optional[_Union[SaveId, _Mapping]] = ..., known: bool = ..., node_sealed: bool = ..., claims: _Optional[_Mapping[str, str]] = ..., complete: bool = ..., committed: bool = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ..., delivered: bool = ..., peer_error: _Optional[str] = ..., replicated: bool = ..., unreplicated: _Optional[str] = ..., replicated_step: _Optional[int] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run_key", "saves", "version", "wait")
@@ -242,16 +284,18 @@ class OfferRequest(_message.Message):
     def __init__(self, run_key: _Optional[str] = ..., reader: _Optional[str] = ...) -> None: ...
 
 class OfferedSlot(_message.Message):
-    __slots__ = ("seal", "file", "complete", "committed")
+    __slots__ = ("seal", "file", "complete", "committed", "replica")
     SEAL_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
     seal: Seal
     file: SlotFile
     complete: bool
     committed: bool
-    def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ..., committed: bool = ...) -> None: ...
+    replica: bool
+    def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ..., committed: bool = ..., replica: bool = ...) -> None: ...
 
 class OfferReply(_message.Message):
     __slots__ = ("node", "attempt", "slots")

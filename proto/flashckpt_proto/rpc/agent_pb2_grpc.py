@@ -22,7 +22,7 @@ class AgentStub(object):
         self.Open = channel.unary_unary(
                 '/flashckpt.v1.Agent/Open',
                 request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Trainer.SerializeToString,
-                response_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+                response_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.OpenReply.FromString,
                 )
         self.Warm = channel.unary_unary(
                 '/flashckpt.v1.Agent/Warm',
@@ -93,6 +93,7 @@ class AgentServicer(object):
 
     def Open(self, request, context):
         """Registers a trainer. The agent watches its lease file until Close or its death.
+        A second call replaces its terms, and opens the peer port if they ask for one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -186,7 +187,7 @@ def add_AgentServicer_to_server(servicer, server):
             'Open': grpc.unary_unary_rpc_method_handler(
                     servicer.Open,
                     request_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Trainer.FromString,
-                    response_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.SerializeToString,
+                    response_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.OpenReply.SerializeToString,
             ),
             'Warm': grpc.unary_unary_rpc_method_handler(
                     servicer.Warm,
@@ -283,7 +284,7 @@ class Agent(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/flashckpt.v1.Agent/Open',
             flashckpt__proto_dot_rpc_dot_agent__pb2.Trainer.SerializeToString,
-            flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+            flashckpt__proto_dot_rpc_dot_agent__pb2.OpenReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

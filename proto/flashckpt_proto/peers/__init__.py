@@ -1,0 +1,1 @@
+"""The peer port's protocol, which agents and restoring trainers both speak."""
