@@ -1,6 +1,6 @@
 """torchdata's StatefulDataLoader, saved and restored without moving the random stream.
 
-Making an iterator draws a seed from torch's generator. The loader makes one when it is asked for its state too
+Making an iterator draws a seed from torch's generator. The loader makes one when asked for its state too
 early, and again on resuming, where an unbroken run draws nothing. This is where its private names are used.
 """
 
