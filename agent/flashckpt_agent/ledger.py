@@ -10,8 +10,8 @@ Invariants:
 With replicas, a complete save gets a second verdict, the same on all nodes: replicated, or given up.
 6. Neither slots nor replicas of a save are reused before that verdict.
 7. Those of a replicated save are kept until a newer one is replicated.
-8. So that no peer holds up a save for long, a rank then gets a fourth slot. With none to be had it asks to give
-   up its newest waiting save, and last of all, if memory is too short to go on otherwise, it breaks rule 7.
+8. While the peers are in trouble no save waits for them. A rank gets a fourth slot; then it asks to give up
+   its newest waiting save; and if memory is too short to go on otherwise, it breaks rule 7.
 """
 
 import enum
@@ -107,6 +107,7 @@ class Ledger:
         self._newest_committed = _NO_SAVE
         self._reserved: dict[int, SaveId] = {}  # by rank, the last
         self._departed: set[int] = set()
+        self._expected: set[int] = set()  # ranks of a newer attempt, which warm slots before they save
 
     def admit(self, trainer: pb.Trainer) -> None:
         """Lets a trainer write. The first of a new attempt settles what the older ones left."""
@@ -122,6 +123,7 @@ class Ledger:
         self.attempt = trainer.attempt
         self._reserved.clear()
         self._departed.clear()
+        self._expected.clear()
         whole, partial = {*map(SaveId.of, trainer.whole)}, {*map(SaveId.of, trainer.partial)}
         for save in list(self.saves.values()):
             if save.id in whole:
@@ -212,6 +214,8 @@ class Ledger:
     def arrive(self, attempt: int, rank: int) -> None:
         if attempt == self.attempt:
             self._departed.discard(rank)
+        elif attempt > self.attempt:
+            self._expected.add(rank)
 
     def request(self, save_id: SaveId) -> bool:
         """Asks for a save on disk. False if this node no longer holds it."""
@@ -346,8 +350,9 @@ class Ledger:
         return sorted((save for save in spare if save.guarded and not save.needs_slots), key=lambda s: s.id)
 
     def _has_left(self, slot: Slot) -> bool:
-        here = self._wards if slot.replica else self._node_ranks
-        return self._node_ranks is not None and slot.rank not in (here or ())
+        if self._node_ranks is None:
+            return False
+        return slot.rank not in (self._wards if slot.replica else self._node_ranks | self._expected)
 
     def _obsolete(self, slot: Slot) -> bool:
         if not (slot.save and slot.sealed):

@@ -39,7 +39,7 @@ def pair(
     wanted: int,
     tell: Callable[[], str],
 ) -> list[str]:
-    """Fills in `trainer.peering`, and gives each node's address. `tell` passes it to the agent. Collective."""
+    """Fills in `trainer.peering`, which `tell` passes to the agent. Gives the addresses. Collective."""
     nodes, here = len(set(node_of)), node_of[trainer.rank]
     replicas = min(wanted, nodes - 1)
     if replicas < wanted:  # not an error, because an elastic job may shrink to this

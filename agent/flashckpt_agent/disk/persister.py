@@ -143,7 +143,7 @@ class Persister:
                 raise DamagedError(f"{segment.path} is damaged: it fails its checksums")
 
     def _stand_in(self, parked: _Parked) -> None:
-        """Writes the parts that are still missing from the replicas here, once each. Their node may be lost."""
+        """Writes missing parts from the replicas here, once each, for their node may be lost."""
         save, now = parked.save, time.monotonic()
         due = [
             slot

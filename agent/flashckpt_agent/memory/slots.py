@@ -96,7 +96,9 @@ class Slots:
                 if any(slot.growing for slot in own):
                     self.changed.wait()
                 elif (slot := next(small, None)) or len(own) < SLOTS:
-                    self.allocate(slot or self.ledger.add(rank), capacity, capacity)
+                    self.allocate(slot := slot or self.ledger.add(rank), capacity, capacity)
+                    if slot not in self.segments:
+                        break  # a newer job has no such rank here
                 else:
                     break
         return [self.segments[slot].file() for slot in self._own(rank) if slot in self.segments]
