@@ -1,6 +1,6 @@
 """A save as stock PyTorch sees it: flat keys, each with the lowest rank's version of its value."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +50,7 @@ def items(indexes: list[Index]) -> Iterator[TensorItem | ValueItem]:
     """`indexes` are in rank order. Raises if the pieces do not cover some tensor exactly."""
     durable = {family: _Durable(family) for family in families(indexes)}
     found = list(_walk([(family, family.schema.root) for family in durable], ()))
-    keys = _distinct([".".join(map(str, path)) for path, _ in found], range(len(found)))
+    keys = tree.distinct([".".join(map(str, path)) for path, _ in found], range(len(found)))
     for key, (path, holders) in zip(keys, found):
         family, number = holders[0]
         assert isinstance(number, int)
@@ -69,32 +69,8 @@ def _walk(holders: Holders, path: StockPath) -> Iterator[tuple[StockPath, Holder
         yield path, holders
         return
     children = tree.merged_children(holders)
-    keys = list(children)
-    names: Sequence[str | int] = range(len(keys))
-    if branch.kind not in tree.SEQUENCES:  # stock DCP spells every key as a string; real strings keep theirs
-        names = _distinct(
-            list(map(str, keys)), sorted(range(len(keys)), key=lambda n: type(keys[n]) is not str)
-        )
-    for key, name in zip(keys, names):
+    for key, name in zip(children, tree.flat_names(branch.kind, list(children))):
         yield from _walk(children[key], (*path, name))
-
-
-def _distinct(names: list[str], precedence: Sequence[int]) -> list[str]:
-    """Of equal names, the first in `precedence` stays, and the others get `~1`, `~2` and so on."""
-    taken = set(names)
-    if len(taken) == len(names):
-        return names
-    counts: dict[str, int] = {}
-    result = list(names)
-    for position in precedence:
-        name = names[position]
-        if name in counts:
-            while result[position] in taken:
-                counts[name] += 1
-                result[position] = f"{name}~{counts[name]}"
-            taken.add(result[position])
-        counts.setdefault(name, 0)
-    return result
 
 
 def _check_coverage(key: str, tensors: list[tuple[Family, int]], durable: dict[Family, _Durable]) -> None:

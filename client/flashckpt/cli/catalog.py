@@ -99,6 +99,9 @@ def _entry(listing: StepFolder, step: int | None) -> Entry:
             named, listing, "incomplete", note="being written or pruned, or left by a save that failed"
         )
     candidate = unless_overwritten(candidate, listing)
+    if candidate.foreign:
+        note = f"{listing.folder.location} was not written by flashckpt. A restore or flashckpt.load reads it"
+        return Entry(named, listing, "foreign", note=note)
     if candidate.problem:
         state = "foreign" if candidate.id == NOT_OURS else "damaged"
         return Entry(named, listing, state, candidate.id, note=candidate.problem.rstrip("."))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from flashckpt.restore.foreign import finding
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, read_manifest, save_folders
@@ -30,6 +31,7 @@ class Candidate(NamedTuple):
     problem: str = ""  # why what is on disk cannot be read
     named: str = ""  # the folder that it named, whether or not it is committed
     was_committed: bool = False  # as an agent remembers
+    foreign: str = ""  # its format, if another tool wrote it; then `folder` may be a file
 
     @property
     def home(self) -> str:
@@ -78,6 +80,8 @@ def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
 
 def unless_overwritten(candidate: Candidate, step: StepFolder) -> Candidate:
     """PyTorch's own writer replaces `.metadata`, and leaves our files beside its own."""
+    if candidate.foreign:
+        return candidate
     if candidate.problem or not (step.has_metadata and any(n.endswith(names.DATA) for n in step.others)):
         return candidate
     if any(file.kind == names.PENDING for file in step.files.values()):
@@ -92,12 +96,12 @@ def unless_overwritten(candidate: Candidate, step: StepFolder) -> Candidate:
 def examine(step: StepFolder, number: int | None, name: str) -> Candidate | None:
     """None for a folder that was never finished, or is being pruned."""
     location, save = step.folder.location, step.committed
+    if not step.files and finding.metadata_files(step.others):
+        number = finding.step_in(location.rpartition("/")[2]) if number is None else number
+        return Candidate(NOT_OURS, number, folder=name, foreign=finding.DCP)
     if save is None:
         if not step.has_metadata or any(file.kind == names.PENDING for file in step.files.values()):
             return None
-        if not step.files:
-            problem = f"{location} was not written by flashckpt. Read it with flashckpt.load"
-            return Candidate(NOT_OURS, number or 0, folder=name, problem=problem)
         save = max(file.save for file in step.files.values())
     try:
         manifest = read_manifest(step.folder, save)

@@ -1,6 +1,7 @@
 """`flashckpt.load`: the reader with no agent and no collective."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -8,8 +9,10 @@ import torch.distributed as dist
 from flashckpt.group import Group, initialized
 from flashckpt.options import LOCAL, copy_threads, whole_number
 from flashckpt.restore import catalog
+from flashckpt.restore.foreign import finding
 from flashckpt.restore.restorer import Request, Restorer
 from flashckpt_proto.errors import AbsentError, UsageError
+from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import Folder, open_folder
 
@@ -24,7 +27,9 @@ def load(
     strict: bool = True,
     allow_pickle: bool = False,
 ) -> Any:
-    """Reads the newest committed save of a run's folder, or one step folder.
+    """Reads the newest committed save of a run's folder, one step folder, or a foreign checkpoint.
+
+    A foreign one is a folder that `torch.distributed.checkpoint` wrote, or a file from `torch.save`.
 
     With `state`, fills it in place and gives a `Restored`. Without, gives the saved tree as CPU tensors, with
     the keys of all ranks. Raises if there is no checkpoint at `path`.
@@ -33,13 +38,25 @@ def load(
     step = None if step is None else whole_number("step", step, 0)
     request = Request(state, state is not None, step, strict, allow_pickle, union=state is None)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if initialized() else (0, 1)
+    run, stored = _locate(folder)
     restorer = Restorer(
-        request, folder, Group(LOCAL, _TIMEOUT), rank, world_size, copy_threads(1), stored=_stored
+        request, run, Group(LOCAL, _TIMEOUT), rank, world_size, copy_threads(1), stored=stored
     )
     outcome = restorer.restore()
     if outcome is None:
         raise AbsentError(f"There is no committed checkpoint at {folder.location}.")
     return outcome.restored if request.template else outcome.plan.tree
+
+
+def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[catalog.Candidate]]]:
+    """A file is the only save of the folder above it."""
+    above, _, name = folder.location.rpartition("/")
+    if not os.path.isfile(folder.location):
+        return folder, _stored
+    if name == names.METADATA or name.endswith(f".{names.DATA}") or names.parse_file(name):
+        raise UsageError(f"{folder.location} is one file of a checkpoint. Name its folder.")
+    file = catalog.Candidate(catalog.NOT_OURS, finding.step_in(name), folder=name, foreign=finding.TORCH)
+    return open_folder(above or "/"), lambda _: [file]
 
 
 def _stored(folder: Folder) -> list[catalog.Candidate]:
@@ -48,6 +65,6 @@ def _stored(folder: Folder) -> list[catalog.Candidate]:
         listed = StepFolder.list(folder)
     except OSError as error:
         raise UsageError(f"Cannot read {folder.location}: {error.strerror or error}.") from error
-    if not listed.files:
+    if not listed.files and not finding.metadata_files(listed.others):
         return catalog.on_disk(folder)
     return [candidate] if (candidate := catalog.examine(listed, None, "")) else []

@@ -10,13 +10,16 @@ from typing import Any, Protocol
 import torch
 
 from flashckpt.group import Group
-from flashckpt.restore import catalog
+from flashckpt.restore import catalog, spelling
 from flashckpt.restore.catalog import Candidate
+from flashckpt.restore.foreign.adapter import ForeignSaved
+from flashckpt.restore.foreign.contents import Reader
 from flashckpt.restore.parts import PLACES, Opener, Parts
 from flashckpt.restore.plan import Plan
 from flashckpt.restore.reading import read_all
 from flashckpt.restore.saved import NeedEveryone, Saved
 from flashckpt.restore.targets import listing
+from flashckpt.state.flat import FLATTENED
 from flashckpt.state.live import Live
 from flashckpt_proto.errors import (
     AbsentError,
@@ -72,6 +75,7 @@ class Request:
     allow_pickle: bool = False
     union: bool = False
     folder: str | None = None  # only the save of this folder, below the run's
+    extend: Callable[[Plan], None] = lambda _: None  # asks for more than the state does
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,8 @@ class Restorer:
                 )
                 late = self.group.agree(self._call, lambda: time.monotonic() > deadline, any)
                 if not pruned or late:
-                    self._pass(candidate, use_memory, f"step {candidate.step}: {error}")
+                    step = "" if candidate.foreign else f"step {candidate.step}: "  # its name may tell none
+                    self._pass(candidate, use_memory, f"{step}{error}")
         self._give_up(candidates)
         return None
 
@@ -183,7 +188,7 @@ class Restorer:
 
         def make_plan() -> dict[str, list[Any]]:
             parts = Parts(candidate, self.run, self.memory.openers(candidate.id) if use_memory else {})
-            plans.append(plan := self._plan(parts))
+            plans.append(plan := self._plan_foreign(candidate) if candidate.foreign else self._plan(parts))
             if self._spoiled is not None and not self._spoiled.issuperset(plan.missing):
                 raise DamagedError("it lacks keys that a damaged save has partly overwritten")
             return {"missing": plan.missing, "unclaimed": plan.unclaimed(self.rank, self.world_size)}
@@ -210,12 +215,28 @@ class Restorer:
             saved = Saved(
                 parts, self.rank, self.world_size, everyone=everyone, allow_pickle=self.request.allow_pickle
             )
-            return Plan(saved, self._live, union=self.request.union)
+            if (saved.holdings[0].schema.root.notes or {}).get(FLATTENED):
+                spelling.conform(saved, self._live, flattened=True)
+            return self._match(saved)
 
         try:
             return over(self.request.union)
         except NeedEveryone:
             return over(True)
+
+    @torch.no_grad()
+    def _plan_foreign(self, candidate: Candidate) -> Plan:
+        reader = Reader(self.rank, self.world_size, self.request.allow_pickle)
+        saved = ForeignSaved(candidate, self.run, reader, self._live)
+        plan = self._match(saved)
+        saved.finish(plan)
+        return plan
+
+    def _match(self, saved: Saved) -> Plan:
+        plan = Plan(saved, self._live, union=self.request.union)
+        self.request.extend(plan)
+        plan.targets.check()
+        return plan
 
     def _unexpected(self, plan: Plan, unclaimed: list[Any]) -> list[str]:
         """What no rank asks for. A pipeline stage leaves to the others what is theirs."""

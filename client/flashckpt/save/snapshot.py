@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from flashckpt.state import tensors, values
+from flashckpt.state.flat import FLATTENED, Flattened, Whole
 from flashckpt.state.live import MAPPINGS, SCALARS, SEQUENCES, Live
 from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import ModuleState
@@ -31,12 +32,14 @@ class Entry(NamedTuple):
 
 
 _PLAIN = Entry()
-_BRANCHES = (torch.Tensor, Sharded, dict)
+_BRANCHES = (torch.Tensor, Sharded, dict, Whole)
 _shape, _dtype, _device = attrgetter("shape"), attrgetter("dtype"), attrgetter("device")
 
 
 class Snapshot:
     def __init__(self, state: Any, *, allow_pickle: bool) -> None:
+        notes = {FLATTENED: True} if type(state) is Flattened else None
+        state = state.tree if notes else state
         self.live = Live(state)
         self.entries: list[Entry] = []
         self.sources: list[torch.Tensor] = []
@@ -48,7 +51,7 @@ class Snapshot:
         )
         if not isinstance(root, Branch):
             raise UsageError(f"A state must be a dict, a list or a module, not a {type(state).__name__}.")
-        self.root = root
+        self.root = root = root._replace(notes=notes) if notes else root
         try:
             self.contiguous = list(map(torch.Tensor.is_contiguous, self.sources))
             self.devices = list(map(_device, self.sources))
@@ -94,7 +97,7 @@ class Snapshot:
             return self._tensor(entry._replace(form="numpy"), [torch.from_numpy(array)])
         if isinstance(value, torch.Tensor | Sharded):
             return self._special(value, path, entry)
-        return self._value(value)
+        return self._value(value.value if kind is Whole else value)
 
     def _has_branches(self, items: Any) -> bool:
         if SCALARS.issuperset(map(type, items)):

@@ -1,6 +1,6 @@
 """The shape of a saved state: containers, with numbered tensors and values as leaves."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 MAX_DEPTH = 100
@@ -54,6 +54,31 @@ def merged_children(nodes: Iterable[tuple[Holder, Node]]) -> dict[Key, list[tupl
             for key, child in node.children.items():
                 merged.setdefault(key, []).append((holder, child))
     return merged
+
+
+def flat_names(kind: str, keys: list[Key]) -> Sequence[str | int]:
+    """A container's keys as stock DCP spells them: a mapping's as strings, where real strings keep theirs."""
+    if kind in SEQUENCES:
+        return range(len(keys))
+    return distinct(list(map(str, keys)), sorted(range(len(keys)), key=lambda n: type(keys[n]) is not str))
+
+
+def distinct(names: list[str], precedence: Sequence[int]) -> list[str]:
+    """Of equal names, the first in `precedence` stays, and the others get `~1`, `~2` and so on."""
+    taken = set(names)
+    if len(taken) == len(names):
+        return names
+    counts: dict[str, int] = {}
+    result = list(names)
+    for position in precedence:
+        name = names[position]
+        if name in counts:
+            while result[position] in taken:
+                counts[name] += 1
+                result[position] = f"{name}~{counts[name]}"
+            taken.add(result[position])
+        counts.setdefault(name, 0)
+    return result
 
 
 def to_json(branch: Branch) -> list[Any]:

@@ -1,0 +1,137 @@
+"""Puts a foreign checkpoint before the one reader."""
+
+import bisect
+import copy
+import zlib
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+from flashckpt.restore import spelling
+from flashckpt.restore.catalog import Candidate
+from flashckpt.restore.foreign import crc, formats
+from flashckpt.restore.foreign.contents import Chunk, Deferred, Reader
+from flashckpt.restore.foreign.indexing import Indexed
+from flashckpt.restore.foreign.records import reading
+from flashckpt.restore.parts import Part, Parts
+from flashckpt.restore.plan import Plan
+from flashckpt.restore.saved import Holders, Saved, StoredPiece, StoredTensor
+from flashckpt.state.boxes import Box
+from flashckpt.state.live import Live
+from flashckpt_proto.errors import DamagedError, MismatchError, UnsupportedValueError
+from flashckpt_proto.formats.index import BLOCK_BYTES, NBYTES, PAYLOAD
+from flashckpt_proto.formats.tree import KeyPath, dotted
+from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import LocalFolder
+
+_OPENERS = 16
+
+
+class ForeignSaved(Saved):
+    def __init__(self, candidate: Candidate, run: Folder, reader: Reader, live: Live | None) -> None:
+        name = run.path(candidate.folder) if candidate.folder else run.location
+        contents = formats.READERS[candidate.foreign](run, candidate.folder or "", reader)
+        with reading(name):
+            self._indexed = Indexed(name, contents, reader, spelling.containers(live))
+        if self._indexed.bare and live is not None:
+            raise MismatchError(f"{name} holds one value, not a dict or a list. Load it without a state.")
+        self._file = _DataFile(name, self._indexed)
+        self._local = isinstance(run, LocalFolder)
+        part = _Part(self._indexed.index, self._file, "disk")
+        parts = Parts(candidate._replace(world_size=1), run, {0: lambda: part})
+        super().__init__(parts, 0, 1, everyone=True, allow_pickle=reader.allow_pickle)
+        self.same_world = False  # its index is of all ranks together
+        spelling.conform(self, live, flattened=candidate.foreign in formats.FLATTENED)
+
+    def finish(self, plan: Plan) -> None:
+        """Finds the bytes of every read, so that a wrong file shows before anything is written."""
+        chunks = [self._indexed.chunks[row] for row in sorted({r.piece.row for r in plan.targets.reads})]
+        with ThreadPoolExecutor(1 if self._local else _OPENERS) as pool:
+            list(pool.map(Chunk.open, chunks))
+        if self._indexed.bare:
+            (plan.tree,) = plan.tree
+
+    def decode(self, part: Part, number: int, path: KeyPath) -> Any:
+        value = self._indexed.values[number]
+        try:
+            # A pickle may have one list under two keys, and a restore refills lists in place.
+            return value.load() if isinstance(value, Deferred) else copy.copy(value)
+        except UnsupportedValueError as error:
+            raise UnsupportedValueError(f"{dotted(path)} in {error}") from error.__cause__
+
+    def tensor(self, holders: Holders, path: KeyPath) -> StoredTensor:
+        return _Tensor(*super().tensor(holders, path))
+
+    def cover(self, stored: StoredTensor, box: Box, path: KeyPath) -> list[tuple[StoredPiece, Box]]:
+        found = super().cover(stored, box, path)
+        for piece, _ in found:
+            self._indexed.chunks[piece.row].check()
+        return found
+
+
+class _Tensor(StoredTensor):
+    def fingerprint(self) -> list[list[int]]:
+        """Other tools save tied tensors twice."""
+        ((holding, number),) = self.holders
+        file = holding.parts[0].source
+        assert isinstance(file, _DataFile)
+        pieces = holding.pieces(number, None, Box.whole(self.type.shape))
+        return sorted([*piece.box.offsets, *piece.box.sizes, file.crc(piece.row)] for piece in pieces)
+
+
+class _Part(Part):
+    def read(self, offset: int, buffers: Sequence[memoryview], checksums: Sequence[int]) -> None:
+        """The index has no checksums. The data file checks those that the other tool wrote."""
+        self.source.read_into(offset, buffers)
+
+
+class _DataFile:
+    """The chunks end to end, as the index has them."""
+
+    def __init__(self, name: str, indexed: Indexed) -> None:
+        self.name = name
+        self._indexed = indexed
+        self._tallies: dict[int, crc.Tally] = {}
+
+    def size(self) -> int:
+        return self._indexed.index.seal.size
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        starts: list[int] = self._indexed.index.pieces[:, PAYLOAD].tolist()
+        return starts
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        for row, start, views in self._by_chunk(offset, buffers):
+            payload = self._indexed.chunks[row].open()
+            with reading(payload.name):
+                payload.read_into(start, views)
+            if payload.crc:
+                tally = self._tallies.setdefault(row, crc.Tally(self._nbytes(row), payload.crc))
+                if not tally.add(start, views):
+                    raise DamagedError(f"{payload.name} is damaged: a tensor in it fails its checksum")
+
+    def crc(self, row: int) -> int:
+        payload, nbytes, found = self._indexed.chunks[row].open(), self._nbytes(row), 0
+        for start in range(0, 0 if payload.crc else nbytes, 8 * BLOCK_BYTES):
+            view = memoryview(bytearray(min(8 * BLOCK_BYTES, nbytes - start)))
+            with reading(payload.name):
+                payload.read_into(start, [view])
+            found = zlib.crc32(view, found)
+        return payload.crc or found
+
+    def _nbytes(self, row: int) -> int:
+        return int(self._indexed.index.pieces[row, NBYTES])
+
+    def _by_chunk(
+        self, offset: int, buffers: Sequence[memoryview]
+    ) -> Iterable[tuple[int, int, list[memoryview]]]:
+        """Each buffer is one span: a frame, which is left as it is, or a block of one payload."""
+        found: dict[int, tuple[int, int, list[memoryview]]] = {}
+        for buffer in buffers:
+            row = bisect.bisect(self._starts, offset + 1) - 1
+            if buffer and offset >= self._starts[row]:
+                found.setdefault(row, (row, offset - self._starts[row], []))[2].append(buffer)
+            offset += len(buffer)
+        return found.values()

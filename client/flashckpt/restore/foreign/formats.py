@@ -1,0 +1,28 @@
+"""The foreign formats, by the name that a `Candidate` gives them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flashckpt.restore.foreign import archive, finding, stock
+from flashckpt.restore.foreign.contents import Reader
+from flashckpt.restore.foreign.records import reading
+from flashckpt_proto.storage import Folder
+
+
+def torch_file(folder: Folder, name: str, reader: Reader) -> Any:
+    source = folder.source(name)
+    with reading(source.name):
+        return archive.read(source, 0, source.size(), allow_pickle=reader.allow_pickle)
+
+
+def dcp_folder(folder: Folder, name: str, reader: Reader) -> Any:
+    return stock.read(folder.child(name) if name else folder, reader)
+
+
+# Each lists the entry `name` of `folder`, or with no name the folder itself, as a tree of `contents`.
+READERS: dict[str, Callable[[Folder, str, Reader], Any]] = {
+    finding.DCP: dcp_folder,
+    finding.TORCH: torch_file,
+}
+# These spell every key as a string, and drop empty dicts.
+FLATTENED = {finding.DCP}
