@@ -180,16 +180,17 @@ class Checkpointer:
         self._tracker.replication.warn()
         self._outcomes.raise_unreported()
 
-    def _read(self, request: Request) -> Outcome | None:
+    def _run_reader(self, request: Request) -> Outcome | None:
         member = self._member
         with self._turn(), Held(member) as memory:
             self._outcomes.wait(self._outcomes.pending(), for_disk=False)
             memory.locate()
             threads = options.copy_threads(len(member.trainer.node_ranks))
             group = member.group
-            outcome = Restorer(
-                request, member.folder, group, group.rank, group.size, threads, memory
-            ).restore()
+            return Restorer(request, member.folder, group, group.rank, group.size, threads, memory).restore()
+
+    def _read(self, request: Request) -> Outcome | None:
+        member, outcome = self._member, self._run_reader(request)
         if outcome is None:
             liveness.report_resume(None, None)
             return None
