@@ -11,6 +11,7 @@ import xxhash
 
 from flashckpt.save.snapshot import Snapshot, refusal
 from flashckpt.state import values
+from flashckpt.state.flat import planner_bytes
 from flashckpt_proto.formats.frames import value_frame
 from flashckpt_proto.formats.index import VALUE_COLUMNS, Table
 from flashckpt_proto.formats.schema import SMALL_BYTES
@@ -32,6 +33,8 @@ def encode(snapshot: Snapshot, offset: int, *, allow_pickle: bool) -> Records:
         # `torch.load` knows protocol 2 best, but that spells bytes out as text.
         pickled = pickle.dumps(value, 2 if len(own) < SMALL_BYTES else 4)
         head, tail = value_frame(len(pickled))
+        if (raw := planner_bytes(value)) is not None:  # stock DCP gives these to the planner that wrote them
+            head, pickled, tail = b"", raw, b""
         frame_bytes = len(head) + len(pickled) + len(tail)
         chunks += (head, pickled, tail, own)
         rows.append((offset, frame_bytes, len(own), xxhash.xxh3_64_intdigest(own) >> 1))

@@ -8,6 +8,7 @@ from flashckpt_proto.formats.tree import MAX_DEPTH
 
 FlatPath = tuple[str | int, ...]
 FLATTENED = "flattened"  # the note on the root of a save that came through DCP
+RAW = "flashckpt.dcp bytes"  # a pair of this and bytes stands for what a planner has encoded by itself
 _MAX_GAP = 1000
 
 
@@ -23,6 +24,11 @@ class Whole:
     """A leaf that is saved as one plain value, whatever is inside it."""
 
     value: Any
+
+
+def planner_bytes(value: Any) -> bytes | None:
+    pair = type(value) is tuple and list(map(type, value[:3])) == [str, bytes]
+    return value[1] if pair and value[0] == RAW else None
 
 
 def path_for(key: str, planner_data: Any) -> FlatPath:
