@@ -12,6 +12,7 @@ SAME_SAVES = (
     "Every rank of the group must make the same calls in the same order; for a run of one rank alone, "
     "pass process_group=flashckpt.LOCAL."
 )
+UNSHARE = 'If they are meant to differ, pass replicated="none".'
 _CALL = "call"
 
 
@@ -46,10 +47,7 @@ def claims(seal: pb.Seal) -> dict[str, str]:
 def contradiction(topic: str, one: str, other: str) -> str:
     if topic == _CALL:
         return f"One rank saved {one} where another saved {other}. {SAME_SAVES}"
-    return (
-        f"Tensors that should be equal on {topic} differ, so the save was dropped. "
-        'If they are meant to differ, pass replicated="none".'
-    )
+    return f"Tensors that should be equal on {topic} differ, so the save was dropped. {UNSHARE}"
 
 
 def judge(statements: Iterable[Mapping[str, str]]) -> str | None:

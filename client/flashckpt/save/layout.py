@@ -136,9 +136,11 @@ class _Owners:
         for number, entry in enumerate(snapshot.entries):
             self._add(number, entry)
         merged: dict[Ranks, list[Replicated]] = {}
-        for ranks, items in self._lines.values():
+        # Under "all", a rank with nothing to share must say so, or its share would be lost in silence.
+        promised = self._in_run(self._everyone) if replicated == "all" and len(seat.members) > 1 else None
+        for ranks, items in [*self._lines.values(), *([(promised, [])] if promised else [])]:
             merged.setdefault(ranks, []).extend(items)
-        self.lines = [Line(ranks, items, seat) for ranks, items in merged.items() if items]
+        self.lines = [Line(ranks, items, seat) for ranks, items in merged.items() if items or ranks == promised]
         self.shares += [share for line in self.lines for share in line.shares()]
         self.shares.sort(key=lambda share: share.source)
 
