@@ -1,0 +1,82 @@
+"""A save under DCP's flat keys, and the `Metadata` that tells a planner of it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from flashckpt.restore.saved import Holders, Saved
+from flashckpt.restore.targets import dtype_of
+from flashckpt.state.boxes import Box
+from flashckpt.state.flat import FlatPath
+from flashckpt_proto.errors import MismatchError
+from flashckpt_proto.formats import tree
+from flashckpt_proto.formats.tree import Branch, KeyPath
+
+
+class Leaf(NamedTuple):
+    flat_path: FlatPath
+    path: KeyPath
+    is_tensor: bool
+
+
+def leaves(saved: Saved) -> dict[str, Leaf]:
+    saved.need_everyone()
+    found = list(_walk(saved, saved.root, (), ()))
+    keys = tree.distinct([".".join(map(str, leaf.flat_path)) for leaf in found], range(len(found)))
+    return dict(zip(keys, found))
+
+
+def holders_of(saved: Saved, path: KeyPath, known: dict[KeyPath, dict[tree.Key, Holders]]) -> Holders:
+    """Empty if the save has nothing there. `known` keeps the containers that have been looked into."""
+    if not path:
+        return saved.root
+    if path[:-1] not in known:
+        above = holders_of(saved, path[:-1], known)
+        known[path[:-1]] = saved.children(above) if above else {}
+    return known[path[:-1]].get(path[-1], [])
+
+
+def metadata(saved: Saved, found: dict[str, Leaf]) -> Metadata:
+    known: dict[KeyPath, dict[tree.Key, Holders]] = {}
+    described: dict[str, STORAGE_TYPES] = {
+        key: _tensor(saved, holders_of(saved, leaf.path, known), leaf.path)
+        if leaf.is_tensor
+        else BytesStorageMetadata()
+        for key, leaf in found.items()
+    }
+    return Metadata(described, planner_data={key: leaf.flat_path for key, leaf in found.items()})
+
+
+def _walk(saved: Saved, holders: Holders, flat_path: FlatPath, path: KeyPath) -> Iterator[Leaf]:
+    """To DCP's planners a tuple or a NumPy array is one plain value."""
+    holding, node = holders[0]
+    if not isinstance(node, Branch) or (node.kind == "tuple" and path):
+        is_tensor = isinstance(node, int) and node >= 0 and holding.schema.tensors[node].form != "numpy"
+        yield Leaf(flat_path, path, is_tensor)
+        return
+    children = saved.children(holders)
+    for (key, child), name in zip(children.items(), tree.flat_names(node.kind, list(children))):
+        yield from _walk(saved, child, (*flat_path, name), (*path, key))
+
+
+def _tensor(saved: Saved, holders: Holders, path: KeyPath) -> TensorStorageMetadata:
+    holding, number = holders[0]
+    assert isinstance(number, int)
+    kind = holding.schema.tensors[number]
+    boxes = [whole := Box.whole(kind.shape)]
+    try:
+        if whole.volume:
+            boxes = [box for _, box in saved.cover(saved.tensor(holders, path), whole, path)]
+    except MismatchError:  # it differed by rank, which matters only if it is asked for
+        pass
+    chunks = [ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box in boxes]
+    return TensorStorageMetadata(TensorProperties(dtype_of(kind)), torch.Size(kind.shape), chunks)
