@@ -17,6 +17,7 @@ from flashckpt_agent.disk.commit import FolderGoneError, check_run
 from flashckpt_agent.ledger import Slot
 from flashckpt_agent.memory.segments import Segment, Segments
 from flashckpt_agent.run import Run
+from flashckpt_agent.scheduling import stand_back
 from flashckpt_agent.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats import slot as header
@@ -24,6 +25,8 @@ from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import run_key
 
 log = logging.getLogger(__name__)
+
+_HEAD_START = 0.002  # seconds for the seal's reply to leave before checksums want the GIL
 
 
 class Node:
@@ -34,7 +37,9 @@ class Node:
         self.store = store
         self.tally = Tally()
         self._runtime = runtime
-        self._hashers = ThreadPoolExecutor(max(1, min(8, len(os.sched_getaffinity(0)) // 2)), "checksum")
+        self._hashers = ThreadPoolExecutor(
+            max(1, min(8, len(os.sched_getaffinity(0)) // 2)), "checksum", stand_back
+        )
 
     def adopt(self) -> None:
         """Takes over what an earlier agent left: slots, pending writes, and living trainers."""
@@ -64,8 +69,9 @@ class Node:
         save = slot.save
 
         def work() -> None:
+            time.sleep(_HEAD_START)
             with self.lock, suppress(DamagedError):  # whoever needs the slot finds that again
-                run.slots.finish_index(slot, save)
+                run.slots.finish_index(slot, save, urgent=False)
 
         self._hashers.submit(work)
 

@@ -70,6 +70,7 @@ class Service(AgentServicer):
     def Warm(self, request: pb.WarmRequest) -> pb.WarmReply:
         with self._node.lock:
             run, trainer = self._trainer(request.trainer)
+            run.slots.near_cpus[trainer.rank] = list(request.near_cpus)
             return pb.WarmReply(slots=run.slots.warm(trainer, request.capacity))
 
     @_call
@@ -190,6 +191,7 @@ class Service(AgentServicer):
             run, trainer = self._trainer(request.trainer)
             run.ledger.admit(trainer)
             run.policy = trainer.run
+            run.slots.near_cpus[trainer.rank] = list(request.near_cpus)
             try:
                 return run.slots.reserve(trainer, request.sequence, request.needed, request.capacity)
             finally:

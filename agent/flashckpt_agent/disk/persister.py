@@ -16,6 +16,7 @@ from flashckpt_agent.disk.retention import Retention
 from flashckpt_agent.ledger import Disk, Save, Slot
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.slots import Slots
+from flashckpt_agent.scheduling import stand_back
 from flashckpt_agent.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats.index import Index
@@ -71,6 +72,7 @@ class Persister:
         return any(p.ready_since or now < p.since + max(_PATIENCE, 3 * p.took) for p in self._parked.values())
 
     def _work(self) -> None:
+        stand_back()
         with self._slots.changed:
             while (save := self._slots.ledger.next_write()) or self._parked:
                 if save:

@@ -6,16 +6,17 @@ from xxhash import xxh3_64_intdigest
 
 from flashckpt_proto.formats.index import Index
 
-_BATCH = 256
+_BATCH = 32  # spans: a few milliseconds at most
 
 
 def checksums(slot: memoryview, index: Index, wanted: Callable[[], bool] = lambda: True) -> list[int] | None:
     """One for each span. None if the save stopped being `wanted` on the way."""
     origin = index.seal.origin
-    spans = list(zip((index.spans.starts + origin).tolist(), (index.spans.ends + origin).tolist()))
+    starts, ends = index.spans.starts + origin, index.spans.ends + origin
     sums: list[int] = []
-    for first in range(0, len(spans), _BATCH):
+    for first in range(0, len(starts), _BATCH):
         if not wanted():
             return None
-        sums += [xxh3_64_intdigest(slot[start:end]) for start, end in spans[first : first + _BATCH]]
+        spans = zip(starts[first : first + _BATCH].tolist(), ends[first : first + _BATCH].tolist())
+        sums += [xxh3_64_intdigest(slot[start:end]) for start, end in spans]
     return sums

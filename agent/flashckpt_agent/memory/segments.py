@@ -57,6 +57,8 @@ class Segment:
             return
         with self._budget.allocating(extra):
             try:
+                if not self.capacity:  # before Linux 6.12, huge=within_size goes by the size so far
+                    os.ftruncate(self._fd, capacity)
                 os.posix_fallocate(self._fd, self.capacity, extra)
             except OSError as error:
                 os.ftruncate(self._fd, self.capacity)

@@ -12,12 +12,15 @@ from contextlib import contextmanager, suppress
 from flashckpt_agent.ledger import SLOTS, Disk, Ledger, Peers, Save, Slot
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.segments import Segment, Segments
+from flashckpt_agent.scheduling import running_on
 from flashckpt_proto.errors import DamagedError, DeadlineError, NoSpaceError, SlotLostError
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import Flag, State
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SAME_SAVES, SaveId
+
+_PAUSE = 5.0  # seconds; a trainer that has given up a copy keeps its slot reserved
 
 
 class Slots:
@@ -28,7 +31,8 @@ class Slots:
         self.version = time.time_ns()  # so that no two agents show a watcher the same one
         self._store = store
         self.budget = store.budget
-        self._hashing: set[tuple[Slot, SaveId | None]] = set()
+        self.near_cpus: dict[int, list[int]] = {}  # by rank
+        self._hashing: dict[tuple[Slot, SaveId | None], bool] = {}  # and whether anyone waits for it
 
     @contextmanager
     def unlocked(self) -> Iterator[None]:
@@ -149,29 +153,45 @@ class Slots:
         save = self.ledger.saves[slot.save]
         return (save.replicas if slot.replica else save.seals)[slot.rank]
 
-    def finish_index(self, slot: Slot, save: SaveId | None) -> None:
-        """Checksums the slot if it still holds `save`. It may be reused meanwhile, which ends the work."""
+    def finish_index(self, slot: Slot, save: SaveId | None, *, urgent: bool = True) -> None:
+        """Checksums the slot if it still holds `save`. It may be reused meanwhile, which ends the work.
+
+        Until it is `urgent` to someone, the work pauses while a trainer copies, and leaves it the memory bus.
+        """
+        work, patience = (slot, save), time.monotonic() + _PAUSE
 
         def holds() -> bool:
             return slot.sealed and slot.save == save and slot in self.segments
 
-        while (slot, save) in self._hashing:
+        def may_go_on() -> bool:
+            copying = any(other.save and not (other.sealed or other.replica) for other in self.ledger.slots)
+            return self._hashing[work] or not copying or not holds()
+
+        def wanted() -> bool:
+            with self.changed:
+                self.changed.wait_for(may_go_on, patience - time.monotonic())
+                return holds()
+
+        while work in self._hashing:
+            if urgent and not self._hashing[work]:
+                self._hashing[work] = True
+                self.changed.notify_all()
             self.changed.wait()
         if not holds() or header.flags(self.segments[slot].view) & Flag.HASHED:
             return
         segment, seal = self.segments[slot], self.seal_of(slot)
         draft = Index(str(segment.path), bytearray(segment.index(seal)), draft=True)
-        self._hashing.add((slot, save))
+        self._hashing[work] = urgent
         try:
             with self.unlocked():
-                sums = checksums(segment.view, draft, holds)
+                sums = checksums(segment.view, draft, wanted)
             if sums is not None and holds():
                 draft.finish(sums)
                 segment = self.segments[slot]
                 segment.index(seal)[:] = draft.data
                 header.set_flags(segment.view, header.flags(segment.view) | Flag.HASHED)
         finally:
-            self._hashing.remove((slot, save))
+            del self._hashing[work]
             self.changed.notify_all()
 
     def offer(self, reader: str) -> list[pb.OfferedSlot]:
@@ -213,7 +233,7 @@ class Slots:
         """Gives the slot `capacity` bytes, or just what is `needed` if memory is short."""
         segment, slot.growing = self.segments.get(slot), True
         try:
-            with self.unlocked():
+            with self.unlocked(), running_on(self.near_cpus.get(slot.rank, ())):
                 try:
                     segment = self._sized(segment, capacity)
                 except NoSpaceError:

@@ -107,7 +107,7 @@ class LocalFolder:
                 os.ftruncate(fd, len(data))  # writes that extend a file would run one at a time
                 with (
                     _opened(self.path(name), os.O_WRONLY | direct) as raw,
-                    ThreadPoolExecutor(_WRITERS) as pool,
+                    ThreadPoolExecutor(_WRITERS, "write", _be_nice) as pool,
                 ):
                     starts = range(0, aligned, _WRITE_BYTES)
                     list(
@@ -159,6 +159,12 @@ class LocalFolder:
     def remove_if_empty(self) -> None:
         with suppress(OSError):
             os.rmdir(self.location)
+
+
+def _be_nice() -> None:
+    """Only for threads that do nothing but write, and so hardly ever hold the GIL when they are set aside."""
+    with suppress(OSError):
+        os.nice(10)
 
 
 def _write_at(fd: int, data: memoryview, position: int) -> None:
