@@ -50,9 +50,8 @@ def items(indexes: list[Index]) -> Iterator[TensorItem | ValueItem]:
     """`indexes` are in rank order. Raises if the pieces do not cover some tensor exactly."""
     durable = {family: _Durable(family) for family in families(indexes)}
     found = list(_walk([(family, family.schema.root) for family in durable], ()))
-    keys = tree.distinct([".".join(map(str, path)) for path, _ in found], range(len(found)))
-    for key, (path, holders) in zip(keys, found):
-        family, number = holders[0]
+    for path, (_, holders) in zip(tree.flat_paths([path for path, _ in found]), found):
+        key, (family, number) = tree.dotted(path), holders[0]
         assert isinstance(number, int)
         tensors = [(f, node) for f, node in holders if isinstance(node, int) and node >= 0]
         tensors = [(f, node) for f, node in tensors if f.schema.tensors[node].group != NOBODY] or tensors

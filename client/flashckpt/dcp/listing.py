@@ -31,8 +31,7 @@ class Leaf(NamedTuple):
 def leaves(saved: Saved) -> dict[str, Leaf]:
     saved.need_everyone()
     found = list(_walk(saved, saved.root, (), ()))
-    keys = tree.distinct([".".join(map(str, leaf.flat_path)) for leaf in found], range(len(found)))
-    return dict(zip(keys, found))
+    return dict(zip(map(tree.dotted, tree.flat_paths([leaf.flat_path for leaf in found])), found))
 
 
 def holders_of(saved: Saved, path: KeyPath, known: dict[KeyPath, dict[tree.Key, Holders]]) -> Holders:

@@ -1,6 +1,7 @@
 """The shape of a saved state: containers, with numbered tensors and values as leaves."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 MAX_DEPTH = 100
@@ -35,7 +36,8 @@ Holder = TypeVar("Holder")
 
 
 def dotted(path: Iterable[Key]) -> str:
-    return ".".join(map(str, path)) or "the state"
+    keys = list(map(str, path))
+    return ".".join(keys) if keys else "the state"
 
 
 def leaves(branch: Branch, path: KeyPath = ()) -> Iterator[tuple[KeyPath, int]]:
@@ -60,10 +62,28 @@ def flat_names(kind: str, keys: list[Key]) -> Sequence[str | int]:
     """A container's keys as stock DCP spells them: a mapping's as strings, where real strings keep theirs."""
     if kind in SEQUENCES:
         return range(len(keys))
-    return distinct(list(map(str, keys)), sorted(range(len(keys)), key=lambda n: type(keys[n]) is not str))
+    return _distinct(list(map(str, keys)), sorted(range(len(keys)), key=lambda n: type(keys[n]) is not str))
 
 
-def distinct(names: list[str], precedence: Sequence[int]) -> list[str]:
+def flat_paths(paths: list[tuple[str | int, ...]]) -> list[tuple[str | int, ...]]:
+    """Of paths that spell one key, like `a.b` and `a: {b}`, the later get `~1` after their last name.
+
+    Escaping the key alone would not do: stock DCP rebuilds the tree from the paths, and flattens it again.
+    """
+    while True:
+        first: dict[str, int] = {}
+        clashing = [path for n, path in enumerate(paths) if first.setdefault(dotted(path), n) != n]
+        if not clashing:
+            return paths
+        taken = {path[:end] for path in paths for end in range(1, len(path) + 1)}
+        renamed: dict[tuple[str | int, ...], str] = {}
+        for path in clashing:
+            old = path[: max(end for end, key in enumerate(path, 1) if type(key) is str)]
+            renamed[old] = next(new for n in count(1) if (*old[:-1], new := f"{old[-1]}~{n}") not in taken)
+        paths = [tuple(renamed.get(path[:end], key) for end, key in enumerate(path, 1)) for path in paths]
+
+
+def _distinct(names: list[str], precedence: Sequence[int]) -> list[str]:
     """Of equal names, the first in `precedence` stays, and the others get `~1`, `~2` and so on."""
     taken = set(names)
     if len(taken) == len(names):
