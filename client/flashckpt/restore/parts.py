@@ -106,6 +106,8 @@ class Parts:
             return self._held[rank]()
         assert self._folder is not None
         index = read_index(self._folder, self.candidate.run_id, self.candidate.id, rank)
+        if index.seal.world_size != self.candidate.world_size:
+            raise DamagedError(f"{index.name} and its manifest disagree on the number of ranks")
         source = self._folder.source(names.save_file(self.candidate.id, names.DATA, rank))
         try:
             size = source.size()
