@@ -98,7 +98,7 @@ class Keeper:
         """None if the replica is here already."""
         slots, rank, save = self._slots, put.seal.rank, SaveId.of(put.seal)
         needed = put.seal.origin + put.seal.size + put.index_size
-        deadline = time.monotonic() + trainer.run.timeout
+        deadline = time.monotonic() + trainer.peering.timeout
         while not self._ledger.copy_of(rank, save):
             if self._arriving.get(rank) is not connection or not self._ledger.wants_replica(save):
                 raise PeerError(UNWANTED)
@@ -112,7 +112,7 @@ class Keeper:
             elif slot or self._ledger.may_add_replica(rank):
                 self._allocate(slot, put, needed, len(trainer.node_ranks))
             elif not slots.changed.wait(deadline - time.monotonic()):
-                raise PeerError("none of its replicas came free")
+                raise PeerError("the disk or a reader still needs its older replicas")
         return None
 
     def _allocate(self, slot: Slot | None, put: peer_pb2.PeerPut, needed: int, ranks_here: int) -> None:

@@ -1,6 +1,7 @@
 """Takes all ranks through one restore: choose, plan, read, apply. They agree after each step."""
 
 import json
+import re
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -118,7 +119,8 @@ class Restorer:
                     self.group.agree(self._call, self.memory.flush)
                     candidates = self._list()
                     continue
-                self._pass(candidate, use_memory, f"step {candidate.step} is complete, but {error}")
+                lack = re.sub(r"^On rank \d+: ", "", str(error))
+                self._pass(candidate, use_memory, f"step {candidate.step} is complete, but {lack}")
             except DamagedError as error:
                 candidates = self._list()
                 pruned = not use_memory and not any(
