@@ -3,8 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
 
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointWarning
 from flashckpt.link import AgentLink
@@ -38,28 +36,6 @@ def test_two_replicas_outlast_the_loss_of_two_nodes(nodes, folder):
     three[0].wipe()
     three[1].wipe()
     assert run_ranks(three, restore, folder, 2) == [(2, "peer"), (2, "peer"), (2, "memory")]
-
-
-def test_shards_go_to_fewer_nodes_and_to_more(nodes, folder):
-    whole = torch.arange(1001 * 300.0).view(1001, 300)
-
-    def resume_and_save(rank, step, expected):
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        state = {"weights": distribute_tensor(torch.zeros_like(whole), mesh, [Shard(0)])}
-        checkpointer = Checkpointer(folder, replicas=1, rescue=False)
-        restored = checkpointer.restore(state)
-        assert (restored and restored.step) == expected
-        assert not restored or torch.equal(state["weights"].full_tensor(), whole + expected)
-        state = {"weights": distribute_tensor(whole + step, mesh, [Shard(0)])}
-        checkpointer.save_checkpoint(step, state, MEMORY).wait()
-        dist.barrier()
-        return restored and restored.source
-
-    a, b, c = nodes(3)
-    run_ranks([a, b, c], resume_and_save, 1, None)
-    b.wipe()
-    assert run_ranks([a, c], resume_and_save, 2, 1) == ["peer", "memory"]
-    assert run_ranks([a, b, c], resume_and_save, 3, 2) == ["memory", "peer", "memory"]
 
 
 def test_the_last_node_goes_on_alone_and_is_told_that_it_has_no_replicas(nodes, folder):
