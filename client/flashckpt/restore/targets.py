@@ -73,9 +73,10 @@ class Targets:
                 self._problems.append(f"{dotted(path)} cannot be filled, because {reason}")
                 return live
         shape = found.cut.shape if found else tuple(live.shape)
-        stored = self._fitting(holders, path, dtype_name(live.dtype), shape)
-        if stored is None:
+        # A rank that needs no bytes must not ask for the other ranks' parts.
+        if not self._fits(holders, path, dtype_name(live.dtype), shape) or not parts:
             return live
+        stored = self._saved.tensor(holders, path)
         if (
             not found
             and not live.is_contiguous()
@@ -97,7 +98,7 @@ class Targets:
         path: KeyPath,
         actions: list[Callable[[], object]],
     ) -> Any:
-        if self._fitting(holders, path, live.dtype.name, live.shape) is None:
+        if not self._fits(holders, path, live.dtype.name, live.shape):
             return live
         if live.dtype.isnative and tensors.shares_with_torch(live):
             tensor = torch.from_numpy(live)
@@ -107,14 +108,12 @@ class Targets:
             actions.append(partial(np.copyto, live, value))
         return live if live.flags.writeable else value
 
-    def _fitting(
-        self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]
-    ) -> StoredTensor | None:
+    def _fits(self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
         node = holders[0][1]
         if isinstance(node, int) and node >= 0 and holders[0][0].schema.tensors[node][:2] == (dtype, shape):
-            return self._saved.tensor(holders, path)
+            return True
         self.refuse(path, describe(holders), f"{dtype} {list(shape)}")
-        return None
+        return False
 
     def _is_tied(self, part: torch.Tensor, stored: StoredTensor, path: KeyPath) -> bool:
         """Whether this memory is being filled already. Then both keys must have the same value."""

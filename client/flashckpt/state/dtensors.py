@@ -69,10 +69,13 @@ class _Mesh:
 
     def place(self, spec: Any, local: torch.Size) -> _Placed:
         key = (spec.placements, spec.shape, local, getattr(spec, "shard_order", None))
-        if (placed := self._placed.get(key)) is None:
-            if len(self._placed) >= _MAX_PLACED:
-                self._placed.clear()
-            placed = self._placed[key] = self._place(*key)
+        try:
+            return self._placed[key]
+        except (KeyError, TypeError):  # an unknown placement may have no hash
+            placed = self._place(*key)
+        if len(self._placed) >= _MAX_PLACED:
+            self._placed.clear()
+        self._placed[key] = placed
         return placed
 
     def _place(self, placements: Any, shape: torch.Size, local: torch.Size, order: Any) -> _Placed:
