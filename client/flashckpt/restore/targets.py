@@ -73,10 +73,11 @@ class Targets:
                 self._problems.append(f"{dotted(path)} cannot be filled, because {reason}")
                 return live
         shape = found.cut.shape if found else tuple(live.shape)
-        # A rank that needs no bytes must not ask for the other ranks' parts.
-        if not self._fits(holders, path, dtype_name(live.dtype), shape) or not parts:
+        if not parts:  # a rank that needs no bytes must not ask for the other ranks' parts
+            self._fits(holders, path, dtype_name(live.dtype), shape)
             return live
-        stored = self._saved.tensor(holders, path)
+        if (stored := self._fitting(holders, path, dtype_name(live.dtype), shape)) is None:
+            return live
         if (
             not found
             and not live.is_contiguous()
@@ -107,6 +108,11 @@ class Targets:
         if live.flags.writeable:
             actions.append(partial(np.copyto, live, value))
         return live if live.flags.writeable else value
+
+    def _fitting(
+        self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]
+    ) -> StoredTensor | None:
+        return self._saved.tensor(holders, path) if self._fits(holders, path, dtype, shape) else None
 
     def _fits(self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
         node = holders[0][1]
