@@ -66,5 +66,13 @@ def _stored(folder: Folder) -> list[catalog.Candidate]:
     except OSError as error:
         raise UsageError(f"Cannot read {folder.location}: {error.strerror or error}.") from error
     if not listed.files and not finding.metadata_files(listed.others):
-        return catalog.on_disk(folder)
+        return catalog.on_disk(folder) or _in_parts(folder, listed)
     return [candidate] if (candidate := catalog.examine(listed, None, "")) else []
+
+
+def _in_parts(folder: Folder, listed: StepFolder) -> list[catalog.Candidate]:
+    """ByteCheckpoint's step has a folder for the model, and others beside it."""
+    if "model" not in listed.others or names.METADATA not in folder.child("model").list():
+        return []
+    step = finding.step_in(folder.location.rpartition("/")[2])
+    return [catalog.Candidate(catalog.NOT_OURS, step, folder="", foreign=finding.BYTECHECKPOINT)]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from flashckpt_proto.formats.names import METADATA
 
-DCP, TORCH = "dcp", "torch"  # keys of `formats.READERS`
+DCP, TORCH, BYTECHECKPOINT = "dcp", "torch", "bytecheckpoint"  # keys of `formats.READERS`
 
 
 def metadata_files(names: Collection[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flashckpt.restore.foreign import archive, finding, stock
+from flashckpt.restore.foreign import archive, bytecheckpoint, finding, stock
 from flashckpt.restore.foreign.contents import Reader
 from flashckpt.restore.foreign.records import reading
 from flashckpt_proto.storage import Folder
@@ -19,10 +19,15 @@ def dcp_folder(folder: Folder, name: str, reader: Reader) -> Any:
     return stock.read(folder.child(name) if name else folder, reader)
 
 
+def bytecheckpoint_folder(folder: Folder, name: str, reader: Reader) -> Any:
+    return bytecheckpoint.read(folder.child(name) if name else folder, reader)
+
+
 # Each lists the entry `name` of `folder`, or with no name the folder itself, as a tree of `contents`.
 READERS: dict[str, Callable[[Folder, str, Reader], Any]] = {
     finding.DCP: dcp_folder,
     finding.TORCH: torch_file,
+    finding.BYTECHECKPOINT: bytecheckpoint_folder,
 }
 # These spell every key as a string, and drop empty dicts.
-FLATTENED = {finding.DCP}
+FLATTENED = {finding.DCP, finding.BYTECHECKPOINT}
