@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-long test-gpu lint format stubs
+.PHONY: setup demo test test-long chaos test-gpu lint format stubs
 
 setup: $(VENV)/.ready
 
@@ -19,6 +19,9 @@ test: setup
 
 test-long: setup
 	$(BIN)/pytest -m long --timeout 3600
+
+chaos: setup
+	$(BIN)/pytest -m long -s tests/reliability/test_chaos.py
 
 # Installs nothing: a GPU machine brings its own torch, and may have no network.
 test-gpu: export PYTHONPATH := $(CURDIR)/agent:$(CURDIR)/client:$(CURDIR)/proto
