@@ -1,0 +1,1 @@
+"""Other checkpoint tools' calls, on top of `Checkpointer`."""
