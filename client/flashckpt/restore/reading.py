@@ -4,8 +4,9 @@ A whole piece goes straight into a contiguous CPU tensor. Anything else goes thr
 only the blocks that the box touches are read.
 """
 
+import mmap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -16,10 +17,12 @@ from flashckpt.restore.batches import Batch, batches
 from flashckpt.restore.parts import Part
 from flashckpt.restore.staging import BATCH_BYTES, Inlet, Staging, slabs
 from flashckpt.restore.targets import Read
-from flashckpt.state.tensors import address_space
+from flashckpt.state.tensors import address_space, madvise
+from flashckpt_proto.formats.index import NBYTES
 
 Job = Callable[[Staging], None]
 _BATCH_BYTES = {"memory": 1 << 20, "peer": 8 << 20, "disk": 8 << 20}  # in memory, what the cache holds
+_HUGE_PAGE = 2 << 20
 _WAITING_THREADS = 4  # for sources that make a reader wait
 
 
@@ -39,6 +42,7 @@ def read_all(reads: list[Read], threads: int) -> None:
         if device:
             jobs += [partial(Staging.send, batch=b, device=device) for b in batches(part, found, BATCH_BYTES)]
         else:
+            _ask_for_huge_pages(read for read in found if read.piece.columns[NBYTES] >= 2 * _HUGE_PAGE)
             jobs += [partial(_read_in_place, b) for b in batches(part, found, _BATCH_BYTES[part.place])]
     if any(read.piece.part.place != "memory" for read in reads):
         threads = max(threads, _WAITING_THREADS)
@@ -65,6 +69,14 @@ def _run(jobs: list[Job], threads: int, inlets: dict[torch.device, Inlet]) -> No
         work(False)
         for helper in helpers:
             helper.result()
+
+
+def _ask_for_huge_pages(reads: Iterable[Read]) -> None:
+    """A fresh optimizer's state is new memory, and faulting in small pages takes longer than filling them."""
+    for _, _, target in reads:
+        skipped = -target.data_ptr() % _HUGE_PAGE
+        length = (target.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        madvise()(target.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
 
 
 def _read_in_place(batch: Batch, _: Staging) -> None:

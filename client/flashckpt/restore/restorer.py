@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from flashckpt import collector
 from flashckpt.group import Group
 from flashckpt.restore import catalog, spelling
 from flashckpt.restore.catalog import Candidate
@@ -106,6 +107,7 @@ class Restorer:
         self._passed: dict[tuple[Any, ...], str] = {}  # what has been tried, and what was wrong with it
         self._spoiled: set[str] | None = None  # after a failed read, the only keys known to be untouched
 
+    @collector.paused()
     def restore(self) -> Outcome | None:
         deadline, flushed = time.monotonic() + self.group.timeout, False
         candidates = self._list(first=True)

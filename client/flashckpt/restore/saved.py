@@ -57,6 +57,22 @@ class Holding:
         found: index.Table = np.concatenate(digests).view(np.int64)[starts[stack.member] + stack.row]
         return found
 
+    @cached_property
+    def wholes(self) -> dict[int, StoredPiece]:
+        """The first part's own tensors that are one piece each, by their number."""
+        part, kinds, found = self.parts[0], self.schema.tensors, {}
+        boxes = {
+            id(kind): (Box.whole(kind.shape), kind.nbytes) for kind in {id(k): k for k in kinds}.values()
+        }
+        for row, columns in enumerate(part.index.pieces.tolist()):
+            number = columns[index.TENSOR]
+            box, nbytes = boxes[id(kinds[number])]
+            if columns[index.NBYTES] == nbytes and columns[index.FRAME] >= 0 and kinds[number].group is None:
+                found[number] = StoredPiece(part, row, columns, box)
+        for alias in self.schema.aliases:
+            found.pop(alias, None)
+        return found
+
     def pieces(self, number: int, member: int | None, box: Box) -> Iterator[StoredPiece]:
         """Those in reach. Of many, only those that meet `box`."""
         table, ndim = self._table[self.family.rows(number)], len(box.sizes)

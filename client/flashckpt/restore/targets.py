@@ -31,7 +31,8 @@ class Targets:
         self._saved = saved
         self._problems: list[str] = []
         self._new: dict[Any, Any] = {}
-        self._by_address: dict[int, tuple[torch.Tensor, StoredTensor, KeyPath]] = {}
+        self._by_address: dict[int, tuple[torch.Tensor, Holders, KeyPath]] = {}
+        self._own = saved.holdings[0] if saved.same_world else None
 
     def refuse(self, path: KeyPath, saved: str, live: str) -> None:
         self._problems.append(f"{dotted(path)} is {saved} in the checkpoint and {live} here")
@@ -62,6 +63,8 @@ class Targets:
 
     def fill(self, live: Any, holders: Holders, path: KeyPath) -> Any:
         """`live`, or a new tensor if its elements share memory."""
+        if type(live) in tensors.PLAIN and self._fill_whole(live, holders, path):
+            return live
         try:
             found = None if type(live) in tensors.PLAIN else sharded(live)
         except ValueError as error:
@@ -85,7 +88,7 @@ class Targets:
         ):
             return self.new(holders, path, live.device)
         for box, part in zip(found.cut.boxes if found else [Box.whole(shape)], parts):
-            if box.volume and not self._is_tied(part, stored, path):
+            if box.volume and not self._is_tied(part, holders, path):
                 for piece, taken in self._saved.cover(stored, box, path):
                     self.reads.append(
                         Read(piece, taken, part if taken is box else taken.within(box).of(part.detach()))
@@ -114,6 +117,24 @@ class Targets:
     ) -> StoredTensor | None:
         return self._saved.tensor(holders, path) if self._fits(holders, path, dtype, shape) else None
 
+    def _fill_whole(self, live: torch.Tensor, holders: Holders, path: KeyPath) -> bool:
+        """The usual case, made cheap: this rank's own tensor comes back to a dense one like it."""
+        holding, node = holders[0]
+        if holding is not self._own or type(node) is not int or not (piece := holding.wholes.get(node)):
+            return False
+        try:
+            alike = (
+                live.shape == piece.box.sizes and dtype_name(live.dtype) == holding.schema.tensors[node].dtype
+            )
+            address = alike and live.is_contiguous() and live.untyped_storage().nbytes() and live.data_ptr()
+        except RuntimeError:  # it is sparse or nested
+            return False
+        if not address or address in self._by_address:
+            return False
+        self._by_address[address] = (live, holders, path)
+        self.reads.append(Read(piece, piece.box, live))
+        return True
+
     def _fits(self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
         node = holders[0][1]
         if isinstance(node, int) and node >= 0 and holders[0][0].schema.tensors[node][:2] == (dtype, shape):
@@ -121,15 +142,16 @@ class Targets:
         self.refuse(path, describe(holders), f"{dtype} {list(shape)}")
         return False
 
-    def _is_tied(self, part: torch.Tensor, stored: StoredTensor, path: KeyPath) -> bool:
+    def _is_tied(self, part: torch.Tensor, holders: Holders, path: KeyPath) -> bool:
         """Whether this memory is being filled already. Then both keys must have the same value."""
-        other, earlier, name = self._by_address.setdefault(part.data_ptr(), (part, stored, path))
+        other, its_holders, name = self._by_address.setdefault(part.data_ptr(), (part, holders, path))
         if name is path or (other.device, other.shape, other.stride()) != (
             part.device,
             part.shape,
             part.stride(),
         ):
             return False
+        earlier, stored = self._saved.tensor(its_holders, name), self._saved.tensor(holders, path)
         if earlier.identity != stored.identity:
             self._saved.need_everyone()
             if earlier.fingerprint() != stored.fingerprint():

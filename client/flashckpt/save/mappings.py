@@ -1,29 +1,20 @@
 """The trainer's view of its slots: mapped once, with their pages faulted in and, for a device, pinned."""
 
-import ctypes
 import mmap
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 
 import torch
 
 from flashckpt.save import pinning
+from flashckpt.state.tensors import madvise
 from flashckpt_proto.errors import SlotLostError
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 32 << 20
-
-
-@cache
-def _madvise() -> Callable[[int, int, int], int]:
-    """mmap's own holds the GIL."""
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return madvise
 
 
 class Mapping:
@@ -54,7 +45,7 @@ class Mapping:
             while self._populated < self.file.capacity and not stop():
                 length = min(_POPULATE_BYTES, self.file.capacity - self._populated)
                 # Linux before 5.14 refuses, and the first copy takes the faults instead.
-                _madvise()(self.address + self._populated, length, _MADV_POPULATE_WRITE)
+                madvise()(self.address + self._populated, length, _MADV_POPULATE_WRITE)
                 self._populated += length
             if device is not None and not self._pin_tried and not stop():
                 self._pin_tried = True

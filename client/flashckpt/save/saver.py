@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from flashckpt import collector
 from flashckpt.membership import Membership
 from flashckpt.options import MEMORY, StorageType, copy_threads
 from flashckpt.save import pinning
@@ -50,11 +51,13 @@ class Saver:
         self._deferral: Deferral | None = None
         self._copies: weakref.WeakKeyDictionary[Mapping, Copy] = weakref.WeakKeyDictionary()
 
+    @collector.paused()
     def prepare(self, state: Any) -> None:
         capture = self._capture(state, self._new_seal(0, 0, MEMORY, ""))
         self._watch(capture)
         self.warmer.start(capture.capacity + growth(capture), capture.layout.accelerator)
 
+    @collector.paused()
     def save(
         self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
     ) -> SaveHandle:

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -44,6 +45,14 @@ def is_piece(array: "np.ndarray[Any, Any]") -> bool:
 def shares_with_torch(array: "np.ndarray[Any, Any]") -> bool:
     steps_forward = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     return array.flags.writeable and steps_forward
+
+
+@cache
+def madvise() -> Callable[[int, int, int], int]:
+    """By address. mmap's own also holds the GIL."""
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return function
 
 
 @cache

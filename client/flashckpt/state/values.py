@@ -16,6 +16,7 @@ import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ _INT64 = range(-(1 << 63), 1 << 63)
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
