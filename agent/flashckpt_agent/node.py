@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from flashckpt_agent import leases
+from flashckpt_agent.couriers.keyring import Keyring
 from flashckpt_agent.disk.commit import FolderGoneError, check_run
 from flashckpt_agent.ledger import Slot
 from flashckpt_agent.memory.segments import Segment, Segments
@@ -36,6 +37,7 @@ class Node:
         self.runs: dict[str, Run] = {}
         self.store = store
         self.tally = Tally()
+        self.keyring = Keyring(runtime)
         self._runtime = runtime
         self._hashers = ThreadPoolExecutor(
             max(1, min(8, len(os.sched_getaffinity(0)) // 2)), "checksum", stand_back
@@ -62,6 +64,8 @@ class Node:
         if trainer.token not in run.trainers:
             leases.watch(self._runtime, trainer.token, lambda: self._ended(run, trainer.token))
             run.join(trainer)
+        if trainer.access and trainer.attempt >= run.ledger.attempt:
+            self.keyring.remember(trainer.run, trainer.access)
         return run.pair(trainer)
 
     def checksum(self, run: Run, slot: Slot) -> None:
@@ -110,6 +114,7 @@ class Node:
                 elif time.monotonic() - run.idle_since > idle_timeout:
                     run.idle_since = time.monotonic()
                     threading.Thread(target=self.retire, args=(run,), name="retire", daemon=True).start()
+            self.keyring.keep_only(self.runs)
 
     def drain(self) -> bool:
         """Rescues every run before the agent ends. Memory that is still needed stays for the next agent."""
@@ -129,6 +134,8 @@ class Node:
             if run.ledger.slots and _gone(run):
                 with self.lock:
                     run.free()
+        with self.lock:
+            self.keyring.keep_only([key for key, run in self.runs.items() if run.ledger.slots])
         return sound
 
     def relink(self) -> None:
@@ -143,7 +150,7 @@ class Node:
     def _run(self, policy: pb.Run) -> Run:
         key = run_key(policy)
         if key not in self.runs:
-            self.runs[key] = Run(policy, self.store, self.lock, self.tally)
+            self.runs[key] = Run(policy, self.keyring.folder(policy), self.store, self.lock, self.tally)
             threading.Thread(target=self.runs[key].survey, name="survey", daemon=True).start()
         return self.runs[key]
 

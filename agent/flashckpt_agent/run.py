@@ -15,7 +15,7 @@ from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import read_manifest, save_folders
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, claims
-from flashckpt_proto.storage import open_folder
+from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
     from flashckpt_agent.peers.station import Station
@@ -28,12 +28,14 @@ class Durable(NamedTuple):
 
 
 class Run:
-    def __init__(self, policy: pb.Run, store: Segments, lock: threading.Lock, tally: Tally) -> None:
+    def __init__(
+        self, policy: pb.Run, folder: Folder, store: Segments, lock: threading.Lock, tally: Tally
+    ) -> None:
         self.policy = policy  # of the last trainer that saved
         self.trainers: dict[str, pb.Trainer] = {}
         self.slots = Slots(store, lock)
         self.ledger = self.slots.ledger
-        self.persister = Persister(self.slots, open_folder(policy.directory), lambda: self.policy, tally)
+        self.persister = Persister(self.slots, folder, lambda: self.policy, tally)
         self.station: Station | None = None
         self.jobs = {policy.job}
         self.idle_since = time.monotonic()

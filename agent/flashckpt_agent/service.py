@@ -12,12 +12,11 @@ import grpc
 from flashckpt_agent.disk.commit import check_run
 from flashckpt_agent.node import Node
 from flashckpt_agent.run import Run
-from flashckpt_proto.errors import CheckpointError, NoSpaceError, UnavailableError
+from flashckpt_proto.errors import CheckpointError, NoSpaceError, UnavailableError, UsageError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.rpc.agent_pb2_grpc import AgentServicer
 from flashckpt_proto.runtime import ERROR_KIND
 from flashckpt_proto.saves import SaveId
-from flashckpt_proto.storage import open_folder
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -61,8 +60,12 @@ class Service(AgentServicer):
 
     @_call
     def Open(self, request: pb.Trainer) -> pb.OpenReply:
+        folder = self._node.keyring.folder(request.run, request.access)
         if request.attempt:
-            check_run(open_folder(request.run.directory), request.run.id)
+            try:
+                check_run(folder, request.run.id)
+            except OSError as error:
+                raise UsageError(f"The agent cannot read {folder.location}: {error.strerror}.") from error
         with self._node.lock:
             return pb.OpenReply(peer_address=self._node.join(request))
 

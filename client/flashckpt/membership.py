@@ -19,6 +19,7 @@ from flashckpt_proto.formats import folder as formats
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, run_key
 from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.objects import ObjectFolder
 
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
 _VISIBLE_WITHIN = 70.0  # NFS may hide another node's new file for a minute
@@ -70,6 +71,8 @@ class Membership:
         self.reference = pb.TrainerRef(run_key=run_key(trainer.run), token=trainer.token)
         terms = self.group.agree(_CALL, self._survey, self._claim)
         self.node_of, self.read_only, trainer.attempt = terms["nodes"], terms["read_only"], terms["attempt"]
+        if trainer.attempt and isinstance(self.folder, ObjectFolder):  # a mere reader's must not replace them
+            trainer.access = self.folder.store.access
         here = self.node_of[trainer.rank]
         trainer.node_ranks.extend(rank for rank, node in enumerate(self.node_of) if node == here)
         trainer.whole.extend(_messages(terms["whole"]))

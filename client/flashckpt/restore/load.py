@@ -15,6 +15,7 @@ from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import Folder, open_folder
+from flashckpt_proto.storage.objects import ObjectFolder
 
 _TIMEOUT = 600.0
 
@@ -51,12 +52,23 @@ def load(
 def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[catalog.Candidate]]]:
     """A file is the only save of the folder above it."""
     above, _, name = folder.location.rpartition("/")
-    if not os.path.isfile(folder.location):
+    if not _is_file(folder):
         return folder, _stored
     if name == names.METADATA or name.endswith(f".{names.DATA}") or names.parse_file(name):
         raise UsageError(f"{folder.location} is one file of a checkpoint. Name its folder.")
     file = catalog.Candidate(catalog.NOT_OURS, finding.step_in(name), folder=name, foreign=finding.TORCH)
     return open_folder(above or "/"), lambda _: [file]
+
+
+def _is_file(folder: Folder) -> bool:
+    if not isinstance(folder, ObjectFolder) or folder.location.count("/") < 3:
+        return os.path.isfile(folder.location)
+    try:
+        return not folder.list() and folder.store.size(folder.location) > 0
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise UsageError(f"Cannot read {folder.location}: {error.strerror}.") from error
 
 
 def _stored(folder: Folder) -> list[catalog.Candidate]:

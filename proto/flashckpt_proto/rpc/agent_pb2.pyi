@@ -44,7 +44,7 @@ class Run(_message.Message):
     def __init__(self, directory: _Optional[str] = ..., id: _Optional[str] = ..., keep_last: _Optional[int] = ..., keep_every: _Optional[int] = ..., rescue: bool = ..., timeout: _Optional[float] = ..., job: _Optional[str] = ...) -> None: ...
 
 class Trainer(_message.Message):
-    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial", "newest_whole", "newest_replicated", "peering")
+    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial", "newest_whole", "newest_replicated", "peering", "access")
     RUN_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Trainer(_message.Message):
     NEWEST_WHOLE_FIELD_NUMBER: _ClassVar[int]
     NEWEST_REPLICATED_FIELD_NUMBER: _ClassVar[int]
     PEERING_FIELD_NUMBER: _ClassVar[int]
+    ACCESS_FIELD_NUMBER: _ClassVar[int]
     run: Run
     token: str
     attempt: int
@@ -65,7 +66,8 @@ class Trainer(_message.Message):
     newest_whole: SaveId
     newest_replicated: SaveId
     peering: Peering
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., newest_whole: _Optional[_Union[SaveId, _Mapping]] = ..., newest_replicated: _Optional[_Union[SaveId, _Mapping]] = ..., peering: _Optional[_Union[Peering, _Mapping]] = ...) -> None: ...
+    access: str
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., newest_whole: _Optional[_Union[SaveId, _Mapping]] = ..., newest_replicated: _Optional[_Union[SaveId, _Mapping]] = ..., peering: _Optional[_Union[Peering, _Mapping]] = ..., access: _Optional[str] = ...) -> None: ...
 
 class Peering(_message.Message):
     __slots__ = ("key", "address", "timeout", "holders", "wards")

@@ -1,0 +1,131 @@
+"""A folder in an object store: the keys below one prefix."""
+
+import builtins
+import errno
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+GET_BYTES = 16 << 20
+_UPLOADS = 3
+
+Reader = Callable[[int], bytes]  # gives so many bytes more
+
+
+class UploadLostError(OSError):
+    """An upload must start again from its first byte."""
+
+
+class Store(Protocol):
+    """One account of one service. Each call has been retried, and its OSErrors hold no secret."""
+
+    @property
+    def access(self) -> str:
+        """What another process needs to act as this one. It is a secret."""
+
+    def list(self, url: str) -> builtins.list[str]: ...
+
+    def size(self, url: str) -> int: ...
+
+    def get(self, url: str, start: int, end: int) -> bytes:
+        """Fewer bytes if the object ends first."""
+
+    def put(self, url: str, size: int, read: Reader) -> None:
+        """The object appears whole or not at all."""
+
+    def claim(self, url: str) -> bool: ...
+
+    def delete(self, url: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class ObjectSource:
+    name: str
+    store: Store
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        end, data = offset + sum(map(len, buffers)), memoryview(b"")
+        for buffer in buffers:
+            while buffer:
+                if not data:
+                    data = memoryview(self.store.get(self.name, offset, min(end, offset + GET_BYTES)))
+                    if not data:
+                        raise OSError(errno.EIO, f"it ends before byte {offset + 1}")
+                    offset += len(data)
+                count = min(len(buffer), len(data))
+                buffer[:count] = data[:count]
+                buffer, data = buffer[count:], data[count:]
+
+    def size(self) -> int:
+        return self.store.size(self.name)
+
+
+@dataclass(frozen=True)
+class ObjectFolder:
+    """It exists while it has an object, and an object is durable once it has been put."""
+
+    location: str
+    store: Store
+
+    def path(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    def child(self, name: str) -> "ObjectFolder":
+        return ObjectFolder(self.path(name), self.store)
+
+    def make(self, *, parents: bool = False) -> None:
+        pass
+
+    def list(self) -> builtins.list[str]:
+        return self.store.list(self.location)
+
+    def read(self, name: str, limit: int) -> bytes:
+        """One request for a small file. A large one is measured before more of it is fetched."""
+        first = self.store.get(self.path(name), 0, min(limit + 1, GET_BYTES))
+        size = self.store.size(self.path(name)) if len(first) == GET_BYTES else len(first)
+        if size > limit:
+            raise OSError(errno.EFBIG, f"it is not a regular file of at most {limit} bytes")
+        # From the start again, so that a file which is being replaced never comes half old and half new.
+        return first if size == len(first) else self.store.get(self.path(name), 0, limit)
+
+    def source(self, name: str) -> ObjectSource:
+        return ObjectSource(self.path(name), self.store)
+
+    def write(self, name: str, data: memoryview) -> None:
+        self.publish(name, [data])
+
+    def publish(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
+        for tries_left in reversed(range(_UPLOADS)):
+            try:
+                return self.store.put(self.path(name), sum(map(len, chunks)), _reader(chunks))
+            except UploadLostError:
+                if not tries_left:
+                    raise
+
+    def claim(self, name: str) -> bool:
+        return self.store.claim(self.path(name))
+
+    def remove(self, name: str) -> None:
+        self.store.delete(self.path(name))
+
+    def sync(self) -> None:
+        pass
+
+    def remove_if_empty(self) -> None:
+        pass
+
+
+def _reader(chunks: Sequence[bytes | memoryview]) -> Reader:
+    left = [memoryview(chunk) for chunk in reversed(chunks)]
+
+    def read(count: int) -> bytes:
+        taken = []
+        while count and left:
+            chunk = left.pop()
+            taken.append(chunk[:count])
+            if len(chunk) > count:
+                left.append(chunk[count:])
+            count -= len(taken[-1])
+        return b"".join(taken)
+
+    return read
