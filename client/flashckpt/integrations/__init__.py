@@ -1,0 +1,1 @@
+"""Flash checkpoints inside training frameworks. Each module imports only its own framework."""
