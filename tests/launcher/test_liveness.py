@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
-from flashckpt import liveness
+import pytest
+
+from flashckpt import DISK, CheckpointError, liveness
 from flashckpt.launcher.report import Restart, say
 from flashckpt.liveness import LivenessFile, Resume
+from flashckpt.save.handle import Outcomes
 
 
 def test_heartbeats_and_the_first_found_save_reach_the_launcher(tmp_path, monkeypatch):
@@ -17,6 +20,20 @@ def test_heartbeats_and_the_first_found_save_reach_the_launcher(tmp_path, monkey
     liveness.report_resume(0, "peer")
     liveness.report_resume(5, "disk")
     assert (file.resume().step, file.resume().source) == ("0", "peer")
+
+
+def test_waiting_for_the_disk_is_a_heartbeat_but_waiting_for_a_rank_is_not(tmp_path, monkeypatch):
+    file = LivenessFile(tmp_path / "worker")
+    monkeypatch.setenv(liveness.FILE_VARIABLE, str(file.path))
+    started, outcomes = file.last_heartbeat(), Outcomes(timeout=0.01)
+    handle = outcomes.open(1, 1, DISK)
+    with pytest.raises(CheckpointError, match="lacks a rank"):
+        handle.wait()
+    assert file.last_heartbeat() == started
+    outcomes.mark_complete(handle)
+    with pytest.raises(CheckpointError, match="still being written"):
+        handle.wait()
+    assert file.last_heartbeat() > started
 
 
 def test_a_worker_that_outlived_its_launcher_writes_nothing(tmp_path, monkeypatch):

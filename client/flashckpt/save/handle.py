@@ -5,11 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 
+from flashckpt import liveness
 from flashckpt.options import StorageType
 from flashckpt_proto.errors import CheckpointError, DeadlineError, NotReplicatedError
 from flashckpt_proto.saves import SAME_SAVES
 
 log = logging.getLogger("flashckpt")
+
+_BETWEEN_HEARTBEATS = 0.5
 
 
 class SaveHandle:
@@ -104,7 +107,10 @@ class Outcomes:
             deadline = time.monotonic() + timeout
             with self._changed:
                 while not (handle._done or (handle._complete and not for_disk)):
-                    if not self._changed.wait(deadline - time.monotonic()):
+                    if handle._complete:  # a slow disk is no hang, but a missing rank may be
+                        liveness.heartbeat()
+                    left = deadline - time.monotonic()
+                    if not self._changed.wait(min(left, _BETWEEN_HEARTBEATS)) and left <= _BETWEEN_HEARTBEATS:
                         cause = (
                             "is still being written." if handle._complete else f"lacks a rank. {SAME_SAVES}"
                         )
