@@ -68,7 +68,7 @@ def test_a_hang_prints_every_stack_and_restarts(launch, tmp_path):
     assert not list(tmp_path.glob("core*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGUSR1, pytest.param(signal.SIGINT, marks=pytest.mark.long)])
 def test_a_signal_reaches_the_workers_and_ends_the_job(launch, number):
     run = launch("--nproc-per-node=2", "--max-restarts=3", "idle.py")
     run.pid_of(start=2)

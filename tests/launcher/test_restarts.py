@@ -11,25 +11,25 @@ import pytest
 from harness.nodes import until
 
 
-def restart_in_a_row(launch, rendezvous, new_node, kind, nodes, restarts):
-    flags = [f"--nproc-per-node={2 // nodes}", f"--max-restarts={restarts}", "collective.py", restarts]
-    runs = [launch(*rendezvous(kind, nodes, index), *flags, node=new_node()) for index in range(nodes)]
+def restart_in_a_row(launch, rendezvous, new_node, kind, count, restarts):
+    flags = [f"--nproc-per-node={2 // count}", f"--max-restarts={restarts}", "collective.py", restarts]
+    runs = [launch(*rendezvous(kind, count, index), *flags, node=new_node()) for index in range(count)]
     for run in runs:
-        for count in range(restarts + 1):
-            run.expect(f"reduced restarts={count} total=2", 2 // nodes)
+        for number in range(restarts + 1):
+            run.expect(f"reduced restarts={number} total=2", 2 // count)
         run.succeeds()
         assert len(run.find("^flashckpt: restart ")) == restarts
 
 
 def test_a_process_group_forms_again(launch, rendezvous, new_node):
-    restart_in_a_row(launch, rendezvous, new_node, "static", nodes=2, restarts=1)
+    restart_in_a_row(launch, rendezvous, new_node, "static", count=2, restarts=1)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("kind", ["static", "c10d"])
-def test_twenty_restarts_in_a_row(launch, rendezvous, new_node, kind, nodes):
-    restart_in_a_row(launch, rendezvous, new_node, kind, nodes, restarts=20)
+def test_twenty_restarts_in_a_row(launch, rendezvous, new_node, kind, count):
+    restart_in_a_row(launch, rendezvous, new_node, kind, count, restarts=20)
 
 
 @pytest.mark.long

@@ -14,7 +14,10 @@ PER_ATTEMPT = {
 }
 
 
-@pytest.mark.parametrize("command", [["job/introspect.py", "a b"], ["-m", "job.introspect", "--code"]])
+@pytest.mark.parametrize(
+    "command",
+    [["job/introspect.py", "a b"], pytest.param(["-m", "job.introspect", "--code"], marks=pytest.mark.long)],
+)
 def test_a_spare_runs_the_script_as_a_cold_start_does(launch, tmp_path, command):
     (tmp_path / "job").mkdir()
     shutil.copy(Path(__file__).with_name("scripts") / "introspect.py", tmp_path / "job")

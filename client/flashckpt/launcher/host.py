@@ -7,7 +7,7 @@ its connections, every call to its store blocks for as long as TCP keeps trying.
 import time
 from datetime import timedelta
 
-from torch.distributed import Store  # type: ignore[attr-defined]
+from torch.distributed import Store
 
 from flashckpt.launcher.task import Task
 
