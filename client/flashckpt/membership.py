@@ -14,7 +14,7 @@ from flashckpt.group import Group, poll
 from flashckpt.link import AgentLink
 from flashckpt.restore import catalog
 from flashckpt_proto import runtime
-from flashckpt_proto.errors import UsageError
+from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.formats import folder as formats
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, run_key
@@ -42,8 +42,10 @@ class Membership:
         self._lease_lock = threading.Lock()
         try:
             self._join()
-        except BaseException:
+        except BaseException as error:
             self.leave()
+            if isinstance(error, OSError) and not isinstance(error, CheckpointError):
+                raise CheckpointError(f"Cannot join the run in {folder.location}: {error}.") from error
             raise
 
     @property

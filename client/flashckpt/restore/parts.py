@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -93,7 +94,8 @@ class Parts:
                     f"rank {stored[0]}'s part of it is neither in reach in memory nor on disk"
                 )
             if stored and self._folder:
-                self._folder.list()  # NFS shows another node's new files only after this
+                with suppress(OSError):  # the reads will say what is wrong
+                    self._folder.list()  # NFS shows another node's new files only after this
             if len(stored) < 16:
                 self._opened.update(zip(wanted, map(self._open, wanted)))
             else:
