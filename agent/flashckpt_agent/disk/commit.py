@@ -224,7 +224,7 @@ class Commit:
         return start == signature(save)
 
 
-def _checksum(chunks: Sequence[bytes]) -> str:
+def _checksum(chunks: Sequence[bytes | memoryview]) -> str:
     digest = xxhash.xxh3_64()
     for chunk in chunks:
         digest.update(chunk)

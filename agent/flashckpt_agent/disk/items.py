@@ -8,7 +8,7 @@ import numpy as np
 from flashckpt_proto.errors import MismatchError
 from flashckpt_proto.formats import coverage, tree
 from flashckpt_proto.formats.families import Family, families
-from flashckpt_proto.formats.index import FRAME, Index, boxes
+from flashckpt_proto.formats.index import FRAME, FRAME_END, Index, Table, boxes
 from flashckpt_proto.formats.schema import NOBODY, Group, TensorType
 from flashckpt_proto.saves import SAME_SAVES
 
@@ -16,16 +16,19 @@ Holders = list[tuple[Family, tree.Node]]
 StockPath = tuple[str | int, ...]
 
 
-class Chunk(NamedTuple):
-    rank: int
-    piece: list[int]  # its row of the piece table
+class Chunks(NamedTuple):
+    """One row for each."""
+
+    places: Table  # the rank, and the position and length of the frame in its data file
+    offsets: Table
+    sizes: Table
 
 
 class TensorItem(NamedTuple):
     key: str
     path: StockPath
     type: TensorType
-    chunks: list[Chunk]
+    chunks: Chunks
 
 
 class ValueItem(NamedTuple):
@@ -40,8 +43,9 @@ class _Durable:
 
     def __init__(self, family: Family) -> None:
         stack = family.stack
-        self.ranks = np.array([index.seal.rank for index in family.indexes])[stack.member]
-        self.kept = stack.pieces[:, FRAME] >= 0
+        ranks, frames = np.array([index.seal.rank for index in family.indexes]), stack.pieces[:, FRAME]
+        self.places = np.column_stack([ranks[stack.member], frames, stack.pieces[:, FRAME_END] - frames])
+        self.kept = frames >= 0
         weights = coverage.weights(*boxes(stack.pieces)) * self.kept
         self.sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(weights, dtype=np.uint64)])
 
@@ -86,14 +90,14 @@ def _check_coverage(key: str, tensors: list[tuple[Family, int]], durable: dict[F
         raise MismatchError(f"The ranks' pieces of {key} leave a gap or overlap. {SAME_SAVES}")
 
 
-def _chunks(tensors: list[tuple[Family, int]], durable: dict[Family, _Durable]) -> list[Chunk]:
+def _chunks(tensors: list[tuple[Family, int]], durable: dict[Family, _Durable]) -> Chunks:
     lowest, first = tensors[0]
-    group = lowest.schema.tensors[first].group
-    chunks: list[Chunk] = []
-    for family, number in tensors if group else tensors[:1]:
-        if family.schema.tensors[number].group == group:
+    kind, found = lowest.schema.tensors[first], []
+    for family, number in tensors if kind.group else tensors[:1]:
+        if family.schema.tensors[number].group == kind.group:
             rows = family.rows(number)
-            kept = durable[family].kept[rows] if group else family.stack.member[rows] == 0
-            ranks, pieces = durable[family].ranks[rows][kept], family.stack.pieces[rows][kept]
-            chunks += map(Chunk, ranks.tolist(), pieces.tolist())
-    return chunks
+            kept = durable[family].kept[rows] if kind.group else family.stack.member[rows] == 0
+            found.append(
+                (durable[family].places[rows][kept], *boxes(family.stack.pieces[rows][kept], len(kind.shape)))
+            )
+    return Chunks(*found[0] if len(found) == 1 else map(np.concatenate, zip(*found)))

@@ -5,12 +5,15 @@ is built once for as long as those stay the same.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+
+import numpy as np
 
 from flashckpt_agent.disk.items import TensorItem, ValueItem, items
+from flashckpt_agent.disk.stencils import INTEGER, RECALL, fill
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats import opcodes as op
-from flashckpt_proto.formats.index import BOX, FRAME, FRAME_END, VALUE_FRAME_BYTES, VALUE_OFFSET, Index
+from flashckpt_proto.formats.index import VALUE_FRAME_BYTES, VALUE_OFFSET, Index
 from flashckpt_proto.formats.schema import TensorType
 from flashckpt_proto.saves import SaveId
 
@@ -43,7 +46,7 @@ _INFO = _template("Info", "relative_path", "offset", "length")
 @dataclass(frozen=True)
 class _Body:
     layouts: list[tuple[int, int]]
-    opening: bytes  # up to and with the tensors' entries of `storage_data`
+    opening: list[bytes | memoryview]  # up to and with the tensors' entries of `storage_data`
     values: list[tuple[bytes, int, int]]  # the pickled key of `storage_data`, the rank, the value's number
 
 
@@ -56,7 +59,7 @@ class MetadataWriter:
     def __init__(self) -> None:
         self._body: _Body | None = None
 
-    def chunks(self, save: SaveId, indexes: list[Index]) -> list[bytes]:
+    def chunks(self, save: SaveId, indexes: list[Index]) -> list[bytes | memoryview]:
         layouts = [index.layout_digest for index in indexes]
         if self._body is None or self._body.layouts != layouts:
             self._body = None  # two of them need not fit in memory
@@ -71,42 +74,53 @@ class MetadataWriter:
             values.append(key + _info(rank, row[VALUE_OFFSET], row[VALUE_FRAME_BYTES]))
         closing = [op.SET_ITEMS, op.text("storage_meta"), _NONE, op.text("version"), op.text("1.0.0")]
         closing += [op.SET_ITEMS, op.BUILD, op.STOP]
-        return [signature(save) + b"".join(memo), self._body.opening, b"".join(values + closing)]
+        return [signature(save) + b"".join(memo), *self._body.opening, b"".join(values + closing)]
 
 
 def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
-    described, paths, stored, values = [], [], [], []
+    described, paths, stored, values = bytearray(), [], bytearray(), []
     for number, item in enumerate(items(indexes), _FILES + len(indexes)):
         key = op.recall(number)
-        described.append(op.text(item.key) + op.remember(number))
+        described += op.text(item.key) + op.remember(number)
         paths.append(
             key + op.tuple_of(op.text(p) if isinstance(p, str) else op.integer(p) for p in item.path)
         )
         if isinstance(item, ValueItem):
-            described.append(op.name(_MODULE, "BytesStorageMetadata") + op.NEW)
+            described += op.name(_MODULE, "BytesStorageMetadata") + op.NEW
             values.append((_INDEX % (key, _NONE, _NONE), item.rank, item.number))
         else:
-            description, places = _tensor(key, item)
-            described.append(description)
-            stored.append(places)
-    opening = [op.name(_MODULE, "Metadata"), op.NEW, op.EMPTY_DICT, op.MARK]
-    opening += [op.text("state_dict_metadata"), op.attributes(*described)]
-    opening += [op.text("planner_data"), op.attributes(*paths)]
-    opening += [op.text("storage_data"), op.EMPTY_DICT, op.MARK, *stored]
-    return _Body(layouts, b"".join(opening), values)
+            description, places = _tensor(number, item)
+            described += description
+            stored += places
+    head = [op.name(_MODULE, "Metadata"), op.NEW, op.EMPTY_DICT, op.MARK]
+    head += [op.text("state_dict_metadata"), op.EMPTY_DICT, op.MARK]
+    middle = [op.SET_ITEMS, op.text("planner_data"), op.attributes(*paths)]
+    middle += [op.text("storage_data"), op.EMPTY_DICT, op.MARK]
+    return _Body(
+        layouts, [b"".join(head), memoryview(described), b"".join(middle), memoryview(stored)], values
+    )
 
 
-def _tensor(key: bytes, item: TensorItem) -> tuple[bytes, bytes]:
-    dimensions = len(item.type.shape)
-    chunks, places = [], []
-    for position, (rank, piece) in enumerate(item.chunks):
-        sizes_at = (len(piece) + BOX) // 2
-        offsets = _size(tuple(piece[BOX : BOX + dimensions]))
-        chunks.append(_CHUNK % (offsets, _size(tuple(piece[sizes_at : sizes_at + dimensions]))))
-        places.append(_INDEX % (key, offsets, op.integer(position)))
-        places.append(_info(rank, piece[FRAME], piece[FRAME_END] - piece[FRAME]))
-    fields = op.attributes(_type(item.type), op.text("chunks"), op.list_of(chunks))
-    return op.instance(op.name(_MODULE, "TensorStorageMetadata"), fields), b"".join(places)
+def _tensor(key: int, item: TensorItem) -> tuple[bytes, bytes]:
+    """Its entry of `state_dict_metadata`, and its entries of `storage_data`."""
+    (places, offsets, sizes), (chunk, place) = item.chunks, _stencils(len(item.type.shape))
+    numbers = np.empty((len(places), offsets.shape[1] + 5), np.int64)
+    numbers[:, 0], numbers[:, 1:-4], numbers[:, -4], numbers[:, -3:] = (
+        key,
+        offsets,
+        np.arange(len(places)),
+        places,
+    )
+    numbers[:, -3] += _FILES
+    chunks = op.list_of([fill(chunk, np.concatenate([offsets, sizes], axis=1))])
+    fields = op.attributes(_type(item.type), op.text("chunks"), chunks)
+    return op.instance(op.name(_MODULE, "TensorStorageMetadata"), fields), fill(place, numbers)
+
+
+@cache
+def _stencils(dimensions: int) -> tuple[bytes, bytes]:
+    size = op.call(_RECALL["Size"], op.tuple_of([INTEGER] * dimensions))
+    return _CHUNK % (size, size), _INDEX % (RECALL, size, INTEGER) + _INFO % (RECALL, INTEGER, INTEGER)
 
 
 @lru_cache(maxsize=1024)
@@ -115,12 +129,12 @@ def _type(tensor: TensorType) -> bytes:
     memory_format = op.call(op.name(_MODULE, "_MEM_FORMAT_ENCODING"), op.integer(0))
     state = op.tuple_of([op.name("torch", tensor.dtype), layout, op.FALSE, memory_format, op.FALSE])
     properties = op.instance(op.name(_MODULE, "TensorProperties"), state)
-    return op.text("properties") + properties + op.text("size") + _size(tensor.shape)
-
-
-@lru_cache(maxsize=16384)
-def _size(values: tuple[int, ...]) -> bytes:
-    return op.call(_RECALL["Size"], op.integers(values))
+    return (
+        op.text("properties")
+        + properties
+        + op.text("size")
+        + op.call(_RECALL["Size"], op.integers(tensor.shape))
+    )
 
 
 def _info(rank: int, offset: int, length: int) -> bytes:

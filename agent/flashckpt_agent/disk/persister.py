@@ -27,6 +27,7 @@ from flashckpt_proto.storage import Folder
 log = logging.getLogger(__name__)
 
 _LEADERS_TURN = 3.0  # seconds that the other nodes leave to rank 0's, so that one of them does the work
+_RANKS_PER_TURN = 256
 _POLL = (0.01, 1.0)
 _PATIENCE = 15.0
 _OWNERS_TURN = 2.0  # seconds, beyond the length of a write, before a replica stands in for a node's own slot
@@ -200,7 +201,7 @@ class Persister:
         standing = commit.standing(heed_failures=parked.first_try)
         if standing is Standing.READY:
             parked.ready_since = parked.ready_since or time.monotonic()
-            if 0 not in commit.seal.node_ranks and time.monotonic() < parked.ready_since + _LEADERS_TURN:
+            if time.monotonic() < parked.ready_since + _delay(commit.seal):
                 return standing
             try:
                 commit.publish(self._metadata, rescued=not requested)
@@ -240,3 +241,9 @@ class Persister:
 
     def _outdated(self, save: Save, waited: float) -> bool:
         return waited > self._policy().timeout or (self.newest is not None and self.newest.id > save.id)
+
+
+def _delay(seal: pb.Seal) -> float:
+    """Before this node commits. A large world takes longer, and its nodes must not all step in at once."""
+    first = min(seal.node_ranks, default=1)
+    return _LEADERS_TURN * (1 + (seal.world_size + first) // _RANKS_PER_TURN) if first else 0
