@@ -57,7 +57,7 @@ def sleep_until(event: torch.Event) -> None:
 
 
 def carrier(dtype: torch.dtype) -> torch.dtype:
-    """The dtype to copy many tensors as. The fused kernel lacks some, and widens halves, which alters NaNs."""
+    """The dtype to copy many tensors as. The fused kernel lacks some, and alters the NaNs of halves."""
     return dtype if dtype in _EXACT or dtype.is_complex else _INTEGERS[dtype.itemsize]
 
 

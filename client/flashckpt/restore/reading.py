@@ -38,7 +38,6 @@ def read_all(reads: list[Read], threads: int) -> None:
         else:
             jobs += [partial(Staging.copy, read=slab) for slab in slabs(read)]
     for (part, device), found in whole.items():
-        found.sort(key=lambda read: read.piece.row)
         if device:
             jobs += [partial(Staging.send, batch=b, device=device) for b in batches(part, found, BATCH_BYTES)]
         else:
@@ -83,5 +82,8 @@ def _read_in_place(batch: Batch, _: Staging) -> None:
     """Frames land in scratch buffers."""
     memory = address_space()
     batch.fill(
-        [memory[at : at + length] if at else memoryview(bytearray(length)) for at, length in batch.spans]
+        [
+            memory[at : at + length] if at else memoryview(bytearray(length))
+            for at, length in zip(batch.addresses, batch.lengths)
+        ]
     )

@@ -6,6 +6,7 @@ that they cannot answer raises NeedEveryone, and the plan is made again over all
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,18 +61,19 @@ class Holding:
     @cached_property
     def wholes(self) -> dict[int, StoredPiece]:
         """The first part's own tensors that are one piece each, by their number."""
-        part, kinds, found = self.parts[0], self.schema.tensors, {}
-        boxes = {
-            id(kind): (Box.whole(kind.shape), kind.nbytes) for kind in {id(k): k for k in kinds}.values()
-        }
-        for row, columns in enumerate(part.index.pieces.tolist()):
-            number = columns[index.TENSOR]
-            box, nbytes = boxes[id(kinds[number])]
-            if columns[index.NBYTES] == nbytes and columns[index.FRAME] >= 0 and kinds[number].group is None:
-                found[number] = StoredPiece(part, row, columns, box)
-        for alias in self.schema.aliases:
-            found.pop(alias, None)
-        return found
+        part, kinds = self.parts[0], self.schema.tensors
+        own = {id(kind): kind for kind in kinds if kind.group is None}
+        boxes = {key: Box.whole(kind.shape) for key, kind in own.items()}
+        sizes = {key: kind.nbytes for key, kind in own.items()}
+        wanted = np.array([sizes.get(id(kind), 0) for kind in kinds], np.int64)
+        wanted[list(self.schema.aliases)] = 0
+        table = part.index.pieces
+        whole = (table[:, index.NBYTES] == wanted[table[:, index.TENSOR]]) & (table[:, index.FRAME] >= 0)
+        numbers, rows = table[whole, index.TENSOR].tolist(), np.flatnonzero(whole).tolist()
+        fields = zip(
+            repeat(part), rows, table[whole, : index.BOX].tolist(), [boxes[id(kinds[n])] for n in numbers]
+        )
+        return dict(zip(numbers, map(tuple.__new__, repeat(StoredPiece), fields)))  # no Python call for each
 
     def pieces(self, number: int, member: int | None, box: Box) -> Iterator[StoredPiece]:
         """Those in reach. Of many, only those that meet `box`."""

@@ -1,7 +1,7 @@
 """Reads through a buffer: part of a piece, a strided target, or a target on a device.
 
-Transfers run on the caller's own stream, so they follow whatever it has done to the targets. Threads fill pinned
-buffers while earlier ones are being sent.
+Transfers run on the caller's own stream, so they follow whatever it has done to the targets. Threads fill
+pinned buffers while earlier ones are being sent.
 """
 
 import math
@@ -20,7 +20,7 @@ from flashckpt_proto.formats.index import BLOCK_BYTES, LEAD, NBYTES, PAYLOAD
 
 _BUFFER_BYTES = 8 << 20  # torch rounds pinned memory up to a power of two
 _SLAB_BYTES = _BUFFER_BYTES - 2 * BLOCK_BYTES
-BATCH_BYTES = _BUFFER_BYTES - 2 * BLOCK_BYTES
+BATCH_BYTES = _BUFFER_BYTES - BLOCK_BYTES
 _BUFFERS = 4  # of all threads together, at least
 _SCATTERED = 8  # pieces in a batch, from which on one transfer and one kernel beat a transfer for each
 
@@ -52,7 +52,7 @@ def _extent(read: Read) -> tuple[int, int, list[int]]:
 
 
 class Inlet:
-    """The way into one device: the caller's stream, and a buffer there from which small pieces are scattered."""
+    """The way into one device: the caller's stream, and a buffer there to scatter small pieces from."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = devices.current_stream(device)
@@ -105,15 +105,16 @@ class Staging:
     def send(self, batch: Batch, device: torch.device) -> None:
         """Whole pieces for contiguous tensors on a device, as bytes."""
         buffer, inlet = self._next_buffer(), self._inlets[device]
-        view, bounds = buffer.bytes.numpy().data, [0, *accumulate(length for _, length in batch.spans)]
+        view, bounds = buffer.bytes.numpy().data, [0, *accumulate(batch.lengths)]
         batch.fill([view[start:end] for start, end in pairwise(bounds)])
         extents, targets = [], []
         for piece, _, target in batch.reads:
             payload = piece.columns[PAYLOAD] - batch.offset
             start, end = max(payload, 0), min(payload + piece.columns[NBYTES], bounds[-1])
-            extents.append(slice(start, end))
-            flat = target.as_strided((target.numel(),), (1,)).view(torch.uint8)
-            targets.append(flat[start - payload : end - payload])
+            if start < end:  # else only its frame is in this batch
+                extents.append(slice(start, end))
+                flat = target.as_strided((target.numel(),), (1,)).view(torch.uint8)
+                targets.append(flat[start - payload : end - payload])
         with devices.using(inlet.stream):
             inlet.send(buffer.bytes[: bounds[-1]], extents, targets)
             buffer.busy_until = inlet.stream.record_event()

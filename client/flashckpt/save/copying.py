@@ -35,7 +35,10 @@ class Engines:
 
     def share(self, hands: Iterable[list[Move]], snapshot: Snapshot) -> None:
         for moves in hands:
-            self._helpers.append(self._pool.submit(_move_large, moves, snapshot))
+            try:
+                self._helpers.append(self._pool.submit(_move_large, moves, snapshot))
+            except RuntimeError:  # pools take no work in an exit handler
+                _move_large(moves, snapshot)
 
     def join(self) -> None:
         """Waits for the copy threads."""
@@ -85,7 +88,7 @@ class Copy:
 
 
 class Pass:
-    """Pieces that are copied together. `beside` the training, it leaves that the GIL and half of the cores."""
+    """Pieces that are copied together. `beside` the training, they spare the GIL and half the cores."""
 
     def __init__(
         self, pieces: list[Piece], layout: Layout, mapping: Mapping, engines: Engines, *, beside: bool

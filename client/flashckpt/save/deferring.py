@@ -46,11 +46,11 @@ def sources_within(snapshot: Snapshot, owners: Iterable[torch.Tensor]) -> frozen
 
 
 class Deferral:
-    """The sources that wait, and where to probe them. It is kept while no tensor moves."""
+    """The sources that wait, and where to probe them. It is kept while none of them moves."""
 
     def __init__(self, snapshot: Snapshot, layout: Layout, owners: list[torch.Tensor]) -> None:
-        self._key = (layout, snapshot.addresses, list(map(id, owners)))
         self.sources = sources_within(snapshot, owners) & {piece.source for piece in layout.pieces}
+        self._key = self._key_of(snapshot, layout, owners)
         probed = [
             (piece.source, snapshot.addresses[piece.source] + piece.offset, piece.position, piece.nbytes)
             for piece in layout.pieces
@@ -66,14 +66,17 @@ class Deferral:
         )
 
     def fits(self, snapshot: Snapshot, layout: Layout, owners: list[torch.Tensor]) -> bool:
-        return self._key == (layout, snapshot.addresses, list(map(id, owners)))
+        return layout is self._key[0] and self._key == self._key_of(snapshot, layout, owners)
+
+    def _key_of(self, snapshot: Snapshot, layout: Layout, owners: list[torch.Tensor]) -> tuple[object, ...]:
+        return layout, list(map(snapshot.addresses.__getitem__, self.sources)), list(map(id, owners))
 
 
 class Witness:
     """The deferred tensors as they were at the call. It can show a change, but not rule one out.
 
-    Version counters miss writes through `.data` and by fused kernels, so on the host a few bytes of each tensor
-    are also compared with what has reached the slot.
+    Version counters miss writes through `.data` and by fused kernels, so on the host a few bytes of each
+    tensor are also compared with what has reached the slot.
     """
 
     def __init__(self, snapshot: Snapshot, deferral: Deferral, owners: list[torch.Tensor]) -> None:

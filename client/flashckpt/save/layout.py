@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 
     @property
     def offset(self) -> int:
-        """In a contiguous source. A share is cut along one dimension, and all before that have a size of 1."""
+        """In a contiguous source. A share is cut along one dimension, and all before it have size 1."""
         for dim, start in enumerate(self.box.offsets if self.box else ()):
             if start:
                 return start * self.nbytes // self.shape[dim]
@@ -91,7 +91,7 @@ class Layout:
         )
 
     def _neighbourhood(self, share: Share, owners: "_Owners") -> tuple[str, bool]:
-        """A device's small pieces lie together, so that few transfers take them. Trained ones may go later."""
+        """A device's small pieces lie together, so that few transfers take them. Trained ones go later."""
         device, (number, _, dtype) = self.accelerators[share.source], owners.sources[share.source]
         small = device is not None and share.box.volume * dtype.itemsize < devices.GATHERED_BYTES
         return (str(device), owners.types[number].trained) if small else ("", False)
@@ -140,7 +140,9 @@ class _Owners:
         promised = self._in_run(self._everyone) if replicated == "all" and len(seat.members) > 1 else None
         for ranks, items in [*self._lines.values(), *([(promised, [])] if promised else [])]:
             merged.setdefault(ranks, []).extend(items)
-        self.lines = [Line(ranks, items, seat) for ranks, items in merged.items() if items or ranks == promised]
+        self.lines = [
+            Line(ranks, items, seat) for ranks, items in merged.items() if items or ranks == promised
+        ]
         self.shares += [share for line in self.lines for share in line.shares()]
         self.shares.sort(key=lambda share: share.source)
 

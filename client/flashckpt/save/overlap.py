@@ -1,8 +1,8 @@
-"""A save whose deferred tensors are copied beside the training, and the hook that holds optimizers until then.
+"""A save whose deferred tensors are copied beside the training, and the hook that holds optimizers back.
 
 The order is: the call copies all else; a thread copies the deferred tensors; they are checked for changes;
-only then may an optimizer step. On an accelerator "copies" means "has put into the side stream", and it is the
-optimizer's stream that waits for the rest.
+only then may an optimizer step. On an accelerator "copies" means "has put into the side stream", and it is
+the optimizer's stream that waits for the rest.
 """
 
 import os

@@ -76,7 +76,7 @@ class Line:
             start += item.nbytes
 
     def sample(self, sources: Sequence[torch.Tensor], sequence: int) -> list[torch.Tensor]:
-        """Copies of a few elements of some tensors, on their devices. Which ones changes from save to save."""
+        """A few elements of some tensors, copied on their devices. Which ones changes from save to save."""
         every = -(-len(self.items) // _SAMPLED_TENSORS) or 1
         picked: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
         for item in self.items[sequence % every :: every]:

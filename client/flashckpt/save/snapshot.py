@@ -45,6 +45,7 @@ class Snapshot:
         self.sources: list[torch.Tensor] = []
         self.values: list[Any] = []
         self._allow_pickle = allow_pickle
+        self._trained_entries: dict[int, Entry] = {}
         self._keys: list[tuple[Key, ...]] = []  # trees that differ only in order compare equal
         root = (
             self._sequence(state, (), _PLAIN) if type(state) in SEQUENCES else self._node(state, (), _PLAIN)
@@ -84,7 +85,7 @@ class Snapshot:
         kind = type(value)
         if kind in SCALARS:
             return self._value(value)
-        if kind is torch.Tensor:
+        if kind is torch.Tensor or (kind is torch.nn.Parameter and entry.trained):
             return self._tensor(entry, [value])
         if kind in MAPPINGS and (kind is not defaultdict or values.factory_name(value) is not None):
             return self._mapping(value, path, entry)
@@ -116,7 +117,7 @@ class Snapshot:
 
     def _special(self, value: Any, path: KeyPath, entry: Entry) -> int:
         if type(value) is torch.nn.Parameter:
-            return self._tensor(entry if entry.trained else Entry("parameter", True), [value])
+            return self._tensor(Entry("parameter", True), [value])
         try:
             found = sharded(value)
         except ValueError as error:
@@ -187,7 +188,10 @@ class Snapshot:
         return self._branch("dict", [STATE, *rest], [state, *rest.values()])
 
     def _trained(self, parameter: int) -> Entry:
-        return Entry("tensor", True, self.live.replicas.get(parameter))
+        replicas = self.live.replicas.get(parameter)
+        if id(replicas) not in self._trained_entries:
+            self._trained_entries[id(replicas)] = Entry("tensor", True, replicas)
+        return self._trained_entries[id(replicas)]
 
     def _refusing(self, path: KeyPath, work: Callable[[], list[Key]]) -> list[Key]:
         try:

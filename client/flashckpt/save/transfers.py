@@ -1,7 +1,7 @@
 """Copies from an accelerator into a slot.
 
 A large contiguous piece is one transfer. The others are first gathered in a buffer on the device that mirrors
-a window of the slot. That saves a transfer for each small piece, and bounds the memory that a strided one takes.
+a window of the slot. That saves a transfer for each small piece, and bounds the memory for a strided one.
 """
 
 from collections.abc import Iterator, Sequence
