@@ -71,6 +71,8 @@ class Node:
     def checksum(self, run: Run, slot: Slot) -> None:
         """Starts on a sealed slot's checksums. Called with the lock held."""
         save = slot.save
+        if (next_to_send := run.ledger.oldest_pending()) and next_to_send.id == save:
+            return  # they are taken on its way to the peers
 
         def work() -> None:
             time.sleep(_HEAD_START)

@@ -46,10 +46,6 @@ class Segment:
     def file(self) -> pb.SlotFile:
         return pb.SlotFile(path=str(self.path), inode=os.fstat(self._fd).st_ino, capacity=self.capacity)
 
-    def duplicate(self) -> int:
-        """A descriptor that outlasts the segment's removal. The caller closes it."""
-        return os.dup(self._fd)
-
     def grow(self, capacity: int) -> None:
         """Takes the pages now: a sparse file would end in SIGBUS on a full tmpfs."""
         extra = capacity - self.capacity

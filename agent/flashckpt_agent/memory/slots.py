@@ -187,12 +187,17 @@ class Slots:
                 sums = checksums(segment.view, draft, wanted)
             if sums is not None and holds():
                 draft.finish(sums)
-                segment = self.segments[slot]
-                segment.index(seal)[:] = draft.data
-                header.set_flags(segment.view, header.flags(segment.view) | Flag.HASHED)
+                self.install_index(slot, draft)
         finally:
             del self._hashing[work]
             self.changed.notify_all()
+
+    def install_index(self, slot: Slot, finished: Index) -> None:
+        """The first stays, for a reader may be using it."""
+        segment = self.segments[slot]
+        if not header.flags(segment.view) & Flag.HASHED:
+            segment.index(finished.seal)[:] = finished.data
+            header.set_flags(segment.view, header.flags(segment.view) | Flag.HASHED)
 
     def offer(self, reader: str) -> list[pb.OfferedSlot]:
         """With a `reader`, the slots are finished, and kept until `release`."""

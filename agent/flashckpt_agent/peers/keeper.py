@@ -3,16 +3,14 @@
 A replica's header is written last, so an agent that is killed on the way leaves an empty slot.
 """
 
-import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from xxhash import xxh3_64_intdigest
-
 from flashckpt_agent.ledger import SLOTS, Slot
 from flashckpt_agent.memory.slots import Slots
+from flashckpt_agent.peers.passage import carry
 from flashckpt_proto.errors import CheckpointError, DamagedError, NoSpaceError, PeerError
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.formats.index import Index
@@ -22,8 +20,6 @@ from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.rpc import peer_pb2
 from flashckpt_proto.rpc.peer_pb2 import GO, HELD, WAIT, PeerMessage
 from flashckpt_proto.saves import SaveId
-
-_BATCH_BYTES = 512 << 10  # so that bytes are checksummed while they are in the cache
 
 
 class Keeper:
@@ -54,12 +50,9 @@ class Keeper:
             segment, start = self._slots.segments[slot], self._slots.seal_of(slot).origin + read.offset
             if not header.HEADER_BYTES <= start <= segment.capacity - read.length:
                 raise PeerError("the range lies outside the slot")
-            fd = segment.duplicate()
-        try:
-            connection.send(PeerMessage(answer=GO))
-            connection.send_file(fd, start, start + read.length)
-        finally:
-            os.close(fd)
+            data = segment.view[start : start + read.length]
+        connection.send(PeerMessage(answer=GO))
+        connection.send_bytes(data)
 
     def _take(self, connection: Connection, put: peer_pb2.PeerPut) -> None:
         with self._slots.changed:
@@ -139,23 +132,14 @@ class Keeper:
 
 
 def _receive(connection: Connection, put: peer_pb2.PeerPut, slot: memoryview) -> None:
-    """Takes the checksums anew, so the sender need not wait for its own. Both must finish the same index."""
+    """Both sides take the checksums as the bytes pass, and must finish the same index with them."""
     end = put.seal.origin + put.seal.size
     draft = slot[end : end + put.index_size]
     connection.receive_into([draft])
     index = Index("the replica", draft, draft=True)
     if index.seal != put.seal:
         raise DamagedError("the replica is damaged: its index is of another save")
-    starts, ends = ((column + put.seal.origin).tolist() for column in index.spans[:2])
-    arrived, sums = header.HEADER_BYTES, []
-    for start, stop in zip(starts, ends):
-        if stop > arrived:
-            target = min(max(stop, arrived + _BATCH_BYTES), end)
-            connection.receive_into([slot[arrived:target]])
-            arrived = target
-        sums.append(xxh3_64_intdigest(slot[start:stop]))
-    connection.receive_into([slot[arrived:end]])
-    index.finish(sums)
+    index.finish(carry(slot, index, lambda stretch: connection.receive_into([stretch])))
     if connection.receive().digest != draft[-8:]:
         raise DamagedError("the replica fails its checksums")
 

@@ -4,16 +4,17 @@ It holds no slot. One that is reused on the way belongs to a save that was given
 """
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from flashckpt_agent.ledger import Peers, Save, Slot
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_proto.errors import CheckpointError, PeerError
-from flashckpt_proto.formats.slot import HEADER_BYTES
+from flashckpt_agent.peers.passage import carry
+from flashckpt_proto.errors import CheckpointError, DamagedError, PeerError
+from flashckpt_proto.formats.index import Index
 from flashckpt_proto.peers.connection import Connection, reason
 from flashckpt_proto.peers.wire import UNWANTED
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -22,7 +23,7 @@ from flashckpt_proto.rpc.peer_pb2 import HELD, WAIT, PeerMessage, PeerPut
 log = logging.getLogger(__name__)
 
 _STREAMS = 8
-_CHUNK_BYTES = 8 << 20  # between looks at whether the save is still wanted
+_HEAD_START = 0.002  # for the answer to the seal, which a trainer is waiting for
 _RETRY = 0.05
 
 
@@ -40,6 +41,7 @@ class Sender:
             threading.Thread(target=self._work, name="replicate", daemon=True).start()
 
     def _work(self) -> None:
+        time.sleep(_HEAD_START)
         with self._slots.changed:
             try:
                 while (peering := self._peering()) and (save := self._slots.ledger.next_delivery()):
@@ -66,6 +68,9 @@ class Sender:
                 pool.submit(stream, slot, holder)
         if self._wanted(save):
             self._vote(save, failures)
+        for slot in ledger.slots_of(save.id):
+            with suppress(DamagedError):  # whoever needs the slot finds that again
+                self._slots.finish_index(slot, save.id)
 
     def _vote(self, save: Save, failures: dict[str, str]) -> None:
         faults = {holder: text for holder, text in failures.items() if UNWANTED not in text}
@@ -93,35 +98,34 @@ class Sender:
             time.sleep(_RETRY)
 
     def _send(self, save: Save, slot: Slot, connection: Connection) -> None:
+        def move(stretch: memoryview) -> None:
+            self._check(save)
+            connection.send_bytes(stretch)
+
         with self._slots.changed:
             self._check(save)
             segment, seal = self._slots.segments[slot], self._slots.seal_of(slot)
-            draft, fd = bytes(segment.index(seal)), segment.duplicate()
-            put = PeerPut(seal=seal, index_size=len(draft), capacity=segment.capacity)
-        try:
-            connection.send(PeerMessage(put=put))
-            while (answer := connection.answer()) == WAIT:
-                self._check(save)
-            if answer == HELD:
-                return
-            connection.send_bytes(draft)
-            end = seal.origin + seal.size
-            for start in range(HEADER_BYTES, end, _CHUNK_BYTES):
-                self._check(save)
-                connection.send_file(fd, start, min(start + _CHUNK_BYTES, end))
-        finally:
-            os.close(fd)
-        with self._slots.changed:
-            self._slots.finish_index(slot, save.id)
+            draft = Index(str(segment.path), bytearray(segment.index(seal)), draft=True)
+            put = PeerPut(seal=seal, index_size=len(draft.data), capacity=segment.capacity)
+        connection.send(PeerMessage(put=put))
+        while (answer := connection.answer()) == WAIT:
             self._check(save)
+        if answer == HELD:
+            return
+        move(draft.data)
+        draft.finish(carry(segment.view, draft, move))
+        with self._slots.changed:
+            self._check(save)
+            self._slots.install_index(slot, draft)
+            # If it had checksums already, those count, so that a slot that has rotted since is refused.
             digest = bytes(self._slots.segments[slot].index(seal)[-8:])
         connection.send(PeerMessage(digest=digest))
         if connection.answer() != HELD:
             raise PeerError("it answered out of turn")
 
     def _wanted(self, save: Save) -> bool:
-        held = bool(self._slots.segments) and self._peering() is not None
-        return held and save.peers is Peers.PENDING and not (save.error or save.peer_error)
+        pending = save.peers is Peers.PENDING and not (save.error or save.peer_error)
+        return pending and bool(self._slots.segments)
 
     def _check(self, save: Save) -> None:
         if not self._wanted(save):

@@ -73,6 +73,6 @@ class Station:
         return [trainer.peering for trainer in self._trainers.values() if trainer.HasField("peering")]
 
     def _peering(self) -> pb.Peering | None:
-        """That of the job that is saving. Also safe without the lock."""
-        saving = (t for t in list(self._trainers.values()) if t.attempt == self._ledger.attempt)
+        """That of the job that is saving."""
+        saving = (t for t in self._trainers.values() if t.attempt == self._ledger.attempt)
         return next((trainer.peering for trainer in saving if trainer.peering.holders), None)

@@ -1,12 +1,11 @@
 """One authenticated connection to or from a peer port. Failures are OSErrors and PeerErrors."""
 
-import os
 import secrets
 import socket
 import struct
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 from flashckpt_proto.errors import PeerError
 from flashckpt_proto.peers import wire
@@ -14,6 +13,7 @@ from flashckpt_proto.peers.address import Address
 from flashckpt_proto.rpc import peer_pb2
 
 _IOV_MAX = 1024
+_UNSENT_BYTES = 128 << 10  # more would only leave the cache while it waits
 
 
 class Connection:
@@ -24,9 +24,11 @@ class Connection:
         self._timeout = timeout
         self._ours = self._theirs = b""
         self._sent = self._received = 0
+        self._limits: dict[int, float] = {}
         # The kernel's timeouts, because with Python's a large read is a poll and a call for each packet.
         link.setblocking(True)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._limit(socket.SO_SNDTIMEO, timeout)
 
     @classmethod
@@ -80,16 +82,11 @@ class Connection:
             raise PeerError(message.refusal or "it answered out of turn")
         return message.answer
 
-    def send_bytes(self, data: bytes) -> None:
-        with self._patiently():
+    def send_bytes(self, data: bytes | memoryview) -> None:
+        try:
             self._socket.sendall(data)
-
-    def send_file(self, fd: int, start: int, end: int) -> None:
-        with self._patiently():
-            while start < end:
-                if not (count := os.sendfile(self._socket.fileno(), fd, start, end - start)):
-                    raise PeerError("a slot ends before its contents do")
-                start += count
+        except BlockingIOError:
+            raise self._silence() from None
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
         self._limit(socket.SO_RCVTIMEO, self._timeout)
@@ -114,22 +111,20 @@ class Connection:
         return bytes(data)
 
     def _some(self, buffers: list[memoryview]) -> int:
-        with self._patiently():
+        try:
             count = self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
+        except BlockingIOError:
+            raise self._silence() from None
         if not count:
             raise ConnectionResetError("it closed the connection")
         return count
 
     def _limit(self, option: int, seconds: float) -> None:
+        if self._limits.get(option) == seconds:
+            return
+        self._limits[option] = seconds
         microseconds = max(1, int(seconds * 1e6))  # zero would mean for ever
         self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(microseconds, 10**6)))
-
-    @contextmanager
-    def _patiently(self) -> Iterator[None]:
-        try:
-            yield
-        except BlockingIOError:
-            raise self._silence() from None
 
     def _silence(self) -> TimeoutError:
         return TimeoutError(f"it was silent for {self._timeout:g} s")
