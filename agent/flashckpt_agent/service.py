@@ -120,7 +120,8 @@ class Service(AgentServicer):
     @_call
     def Persist(self, request: pb.PersistRequest) -> pb.Empty:
         with self._node.lock:
-            run, _ = self._trainer(request.trainer)
+            run, trainer = self._trainer(request.trainer)
+            run.ledger.depart(trainer.attempt, trainer.rank)  # it is closing, and no rank may wait for it
             if not run.ledger.request(SaveId.of(request.save)):
                 raise UnavailableError(f"The newest save of {run.policy.directory} is no longer in memory.")
             run.publish()

@@ -171,6 +171,7 @@ class Checkpointer:
             self._outcomes.wait(self._outcomes.pending())
             self._outcomes.wait_for_callbacks()
             with self._turn():
+                self._tracker.end_at(self._sequence)
                 self._persist_newest()
                 self._saver.close()
                 self._tracker.close()
@@ -226,7 +227,7 @@ class Checkpointer:
     def _leave(self) -> None:
         self._closed = True
         exiting.unregister(self._wait_at_exit)
-        self._tracker.replication.close()
+        self._tracker.stop_voting()
         with suppress(DeadlineError):  # an overlapped save whose call has returned should still be sealed
             self._saver.land()
         self._member.leave()
@@ -237,7 +238,7 @@ class Checkpointer:
             self._outcomes.wait([handle for handle in self._outcomes.pending() if handle.storage is DISK])
             if not self._outcomes.pending():
                 self._outcomes.wait_for_callbacks()
-            self._tracker.replication.close()
+            self._tracker.stop_voting()
             self._saver.close()
             self._outcomes.raise_unreported()
 

@@ -59,6 +59,10 @@ class Group:
             verdict = self._exchange(what, report, merge)
         except dist.DistError as error:
             raise CheckpointError(f"Lost the other ranks in {what}: {error}") from failure or error
+        except DeadlineError:
+            if failure:  # the others may be in a collective of the user's, which this rank has left
+                raise failure from None
+            raise
         if "error" in verdict:
             # Every rank must raise the same kind of error, or they would not fall back together.
             if failure and (

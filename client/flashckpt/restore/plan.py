@@ -1,6 +1,7 @@
 """Matches a save to a live state, and changes nothing. The plan says what to read and then to do."""
 
 import argparse
+import copy
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -114,7 +115,7 @@ class Plan:
         if not isinstance(node, Branch) or (node.kind in tree.MAPPINGS) != mapping:
             self.targets.refuse(path, describe(holders), f"a {type(live).__name__}")
             return live
-        children, changes = self.saved.children(holders), {}
+        children, changes, gone = self.saved.children(holders), {}, []
         for key, item in live.items() if mapping else enumerate(live):
             stored = key if type(key) is str else self._key(key)
             if stored in children:
@@ -122,10 +123,14 @@ class Plan:
                     changes[key] = new
             elif not loose or self._live.holds(item, _TENSORS):
                 self.miss((*path, stored))
+            else:
+                gone.append(key)
         if loose and mapping:  # plain entries come and go as an object lives
             for key, child in node.children.items():
                 if self._live_key(key) not in live and not _has_tensors(child):
                     changes[self._live_key(key)] = self.take(children[key], (*path, key))
+        if loose:
+            return _changed_copy(live, changes, gone)
         if type(live) is tuple:
             return tuple(changes.get(n, item) for n, item in enumerate(live)) if changes else live
         self.actions += [partial(operator.setitem, live, key, new) for key, new in changes.items()]
@@ -200,6 +205,16 @@ class Plan:
 
     def _live_key(self, key: Key) -> Any:
         return values.from_key(key, allow_pickle=self.saved.allow_pickle)
+
+
+def _changed_copy(container: Any, changes: dict[Any, Any], gone: list[Any]) -> Any:
+    """A `state_dict` may hand out the object's own container, which its `load_state_dict` then empties."""
+    result: Any = list(container) if type(container) is tuple else copy.copy(container)
+    for key, new in changes.items():
+        result[key] = new
+    for key in reversed(gone):
+        del result[key]
+    return tuple(result) if type(container) is tuple else result
 
 
 def _has_tensors(node: tree.Node) -> bool:

@@ -205,7 +205,7 @@ class Restorer:
         self._spoiled = set(plan.missing)
         self.group.agree(self._call, lambda: read_all(plan.targets.reads, self.threads))
         with torch.no_grad():
-            plan.apply()
+            self.group.agree(self._call, plan.apply)
         self._warn(candidate, plan)
         places = plan.saved.places | {read.piece.part.place for read in plan.targets.reads}
         source = max(places, key=PLACES.index)

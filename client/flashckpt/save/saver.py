@@ -217,9 +217,9 @@ class Saver:
         """Tells the other ranks of a failure at once, so that they do not wait for this one."""
         try:
             yield
-        except Exception as error:
-            save = SaveId.of(seal)
-            reason = f"Rank {self._seat.rank} could not save: {error}".encode(errors="replace")[:2000]
+        except BaseException as error:
+            save, cause = SaveId.of(seal), str(error) or type(error).__name__
+            reason = f"Rank {self._seat.rank} could not save: {cause}".encode(errors="replace")[:2000]
             request = pb.ConfirmRequest(
                 run_key=self._member.reference.run_key,
                 save=save.message(),

@@ -4,6 +4,7 @@ One rank of each node takes part. Each save gets one verdict, which the first to
 a node that reused its older slot while another dropped the newer one would lose both.
 """
 
+import threading
 from contextlib import suppress
 
 import torch.distributed as dist
@@ -24,9 +25,28 @@ class Tally:
         self._nodes = nodes
         self._hosts_store = hosts_store
         self._keys: dict[int, list[str]] = {}
+        self._lock = threading.Lock()
+        self._stopped = False
 
     def verdict(self, progress: pb.Progress, error: str) -> str | None:
         """Empty if complete, else why not; None while undecided. `error` is this node's reason to give up."""
+        with self._lock:
+            return None if self._stopped else self._verdict(progress, error)
+
+    def stop(self) -> None:
+        """A thread that is inside the store while the interpreter ends aborts the process."""
+        self._stopped = True
+        if self._lock.acquire(timeout=_FAREWELL):
+            self._lock.release()
+
+    def close(self) -> None:
+        """The store may end with rank 0, which therefore leaves last."""
+        with suppress(dist.DistError):
+            self._store.add("closed", 1)
+            if self._hosts_store:
+                poll(lambda: self._store.add("closed", 0) >= self._nodes, _FAREWELL)
+
+    def _verdict(self, progress: pb.Progress, error: str) -> str | None:
         sequence = progress.save.sequence
         key = f"save/{sequence}/verdict"
         try:
@@ -38,13 +58,6 @@ class Tally:
         except dist.DistError:  # its host has ended; the storage can still decide a DISK save
             return None
         return "" if found == _COMPLETE else found
-
-    def close(self) -> None:
-        """The store may end with rank 0, which therefore leaves last."""
-        with suppress(dist.DistError):
-            self._store.add("closed", 1)
-            if self._hosts_store:
-                poll(lambda: self._store.add("closed", 0) >= self._nodes, _FAREWELL)
 
     def _vote(self, sequence: int, progress: pb.Progress) -> str:
         count, verdict = f"save/{sequence}/count", f"save/{sequence}/verdict"

@@ -59,12 +59,24 @@ class Tracker:
                     threading.Thread(target=self._watch, name="flashckpt-tracker", daemon=True).start()
         return watched.handle
 
-    def abandon(self, save: SaveId, error: Exception) -> None:
+    def abandon(self, save: SaveId, error: BaseException) -> None:
         """Tells the other nodes of a save that this rank did not seal."""
         if self._tally:
             self._tally.verdict(
                 pb.Progress(save=save.message()), f"Rank {self._member.group.rank} failed: {error!a}"
             )
+
+    def end_at(self, sequence: int) -> None:
+        """Tells the other nodes that no later save will be complete. They may be two saves ahead."""
+        if self._tally:
+            reason = f"Rank {self._member.group.rank} ended without making this save. {SAME_SAVES}"
+            for later in (sequence + 1, sequence + 2):
+                self._tally.verdict(pb.Progress(save=pb.SaveId(sequence=later)), reason)
+
+    def stop_voting(self) -> None:
+        self.replication.close()
+        if self._tally:
+            self._tally.stop()
 
     def close(self) -> None:
         self.replication.close()
