@@ -170,8 +170,9 @@ def _placed(parameter: torch.Tensor, state: Any) -> dict[str, Any] | None:
     """A fresh optimizer cannot tell that, say, Adafactor's factors are DTensors of another spread."""
     placed: dict[str, dtensors.Dims | None] = {}
     for key, value in state.items() if isinstance(state, dict) else ():
-        if type(value) is torch.Tensor and value.ndim and type(key) is str:
-            placed[key] = None
+        if type(value) is torch.Tensor:
+            if value.ndim and type(key) is str:
+                placed[key] = None
         elif dtensors.is_dtensor(value) and not dtensors.spread_alike(value, parameter) and type(key) is str:
             placed[key] = dtensors.sharded_dims(value)
     return {PLACED: placed} if placed else None

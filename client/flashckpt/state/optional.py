@@ -11,6 +11,7 @@ ZERO = ("torch.distributed.optim", "ZeroRedundancyOptimizer")
 FSDP = ("torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
-def classes(*names: tuple[str, str]) -> tuple[type, ...]:
-    """For `isinstance`."""
-    return tuple(getattr(sys.modules[module], name) for module, name in names if module in sys.modules)
+def classes(name: tuple[str, str]) -> tuple[type, ...]:
+    """For `isinstance`: the class, or nothing."""
+    module = sys.modules.get(name[0])
+    return (getattr(module, name[1]),) if module else ()
