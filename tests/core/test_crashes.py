@@ -108,11 +108,13 @@ def test_four_clients_over_a_stale_socket_get_one_agent(folder, node):
         stale.bind(runtime.SOCKET)
 
     def job(rank):
-        with Checkpointer(folder / str(rank), process_group=flashckpt.LOCAL) as checkpointer:
+        (folder / str(rank)).mkdir(parents=True)
+        until(lambda: len(os.listdir(folder)) == 4)
+        with Checkpointer(folder / str(rank)) as checkpointer:
             checkpointer.save_checkpoint(1, stamped(1, rank))
             return AgentLink().ensure()
 
-    with Job(4, job) as running:
+    with Job(4, job, group=False) as running:
         assert len(set(running.results())) == 1
         assert [running.output(rank) for rank in range(4)] == [""] * 4
     assert (node.runtime / runtime.LOG).read_text() == ""
