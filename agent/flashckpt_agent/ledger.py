@@ -62,6 +62,7 @@ class Save:
     requested: bool = False  # a trainer asked for it on disk; any other write is a rescue
     disk: Disk = Disk.NONE
     disk_error: str = ""
+    disk_failed: bool = False  # ever
     replicas: dict[int, pb.Seal] = field(default_factory=dict)
     peers: Peers = Peers.NONE
     delivered: bool = False  # this node's part has reached all its holders

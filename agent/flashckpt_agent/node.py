@@ -81,18 +81,24 @@ class Node:
 
         self._hashers.submit(work)
 
-    def retire(self, run: Run) -> None:
-        """Frees a run that has no trainers, once the disk has what it should."""
+    def retire(self, run: Run) -> CheckpointError | None:
+        """Frees a run that has no trainers once the disk has what it should, or gives the reason why not."""
         with self.lock:
+            failure = None
             run.rescue()
-            with suppress(CheckpointError):
+            try:
                 run.flush(time.monotonic() + run.policy.timeout)
+            except CheckpointError as error:
+                failure = error
             run.idle_since = time.monotonic()
             if run.on_disk or not run.policy.rescue:
-                return run.free()
-        if _gone(run):
-            with self.lock:
                 run.free()
+                return None
+        if not _gone(run):
+            return failure
+        with self.lock:
+            run.free()
+        return None
 
     def reclaim(self) -> bool:
         """Frees the idle runs that can spare their memory. True if there were any."""
@@ -195,10 +201,23 @@ def _settle(run: Run) -> None:
 
 
 def _gone(run: Run) -> bool:
+    """Whether its folder has been deleted or replaced, and is not merely out of this agent's sight."""
     try:
         check_run(run.persister.folder, run.policy.id)
     except FolderGoneError:
-        return True
+        return not run.policy.device or _device(Path(run.policy.directory)) == run.policy.device
     except OSError:
         pass
     return False
+
+
+def _device(path: Path) -> int | None:
+    """Of the nearest folder that exists. It is another where a share is not mounted."""
+    for folder in (path, *path.parents):
+        try:
+            return folder.stat().st_dev
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            break
+    return None

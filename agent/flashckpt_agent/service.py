@@ -185,9 +185,12 @@ class Service(AgentServicer):
     def Close(self, request: pb.TrainerRef) -> pb.Empty:
         with self._node.lock:
             run = self._node.runs.get(request.run_key)
-            last = run and request.token in run.trainers and run.leave(request.token, clean=True)
-        if run and last:
-            self._node.retire(run)
+            if run is None or (trainer := run.trainers.get(request.token)) is None:
+                return pb.Empty()
+            if last := run.leave(trainer.token, clean=True):
+                run.policy.rescue |= trainer.run.rescue  # the memory may be an earlier job's
+        if last and (failure := self._node.retire(run)):
+            raise failure
         return pb.Empty()
 
     def _reserve(self, request: pb.ReserveRequest) -> pb.SlotFile:

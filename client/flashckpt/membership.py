@@ -19,6 +19,7 @@ from flashckpt_proto.formats import folder as formats
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, run_key
 from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import LocalFolder
 from flashckpt_proto.storage.objects import ObjectFolder
 
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
@@ -150,6 +151,8 @@ class Membership:
                 "one, on storage that all nodes share. For a run of one rank alone, pass "
                 "process_group=flashckpt.LOCAL."
             )
+        if isinstance(self.folder, LocalFolder):
+            self.trainer.run.device = os.stat(self.folder.location).st_dev
         self._open()
 
     def _open(self) -> str:

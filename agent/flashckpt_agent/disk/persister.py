@@ -40,7 +40,8 @@ class _Parked:
     first_try: bool
     took: float
     since: float
-    next_poll: float = 0.0
+    next_poll: float = 0.0  # 0 while a look at the folder is owed
+    passed_over: bool = False  # by the nodes whose parts are missing
     ready_since: float | None = None
     stand_in_at: dict[int, float] = field(default_factory=dict)  # by rank
 
@@ -70,7 +71,12 @@ class Persister:
         if any(save.needs_slots for save in self._slots.ledger.saves.values()):
             return True
         now = time.monotonic()
-        return any(p.ready_since or now < p.since + max(_PATIENCE, 3 * p.took) for p in self._parked.values())
+        return any(
+            p.ready_since
+            or not p.next_poll
+            or (not p.passed_over and now < p.since + max(_PATIENCE, 3 * p.took))
+            for p in self._parked.values()
+        )
 
     def _work(self) -> None:
         stand_back()
@@ -94,7 +100,7 @@ class Persister:
         except Exception as error:
             expected = isinstance(error, OSError | CheckpointError)
             self._parked.pop(save.id, None)
-            save.disk = Disk.FAILED
+            save.disk, save.disk_failed = Disk.FAILED, True
             save.disk_error = f"Step {save.seal.step} was not written to {self.folder.location}: {error}"
             self.last_error = save.disk_error
             self._tally.failures["persist"] += 1
@@ -103,7 +109,7 @@ class Persister:
 
     def _write(self, save: Save) -> None:
         started, commit = time.monotonic(), Commit(self.folder, save.seal)
-        first_try = save.seal.storage == pb.DISK and not save.disk_error
+        first_try = save.seal.storage == pb.DISK and not save.disk_failed
         self._parked.pop(save.id, None)
         save.disk = Disk.WRITING
         with self._slots.unlocked():
@@ -198,7 +204,9 @@ class Persister:
 
     def _advance(self, parked: _Parked, requested: bool) -> Standing:
         commit = parked.commit
-        standing = commit.standing(heed_failures=parked.first_try)
+        # Another node's failure may be that of an earlier try, which it is about to repeat.
+        overdue = requested and time.monotonic() > parked.since + _PATIENCE
+        standing = commit.standing(heed_failures=parked.first_try or overdue)
         if standing is Standing.READY:
             parked.ready_since = parked.ready_since or time.monotonic()
             if time.monotonic() < parked.ready_since + _delay(commit.seal):
@@ -234,6 +242,10 @@ class Persister:
         if not promoted_meanwhile:  # else it is wanted again, and its manifest will be rewritten
             save.disk, save.disk_error = Disk.COMMITTED, ""
         self._slots.ledger.confirm(save.id)
+        for newer in self._parked.values() if not save.requested else ():
+            # Every node rescues from its newest save down. Only a replica's part may come later.
+            if newer.save.id > save.id and not (newer.save.complete or newer.save.seal.replicas):
+                newer.passed_over, newer.next_poll = True, 0.0
         if self.newest is None or save.id > self.newest.id:
             self.newest = save
         log.info("Committed step %d to %s", save.seal.step, self.folder.location)

@@ -26,7 +26,7 @@ class SaveId(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("directory", "id", "keep_last", "keep_every", "rescue", "timeout", "job")
+    __slots__ = ("directory", "id", "keep_last", "keep_every", "rescue", "timeout", "job", "device")
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     KEEP_LAST_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class Run(_message.Message):
     RESCUE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     directory: str
     id: str
     keep_last: int
@@ -41,7 +42,8 @@ class Run(_message.Message):
     rescue: bool
     timeout: float
     job: str
-    def __init__(self, directory: _Optional[str] = ..., id: _Optional[str] = ..., keep_last: _Optional[int] = ..., keep_every: _Optional[int] = ..., rescue: bool = ..., timeout: _Optional[float] = ..., job: _Optional[str] = ...) -> None: ...
+    device: int
+    def __init__(self, directory: _Optional[str] = ..., id: _Optional[str] = ..., keep_last: _Optional[int] = ..., keep_every: _Optional[int] = ..., rescue: bool = ..., timeout: _Optional[float] = ..., job: _Optional[str] = ..., device: _Optional[int] = ...) -> None: ...
 
 class Trainer(_message.Message):
     __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial", "newest_whole", "newest_replicated", "peering", "access")

@@ -128,7 +128,7 @@ class AgentServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Persist(self, request, context):
-        """Turns a save that is in memory into a DISK save.
+        """Turns a save that is in memory into a DISK save. Its trainer makes no more saves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,163 @@
+"""The moments at which the agent lets go of memory, or stops waiting for the disk."""
+
+import errno
+import shutil
+import signal
+import threading
+import time
+
+import pytest
+
+import flashckpt
+from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
+from flashckpt.link import AgentLink
+from flashckpt_agent.disk import persister
+from flashckpt_agent.disk.commit import Commit
+from flashckpt_agent.ledger import Disk
+from flashckpt_agent.memory.segments import Segments
+from flashckpt_agent.node import Node
+from harness import die, run_ranks, until
+from harness.states import assert_same, stamped
+
+
+def leave_in_memory(folder, **options):
+    """Step 1 on disk and step 2 in memory, as after a crash."""
+    with pytest.raises(KeyError), Checkpointer(folder, **options) as checkpointer:
+        checkpointer.save_checkpoint(1, stamped(1), DISK).wait()
+        checkpointer.save_checkpoint(2, stamped(2), MEMORY).wait()
+        raise KeyError
+
+
+def adopted(node):
+    """The agent's part of the node in this process, which rescues what it finds."""
+    agent = Node(node.runtime, Segments(node.shm, node.runtime, None))
+    agent.adopt()
+    (run,) = agent.runs.values()
+    return agent, run
+
+
+def test_a_share_that_is_not_mounted_is_not_taken_for_a_deleted_folder(node, tmp_path):
+    share, bare = tmp_path / "share", node.shm / "mount point"
+    if tmp_path.stat().st_dev == node.shm.stat().st_dev:
+        pytest.skip("needs a temporary folder that is not in shared memory")
+    checkpointer = Checkpointer(share / "run")
+    checkpointer.save_checkpoint(1, stamped(1), MEMORY)
+    checkpointer.wait()  # also for the warming, which would start another agent
+    node.kill_agent()
+    checkpointer._leave()
+
+    share.rename(tmp_path / "away")
+    bare.mkdir()
+    share.symlink_to(bare)  # the path now leads to an empty folder of another file system
+    node.start_agent()
+    node.kill_agent(signal.SIGTERM)
+    share.unlink()
+    bare.rmdir()
+    (tmp_path / "away").rename(share)
+
+    with Checkpointer(share / "run") as checkpointer:
+        assert_same(checkpointer.load_checkpoint(), stamped(1))
+
+
+def test_a_close_with_rescue_does_not_drop_what_a_job_without_it_left(folder, node):
+    leave_in_memory(folder, rescue=False)
+    with Checkpointer(folder) as checkpointer:
+        assert checkpointer.restore(stamped(0), step=1).step == 1
+    assert not node.segments()
+    assert_same(flashckpt.load(folder), stamped(2))
+
+
+def test_a_close_that_cannot_write_an_earlier_jobs_save_says_so(folder, node):
+    node.start_agent()
+    with pytest.raises(KeyError), Checkpointer(folder) as checkpointer:
+        checkpointer.save_checkpoint(1, stamped(1), MEMORY).wait()
+        node.fail_disk(errno.EIO)
+        raise KeyError
+    until(lambda: AgentLink().status().runs[0].last_error)
+    with pytest.raises(CheckpointError, match="Step 1 was not written"):
+        Checkpointer(folder).close()
+    assert node.segments()
+
+
+def test_a_slow_first_look_at_the_folder_does_not_pass_for_a_missing_node(folder, node, monkeypatch):
+    checkpointer = Checkpointer(folder)
+    checkpointer.save_checkpoint(1, stamped(1), MEMORY)
+    checkpointer.wait()  # also for the warming, which would start another agent
+    node.kill_agent()
+    checkpointer._leave()
+
+    looking, go_on, standing = threading.Event(), threading.Event(), Commit.standing
+
+    def slow(commit, **keywords):
+        looking.set()
+        go_on.wait(60)
+        return standing(commit, **keywords)
+
+    monkeypatch.setattr(Commit, "standing", slow)
+    agent, run = adopted(node)
+    assert looking.wait(60)
+    with agent.lock:
+        for parked in run.persister._parked.values():
+            parked.since -= 3600
+        behind = run.persister.behind()
+    go_on.set()
+    assert agent.drain()
+    assert behind
+    assert_same(flashckpt.load(folder), stamped(1))
+
+
+def test_a_flush_does_not_wait_for_a_rescue_that_the_other_nodes_have_passed_over(folder, nodes, monkeypatch):
+    machines = nodes(2)
+
+    def job(rank):
+        checkpointer = Checkpointer(folder)
+        checkpointer.save_checkpoint(1, stamped(1, rank), MEMORY).wait()
+        if rank == 0:
+            checkpointer.save_checkpoint(2, stamped(2, rank), MEMORY)
+            checkpointer._tracker.stop_voting()
+            checkpointer._member.link.close()  # or it would start another agent
+            machines[0].kill_agent()
+        die()
+
+    run_ranks(machines, job)
+    monkeypatch.setattr(persister, "_PATIENCE", 3600)
+    agent, run = adopted(machines[0])
+    try:
+        with agent.lock:
+            run.flush(time.monotonic() + 30)
+            assert [save.disk for _, save in sorted(run.ledger.saves.items())] == [
+                Disk.COMMITTED,
+                Disk.WRITTEN,
+            ]
+    finally:
+        shutil.rmtree(folder)  # which ends the thread that still looks for the other part
+        until(lambda: not run.persister.running)
+    agent.drain()
+
+
+def test_a_retry_does_not_fail_on_the_marker_of_the_first_try(folder, nodes):
+    machines = nodes(2)
+    machines[1].start_agent()
+    machines[1].fail_disk(errno.EIO)
+
+    def job(rank):
+        checkpointer = Checkpointer(folder)
+        with pytest.raises(CheckpointError, match="Step 1 was not written"):
+            checkpointer.save_checkpoint(1, stamped(1, rank), DISK).wait()
+        if rank == 0:
+            call = checkpointer._member.call
+
+            def noting(method, request):
+                reply = call(method, request)
+                if method == "Watch" and (reply.saves[0].disk_error or reply.version == request.version):
+                    (folder / "looked").touch()  # its retry has failed, or is at rest
+                return reply
+
+            checkpointer._member.call = noting
+        else:
+            until((folder / "looked").exists)
+            machines[1].release_disk()
+        checkpointer.close()
+
+    run_ranks(machines, job)
+    assert list(folder.glob("step-1/*.manifest.json"))
