@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-long chaos test-gpu lint format stubs
+.PHONY: setup demo test test-long chaos test-gpu bench lint format stubs
 
 setup: $(VENV)/.ready
 
@@ -27,11 +27,20 @@ test-long: setup
 chaos: setup
 	$(BIN)/pytest -m long -s tests/reliability/test_chaos.py
 
-# Installs nothing: a GPU machine brings its own torch, and may have no network.
+# Installs nothing: a GPU machine brings its own torch, and may have no network. It also lacks what other
+# tests import, so only the files with such tests are collected.
 test-gpu: export PYTHONPATH := $(CURDIR)/agent:$(CURDIR)/client:$(CURDIR)/proto
 test-gpu:
-	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m pytest -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
 	$(PYTHON) benchmarks/gpu.py
+
+# The peers get a folder of their own and none of their dependencies, so that they cannot replace torch.
+.venv-peers: | setup
+	-$(BIN)/pip install --quiet --no-deps --target $@ torch-checkpointing==0.1.1 dlrover==0.6.1 \
+		deprecated nvidia-ml-py wrapt requests urllib3 idna certifi charset-normalizer
+
+bench: setup .venv-peers
+	$(BIN)/python benchmarks/compare.py --peers .venv-peers $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -13,7 +13,10 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
-import cloudpickle
+try:
+    import cloudpickle as pickle
+except ImportError:  # a GPU machine may lack it, so tests marked `gpu` pass no closures
+    import pickle
 
 KILLED = "killed"
 _context = multiprocessing.get_context("forkserver")
@@ -60,9 +63,10 @@ class Job:
             self._store = dist.TCPStore(
                 "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
-        if function.__module__ in sys.modules and "test_" in function.__module__:
-            cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
-        call = cloudpickle.dumps((function, arguments))
+        by_value = pickle.__name__ == "cloudpickle" and "test_" in function.__module__
+        if by_value and function.__module__ in sys.modules:
+            pickle.register_pickle_by_value(sys.modules[function.__module__])
+        call = pickle.dumps((function, arguments))
         self.processes = [
             _context.Process(
                 target=_main, args=(rank, len(environments), port, {**os.environ, **env}, self.folder, call)
@@ -109,7 +113,7 @@ class Job:
     def _result(self, rank):
         if self.processes[rank].exitcode:
             return KILLED
-        return cloudpickle.loads((self.folder / f"{rank}.result").read_bytes())
+        return pickle.loads((self.folder / f"{rank}.result").read_bytes())
 
 
 def _main(rank, size, port, environment, folder, call):
@@ -134,8 +138,8 @@ def _main(rank, size, port, environment, folder, call):
             )
             store.set(f"connected/{rank}", "")  # a rank that ended early would break the others' connecting
             store.wait([f"connected/{other}" for other in range(size)])
-        function, arguments = cloudpickle.loads(call)
-        (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(function(rank, *arguments)))
+        function, arguments = pickle.loads(call)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank, *arguments)))
     except BaseException:
         traceback.print_exc()
         sys.stderr.flush()

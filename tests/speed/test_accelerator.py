@@ -94,7 +94,7 @@ def test_a_copy_that_fails_frees_the_optimizer_and_the_next_save(folder, acceler
             patch.setattr(transfers.Transfers, "enqueue", exhausted)
             handle = ckpt.save_checkpoint(1, state, MEMORY)
             optimizer.step()
-            with pytest.raises(CheckpointError, match="step 1 failed. out of memory"):
+            with pytest.raises(CheckpointError, match=r"step 1 failed\. out of memory"):
                 handle.wait()
         ckpt.save_checkpoint(2, state, MEMORY).wait()
         assert ckpt.steps() == [2]

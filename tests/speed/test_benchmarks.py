@@ -1,0 +1,45 @@
+"""The benchmarks run, and check what they restore. Their figures are for people to read."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+WITHOUT_DEV_PACKAGES = """
+import sys, pytest
+sys.modules.update(dict.fromkeys(["cloudpickle", "hypothesis", "transformers", "grpc_health", "xdist"]))
+sys.exit(pytest.main(["--collect-only", "-q", "-m", "gpu", *sys.argv[1:]]))
+"""
+
+
+def run(*arguments, **options):
+    ended = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, **options)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+def test_the_gpu_tests_need_no_development_package():
+    files = [path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu", path.read_text())]
+    found = run("-c", WITHOUT_DEV_PACKAGES, *files, env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert "test_every_kind_of_tensor" in found
+
+
+def test_the_gpu_benchmark_runs_without_a_gpu(tmp_path):
+    printed = run("benchmarks/gpu.py", "--out", tmp_path, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    assert "call with overlap" in printed
+    assert json.loads((tmp_path / "gpu.json").read_text())["blocking"]["restore"] > 0
+    assert [path.name for path in tmp_path.iterdir()] == ["gpu.json"]
+
+
+@pytest.mark.long
+def test_the_comparison_covers_every_target_and_draws_its_chart(tmp_path):
+    printed = run("benchmarks/compare.py", "--scale", "0.01", "--rounds", "1", "--out", tmp_path)
+    assert printed.count("| met") + printed.count("| missed") == 23
+    assert json.loads((tmp_path / "results.json").read_text())["save-large"]["dcp.async_save"]["stall"] > 0
+    assert "flashckpt, overlap" in "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
