@@ -104,6 +104,20 @@ def test_in_the_same_layout_a_node_needs_nothing_of_the_others(folder, nodes):
     assert not list(folder.glob("step-*"))
 
 
+def test_overlapped_saves_of_sharded_layouts_hold_the_state_at_the_call(folder):
+    def job(rank):
+        with Checkpointer(folder, overlap=True, rescue=False) as checkpointer:
+            for layout in ("zero", "fsdp1", "fsdp1-orig", "fsdp2"):
+                train(state := build(layout), 1)
+                expected = gathered(state)
+                checkpointer.save_checkpoint(1, state, MEMORY)
+                train(state, 2, 3)
+                checkpointer.wait()
+                assert_restores(checkpointer, layout, expected, "memory")
+
+    run_ranks(2, job)
+
+
 def save_each(rank, folder, layouts):
     found = {}
     for layout in layouts:

@@ -32,34 +32,35 @@ WRAPPERS = {
 }
 
 
+def resume(rank, folder, layout, overlap):
+    torch.cuda.set_device(GPU)
+    state, resumed = (with_adam(WRAPPERS[layout](Net(seed))) for seed in (0, 1))
+    train(state, 1, device=GPU)
+    with Checkpointer(folder, overlap=overlap) as checkpointer:
+        checkpointer.save_checkpoint(1, state)
+        expected = train(state, 2, 3, device=GPU)
+        checkpointer.restore(resumed)
+    assert train(resumed, 2, 3, device=GPU) == expected
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("layout", WRAPPERS)
 def test_fsdp_on_a_gpu_resumes_bit_for_bit_and_loads_on_the_cpu(folder, layout, overlap):
-    def job(rank):
-        torch.cuda.set_device(GPU)
-        state, resumed = (with_adam(WRAPPERS[layout](Net(seed))) for seed in (0, 1))
-        train(state, 1, device=GPU)
-        with Checkpointer(folder, overlap=overlap) as checkpointer:
-            checkpointer.save_checkpoint(1, state)
-            expected = train(state, 2, 3, device=GPU)
-            checkpointer.restore(resumed)
-        assert train(resumed, 2, 3, device=GPU) == expected
-
-    run_ranks(2, job)
+    run_ranks(2, resume, folder, layout, overlap)
     flashckpt.load(folder, plain := with_adam(Net(2)))
     assert_same(gathered(plain), as_saved(flashckpt.load(folder)))
 
 
-def test_strided_rows_on_a_gpu_restore_into_columns(folder):
+def rows_to_columns(rank, folder):
+    torch.cuda.set_device(GPU)
     whole = counting((1001, 300))
+    rows = distribute_tensor(whole, gpus(), [_StridedShard(0, split_factor=3)], src_data_rank=None)
+    columns = distribute_tensor(-whole, gpus(), [Shard(1)], src_data_rank=None)
+    with Checkpointer(folder) as checkpointer:
+        checkpointer.save_checkpoint(1, {"w": rows})
+        checkpointer.restore({"w": columns})
+    assert_same(columns.to_local().cpu(), whole.chunk(2, 1)[rank])
 
-    def job(rank):
-        torch.cuda.set_device(GPU)
-        rows = distribute_tensor(whole, gpus(), [_StridedShard(0, split_factor=3)], src_data_rank=None)
-        columns = distribute_tensor(-whole, gpus(), [Shard(1)], src_data_rank=None)
-        with Checkpointer(folder) as checkpointer:
-            checkpointer.save_checkpoint(1, {"w": rows})
-            checkpointer.restore({"w": columns})
-        assert_same(columns.to_local().cpu(), whole.chunk(2, 1)[rank])
 
-    run_ranks(2, job)
+def test_strided_rows_on_a_gpu_restore_into_columns(folder):
+    run_ranks(2, rows_to_columns, folder)

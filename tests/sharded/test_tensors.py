@@ -9,15 +9,18 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import _shard
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, RngState
 from flashckpt.restore.parts import Part
 from flashckpt.state.boxes import Box
+from flashckpt.state.shards import sharded
 from harness import KILLED, die, run_ranks
 from harness.states import assert_same
 from sharded.layouts import grid, line, mesh
@@ -128,6 +131,31 @@ def test_strided_shards_are_exact_whoever_laid_them_out(folder):
     assert any(one != other for one, other in run_ranks(6, job))
     kinds = ("fsdp", "distributed", "lone", "crossed")
     assert_whole(folder, {f"{kind} {rows}": counting((rows, 4)).float() for rows in sizes for kind in kinds})
+
+
+def test_a_strided_shard_is_refused_where_its_rows_cannot_be_told_and_exact_elsewhere():
+    def every_rank(_):
+        refused = set()
+        for rank in range(12):
+            dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=12)
+            over = init_device_mesh("cpu", (3, 4), mesh_dim_names=("outer", "inner"))
+            for rows in range(13, 30):
+                whole = counting((rows, 2)).float()
+                distributed = spread(whole, over, _StridedShard(0, split_factor=4), Shard(0))
+                for tensor in (fsdp_over_tp(whole, over), distributed):
+                    try:
+                        found = sharded(tensor)
+                    except ValueError as error:
+                        assert "leaves open which rows" in str(error)
+                        refused.add(rows)
+                    else:
+                        assert all(map(torch.equal, found.parts, (box.of(whole) for box in found.cut.boxes)))
+            dist.destroy_process_group()
+            _clear_sharding_prop_cache()  # it would hand the next rank this one's mesh
+        return refused
+
+    (refused,) = run_ranks(1, every_rank, group=False)
+    assert refused and all(rows % 4 for rows in refused)
 
 
 class Diagonal(Placement):

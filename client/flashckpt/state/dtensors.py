@@ -29,8 +29,9 @@ def sharded(tensor: Any) -> Sharded:
 
 
 def spread_alike(one: Any, other: Any) -> bool:
+    """Their meshes are taken to be equal: comparing those would grow with the world."""
     a, b = one._spec, other._spec
-    return a is b or (a.placements, a.shape, a.mesh) == (b.placements, b.shape, b.mesh)
+    return a is b or (a.placements, a.shape) == (b.placements, b.shape)
 
 
 def sharded_dims(tensor: Any) -> Dims:
