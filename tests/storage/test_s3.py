@@ -1,0 +1,157 @@
+"""What is particular to an object store: credentials, parts and retries."""
+
+import io
+import os
+import subprocess
+import sys
+import traceback
+import tracemalloc
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import flashckpt
+from flashckpt import Checkpointer, CheckpointError
+from flashckpt_proto.storage import open_folder, parts
+from flashckpt_proto.storage.access import Access
+from flashckpt_proto.storage.objects import ObjectFolder
+from flashckpt_proto.storage.stores import ComposingStore
+from harness import until
+from harness.states import assert_same, stamped
+from storage.seaweed import KEYS, credentials
+
+LARGE = 9_000_000  # elements: three parts
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def become(monkeypatch, name):
+    for variable, value in credentials(name).items():
+        monkeypatch.setenv(variable, value)
+
+
+def test_each_run_writes_with_its_trainers_credentials_and_they_show_nowhere(s3, node, monkeypatch, capfd):
+    agent = node.start_agent(
+        env={**credentials("unknown"), "AWS_PROFILE": "absent", "AWS_SESSION_TOKEN": "x"}
+    )
+    runs = {}
+    for name in ("trainer", "second"):
+        become(monkeypatch, name)
+        runs[name] = Checkpointer(f"{s3.url}/{name}")
+    for name, checkpointer in runs.items():
+        s3.relay.writers.clear()
+        checkpointer.save_checkpoint(1, stamped(1)).wait()
+        assert s3.relay.writers == {KEYS[name][0]}
+    status = subprocess.run(
+        [sys.executable, "-m", "flashckpt", "status", "--json"], capture_output=True
+    ).stdout
+    assert b"/second" in status
+    shown = [status, *map(s3.fs.cat_file, s3.fs.find(s3.url)), *map(Path.read_bytes, node.segments())]
+    assert "aiohttp" not in Path(f"/proc/{agent.pid}/maps").read_text()
+
+    def holding_secrets():
+        files = [path for path in node.runtime.iterdir() if path.is_file()]
+        try:
+            return [path.stat().st_mode & 0o777 for path in files if b"-secret" in path.read_bytes()]
+        except FileNotFoundError:
+            return [None]
+
+    assert set(holding_secrets()) == {0o600}
+    for checkpointer in runs.values():
+        checkpointer.close()
+    until(lambda: not holding_secrets() and not psutil.Process(agent.pid).children())
+    shown += [text.encode() for text in capfd.readouterr()]
+    assert not [text for text in shown if b"DUMMY" in text or b"dummy" in text]
+
+
+def test_wrong_credentials_are_named_but_not_quoted(s3, monkeypatch):
+    become(monkeypatch, "unknown")
+    for call in (Checkpointer, flashckpt.load):
+        with pytest.raises(CheckpointError, match=r"credentials \(InvalidAccessKeyId\)") as raised:
+            call(s3.url)
+        assert "dummy" not in "".join(traceback.format_exception(raised.value)).lower()
+
+
+def test_credentials_that_only_read_restore_and_leave_the_writers_alone(s3, monkeypatch):
+    with Checkpointer(s3.url) as writer:
+        writer.save_checkpoint(1, stamped(1)).wait()
+        become(monkeypatch, "reader")
+        with Checkpointer(s3.url) as reader:
+            assert_same(reader.load_checkpoint(), stamped(1))
+            with pytest.raises(CheckpointError, match="Cannot save"):
+                reader.save_checkpoint(2, stamped(2))
+        writer.save_checkpoint(2, stamped(2)).wait()
+    assert_same(flashckpt.load(s3.url), stamped(2))
+
+
+@pytest.mark.parametrize("victim", ["server", "courier"])
+def test_an_upload_goes_in_parallel_parts_and_outlasts_a_kill(s3, node, victim):
+    agent = node.start_agent()
+    with Checkpointer(s3.url) as checkpointer:
+        s3.hold()
+        handle = checkpointer.save_checkpoint(1, stamped(1, size=LARGE))
+        until(lambda: sorted(s3.relay.parts) == [1, 2, 3])
+        s3.wait_until_held()
+        if victim == "server":
+            s3.stop()
+            s3.resume()
+        else:
+            (courier,) = psutil.Process(agent.pid).children()
+            courier.kill()
+            s3.release()
+        handle.wait()
+    assert_same(flashckpt.load(s3.url), stamped(1, size=LARGE))
+
+
+def test_an_upload_whose_stream_ends_leaves_nothing(s3):
+    def read(count):
+        if count < parts.PART_BYTES:
+            raise ConnectionResetError
+        return bytes(count)
+
+    with pytest.raises(ConnectionResetError):
+        open_folder(s3.url).store.put(f"{s3.url}/file", parts.PART_BYTES + 1, read)
+    assert (s3.relay.parts, open_folder(s3.url).list(), s3.unfinished_uploads()) == ([1], [], [])
+
+
+def test_an_uploads_memory_does_not_grow_with_its_size(s3, monkeypatch):
+    monkeypatch.setattr(parts, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(parts, "SENDERS", 2)
+    folder, data = open_folder(s3.url), memoryview(bytes(100 << 20))
+    folder.claim("connected")
+    tracemalloc.start()
+    try:
+        folder.write("file", data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert folder.source("file").size() == len(data)
+    assert peak < len(data) / 2
+
+
+def test_stock_dcp_reads_ours_from_the_store_and_we_read_foreign_ones_there(s3):
+    with Checkpointer(s3.url) as checkpointer:
+        checkpointer.save_checkpoint(1, stamped(1))
+    dcp.load(state := stamped(0), checkpoint_id=f"{s3.url}/step-1")
+    assert_same(state, stamped(1))
+    dcp.save(stamped(2), checkpoint_id=f"{s3.url}/stock")
+    assert_same(flashckpt.load(f"{s3.url}/stock"), stamped(2))
+    torch.save(stamped(3), saved := io.BytesIO())
+    s3.fs.pipe_file(f"{s3.url}/model.pt", saved.getvalue())
+    assert_same(flashckpt.load(f"{s3.url}/model.pt"), stamped(3))
+    with pytest.raises(CheckpointError, match="no committed checkpoint"):
+        flashckpt.load(f"{s3.url}/nothing")
+
+
+def test_the_store_that_composes_objects_over_another_fsspec_library(s3, monkeypatch):
+    """It is meant for gs://. s3fs has the same calls."""
+    monkeypatch.setattr(parts, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr("flashckpt_proto.storage.stores._COMPOSED", 2)
+    folder = ObjectFolder(s3.url, ComposingStore("s3", Access.of_this_process({}), proven=True))
+    data = os.urandom(17 << 20)
+    assert folder.list() == []
+    folder.write("file", memoryview(data))
+    assert [folder.claim("mark"), folder.claim("mark")] == [True, False]
+    assert (sorted(folder.list()), folder.read("file", len(data)) == data) == (["file", "mark"], True)
