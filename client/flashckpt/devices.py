@@ -36,9 +36,14 @@ def adopt(stream: torch.Stream) -> None:
 
 @contextmanager
 def using(stream: torch.Stream) -> Iterator[None]:
-    # A stream's own exit would make a context on the device that was current before.
-    with torch.accelerator.device_index(stream.device_index), stream:
-        yield
+    """`with stream` keeps its state in the stream, which threads share, and makes a context as it exits."""
+    with torch.accelerator.device_index(stream.device_index):
+        before = torch.accelerator.current_stream(stream.device_index)
+        torch.accelerator.set_stream(stream)
+        try:
+            yield
+        finally:
+            torch.accelerator.set_stream(before)
 
 
 def pinned_bytes(nbytes: int) -> torch.Tensor:

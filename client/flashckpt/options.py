@@ -52,9 +52,9 @@ def storage_type(value: Any) -> StorageType:
 
 
 def copy_threads(ranks_on_node: int) -> int:
-    """This rank's share of the cores. Past eight threads, memory is the limit."""
+    """This rank's share of the cores. A dozen threads fill the memory bus, or a GPU's."""
     if setting := os.environ.get("FLASHCKPT_THREADS", "").strip():
         if not (setting.isdecimal() and len(setting) < 4 and int(setting)):
             raise UsageError(f"FLASHCKPT_THREADS must be a whole number from 1 to 999, not {setting!r}.")
         return int(setting)
-    return max(1, min(8, len(os.sched_getaffinity(0)) // ranks_on_node))
+    return max(1, min(12, len(os.sched_getaffinity(0)) // ranks_on_node))

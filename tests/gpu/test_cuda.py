@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import flashckpt
-from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState
+from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState, devices
 from flashckpt.save import pinning
 from flashckpt.save.overlap import Flight
 from harness.assortment import assortment, blank
@@ -35,7 +35,7 @@ def late_copies(monkeypatch):
     fly = Flight.fly
 
     def late(flight, copy, *arguments):
-        with copy.lanes[0].stream:
+        with devices.using(copy.lanes[0].stream):
             occupy()
         fly(flight, copy, *arguments)
 
