@@ -54,7 +54,7 @@ class Node:
                 self.checksum(run, run.slots.adopt(segment, head))
             for trainer in leases.living(self._runtime):
                 with suppress(CheckpointError):  # it has ended this instant
-                    self.join(trainer)  # or its peer port is taken, and the station tries again
+                    self.join(trainer)
             for run in self.runs.values():
                 _settle(run)
 

@@ -4,7 +4,7 @@ import os
 import random
 import socket
 import stat
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from flashckpt import MEMORY, Checkpointer
 from flashckpt.group import Group
+from flashckpt.restore.peers import Dialer
 from flashckpt_agent.peers.port import MAX_STRANGERS, Port
 from flashckpt_proto.errors import PeerError, UsageError
 from flashckpt_proto.peers import wire
@@ -105,6 +106,30 @@ def test_idle_connections_are_dropped_and_keep_nobody_out():
         ]
         assert ask(patient.address, KEY, PeerMessage(digest=b"")) == GO
         assert [until_dropped(link) for link in idle[:10]] == [b""] * 10
+
+
+def test_a_reader_passes_over_holders_that_are_gone_silent_or_unwilling():
+    def give(connection, _):
+        connection.send(PeerMessage(answer=GO))
+        connection.send_bytes(b"bytes")
+
+    def refuse(connection, _):
+        connection.send(PeerMessage(refusal="not here"))
+
+    peering, data = pb.Peering(key=KEY, address="127.0.0.1", timeout=1), bytearray(5)
+    with (
+        closing(Port(peering, give)) as willing,
+        closing(Port(peering, refuse)) as unwilling,
+        closing(Dialer(peering)) as dialer,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        socket.socket() as gone,
+    ):
+        gone.bind(("127.0.0.1", 0))
+        useless = [str(Address(*link.getsockname())) for link in (gone, silent)] + [str(unwilling.address)]
+        dialer.read([*useless, str(willing.address)], PeerRead(length=5), [memoryview(data)])
+        assert data == b"bytes"
+        with pytest.raises(OSError, match="not here"):
+            dialer.read(useless[1:], PeerRead(length=5), [memoryview(data)])
 
 
 def test_the_port_opens_only_when_asked_for_and_the_secret_stays_in_its_file(nodes, folder, tmp_path):

@@ -116,3 +116,24 @@ def test_a_clean_end_puts_the_newest_save_on_disk_and_frees_the_replicas(nodes, 
     assert [node.segments() for node in pair] == [[], []]
     assert sorted(path.name for path in folder.glob("step-*")) == ["step-3", "step-6", "step-8"]
     assert run_ranks(pair, restore, folder) == [(8, "disk")] * 2
+
+
+def test_an_overlapped_save_is_replicated_like_any_other(nodes, folder):
+    def run(rank, resume):
+        model = network(seed=rank + 10 * resume)
+        state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+        checkpointer = Checkpointer(folder, replicas=1, overlap=True, rescue=False)
+        if resume:
+            assert checkpointer.restore(state).step == 3
+        for step in () if resume else (1, 2, 3):
+            train(model, state["optimizer"])
+            checkpointer.save_checkpoint(step, state, MEMORY)
+        checkpointer.wait()
+        assert resume or status().runs[0].peer_step == 3
+        dist.barrier()
+        return dict(model.state_dict())
+
+    pair = nodes(2)
+    saved = run_ranks(pair, run, False)
+    pair[0].wipe()
+    assert_same(run_ranks(pair, run, True), saved)

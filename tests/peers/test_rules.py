@@ -272,3 +272,31 @@ TestCluster = seed(5)(Cluster).TestCase
 TestCluster.settings = settings(
     max_examples=100, stateful_step_count=40, deadline=None, database=None, suppress_health_check=HealthCheck
 )
+
+
+def after_a_save_that_only_some_replicated(room, *senders):
+    cluster = Cluster()
+    cluster.begin(nodes=3, each=1, wanted=1, room=room)
+    cluster.every_rank_gets_its_slot(peers_work=True)
+    cluster.peers_that_work_catch_up()
+    cluster.every_rank_gets_its_slot(peers_work=True)
+    cluster.everyone(cluster.hear)
+    for node in senders * 2:
+        cluster.send(node)
+    return cluster
+
+
+def test_replication_goes_on_while_two_saves_of_the_last_attempt_are_kept():
+    cluster = after_a_save_that_only_some_replicated(AMPLE, 0)
+    cluster.restart_job(lost=set(), joining=0, turn=0)
+    cluster.every_rank_gets_its_slot(peers_work=True)
+    cluster.peers_that_work_catch_up()
+    assert cluster.replicated == (SaveId(2, 1), 1)
+
+
+def test_a_save_that_a_lost_node_has_torn_makes_way_before_the_whole_one():
+    cluster = after_a_save_that_only_some_replicated(2)
+    cluster.restart_job(lost={1}, joining=1, turn=0)
+    for _ in range(2):
+        cluster.train(0)
+    assert (cluster.sealed[0], cluster.whole(cluster.agents)) == (1, [SaveId(1, 1)])

@@ -83,6 +83,24 @@ def test_a_replica_that_arrives_damaged_is_refused_and_the_next_clears_the_probl
     run_ranks(pair, run)
 
 
+def test_a_holder_whose_agent_is_killed_in_mid_replica_gets_it_again(faulty_nodes, folder, monkeypatch):
+    def run(rank):
+        handle = save(Checkpointer(folder, replicas=1, rescue=False), 1)
+        if rank == 0:
+            until((pair[0].root / "stalled").exists)
+            pair[0].kill_agent()
+        handle.wait()
+        assert not status().runs[0].peer_problems
+        dist.barrier()
+
+    monkeypatch.setenv("FLASHCKPT_PEER_TIMEOUT", "60")
+    pair = faulty_nodes(2)
+    (pair[0].root / "stall").touch()
+    run_ranks(pair, run)
+    pair[1].wipe()
+    assert run_ranks(pair, restore, folder) == [(1, "memory"), (1, "peer")]
+
+
 def test_replicas_count_against_the_budget_and_never_take_a_nodes_own_slots(faulty_nodes, folder):
     def run(rank):
         checkpointer = Checkpointer(folder, replicas=1, rescue=False)

@@ -24,6 +24,13 @@ class Station:
         self._head: tuple[SaveId, float] | None = None  # the save under way, and since when
 
     def listen(self, peering: pb.Peering) -> str:
+        """Raises for a job that is starting. One that is under way goes on without its port, and is told."""
+        if not peering.holders:
+            return self._open(peering)
+        self.tend()
+        return peering.address
+
+    def _open(self, peering: pb.Peering) -> str:
         port = next((port for port in self._ports if port.suits(peering)), None)
         if port is None:
             self._close_unused()
@@ -39,7 +46,7 @@ class Station:
         self._port_problem = ""
         for peering in self._peerings():
             try:
-                self.listen(peering)  # a new agent may have found the port taken
+                self._open(peering)  # a new agent may have found the port taken
             except CheckpointError as error:
                 self._port_problem = str(error)
         self._watch_the_clock()
