@@ -24,6 +24,11 @@ def test_each_worker_goes_on_in_its_own_stream(folder):
     assert run(1, "plain.streaming", str(folder)) == [[n + worker for n in range(6) for worker in (0, 100)]]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_without_a_state_loses_nothing_in_a_second_resume(folder, workers):
+    assert run(1, "plain.resumed_twice", str(folder), workers) == [[0, 1, 2, 3, 4, 5]]
+
+
 def test_saving_a_loader_before_its_first_batch_starts_nothing_and_draws_nothing(folder):
     assert run(1, "plain.unstarted", str(folder)) == [[[0, 1, 2], [3, 4, 5], [6, 7, 8]]]
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from flashckpt.state import optimizers, optional
-from flashckpt.state.loaders import LoaderState
+from flashckpt.state import optimizers
+from flashckpt.state.loaders import LoaderState, is_stateful_loader
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.shards import Ranks, Sharded
 from flashckpt_proto.errors import UnsupportedValueError
@@ -72,6 +72,6 @@ def _is_stateful(value: Any) -> bool:
 def _content(value: Any) -> Any:
     if isinstance(value, nn.Module):
         return ModuleState(value)
-    if issubclass(type(value), optional.classes(optional.LOADER)):  # Accelerate's loaders fake `__class__`
+    if is_stateful_loader(value):
         return LoaderState(value)
     return optimizers.describe(value) if isinstance(value, Optimizer) else value.state_dict()

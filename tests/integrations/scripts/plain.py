@@ -1,5 +1,6 @@
 """A hand-written loop with a StatefulDataLoader in its state."""
 
+import itertools
 import multiprocessing
 
 import pytest
@@ -84,6 +85,21 @@ def streaming(folder):
         checkpointer.save_checkpoint(6, state)  # before it has gone on
         checkpointer.restore(state := make())
         return first + [batch.item() for batch in state["loader"]]
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (number for number in range(9))
+
+
+def resumed_twice(folder, workers):
+    taken = []
+    with flashckpt.Checkpointer(folder) as checkpointer:
+        for step in range(3):
+            checkpointer.restore(state := {"loader": StatefulDataLoader(Numbers(), num_workers=workers)})
+            taken += [batch.item() for batch in itertools.islice(state["loader"], 2)]
+            checkpointer.save_checkpoint(step, state, flashckpt.MEMORY)
+    return taken
 
 
 def unstarted(folder):
