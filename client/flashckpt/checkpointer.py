@@ -19,7 +19,7 @@ from flashckpt.save.capture import with_room
 from flashckpt.save.handle import SaveHandle
 from flashckpt.save.saver import Saver
 from flashckpt.save.tracker import Tracker
-from flashckpt_proto.errors import CheckpointError, DeadlineError, UsageError
+from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import open_folder
@@ -213,14 +213,12 @@ class Checkpointer:
         if not trainer.run.rescue or self._member.read_only:
             return
         if newest is not None and (newest.storage is MEMORY or newest.error):
-            save, step = SaveId(trainer.attempt, newest._sequence), newest.step
+            self._persist(SaveId(trainer.attempt, newest._sequence), newest.step)
         elif not self._sequence and self._restored and self._restored.whole:
-            save, step = self._restored.id, self._restored.step
-            own = (slot for slot in self._member.offer(hold=False).slots if not slot.replica)
-            if not any(SaveId.of(slot.seal) == save for slot in own):
-                return
-        else:
-            return
+            with suppress(UnavailableError):  # this node has none of it, or the job that made it has gone on
+                self._persist(self._restored.id, self._restored.step)
+
+    def _persist(self, save: SaveId, step: int) -> None:
         self._member.call("Persist", pb.PersistRequest(trainer=self._member.reference, save=save.message()))
         self._tracker.follow(save, step, DISK, None).wait()
 

@@ -1,5 +1,6 @@
 """Ranks that part ways, calls that are cut short, and processes that are ending."""
 
+import errno
 import threading
 from concurrent.futures import thread as pools
 
@@ -7,8 +8,8 @@ import pytest
 import torch
 
 import flashckpt
-from flashckpt import MEMORY, Checkpointer, CheckpointError, exiting
-from harness import run_ranks
+from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, exiting
+from harness import run_ranks, until
 from harness.states import assert_same, stamped
 
 
@@ -75,6 +76,48 @@ def test_an_interrupt_inside_one_ranks_save_fails_it_on_the_others_at_once(folde
         return str(caught.value)
 
     assert "Rank 1 could not save: KeyboardInterrupt" in run_ranks(2, job)[0]
+
+
+def test_a_disk_that_fails_before_the_other_node_has_sealed_does_not_stop_the_saves(folder, nodes):
+    machines = nodes(2)
+    machines[1].start_agent()
+    machines[1].fail_disk(errno.ENOSPC)
+
+    def job(rank):
+        with Checkpointer(folder, rescue=False, timeout=30) as checkpointer:
+            checkpointer.save_checkpoint(1, stamped(1, rank), MEMORY).wait()
+            settle = checkpointer._tracker._settle
+
+            def noting(entry, progress):
+                settled = settle(entry, progress)
+                if progress.disk_error:
+                    (folder / "failed").touch()
+                return settled
+
+            checkpointer._tracker._settle = noting
+            until(lambda: rank or (folder / "failed").exists())
+            with pytest.raises(CheckpointError, match="Step 2 was not written"):
+                checkpointer.save_checkpoint(2, stamped(2, rank), DISK).wait()
+            checkpointer.save_checkpoint(3, stamped(3, rank), MEMORY).wait()
+
+    run_ranks(machines, job)
+
+
+def test_a_reader_closes_quietly_when_the_running_job_has_reused_what_it_read(folder):
+    def job(rank):
+        checkpointer = Checkpointer(folder)
+        checkpointer.save_checkpoint(1, {"w": torch.ones(3)}, MEMORY).wait()
+        if rank == 0:
+            reader = Checkpointer(folder, process_group=flashckpt.LOCAL)
+            assert_same(reader.load_checkpoint(), {"w": torch.ones(3)})
+        torch.distributed.barrier()
+        checkpointer.save_checkpoint(2, {"w": torch.zeros(3)}, MEMORY).wait()
+        if rank == 0:
+            checkpointer.save_checkpoint(3, {"w": torch.zeros(3)}, MEMORY)
+            reader.close()
+        torch.distributed.barrier()
+
+    run_ranks(2, job)
 
 
 def test_no_thread_is_inside_the_store_when_a_script_ends_with_a_save_pending(folder, nodes):

@@ -140,11 +140,13 @@ class Tracker:
     def _settle(self, entry: _Watched, progress: pb.Progress) -> bool:
         handle, error = entry.handle, None
         failed = f"The save of step {handle.step} failed."
+        # Until its verdict a save must stay watched, or this node would never reuse the slots before it.
+        decided = progress.complete or entry.save.attempt != self._member.trainer.attempt
         if progress.complete:
             self.outcomes.mark_complete(handle)
         if progress.error:
             error = CheckpointError(f"{failed} {progress.error}")
-        elif progress.disk_error and handle.storage is DISK:
+        elif progress.disk_error and handle.storage is DISK and decided:
             error = CheckpointError(progress.disk_error)
         elif not progress.known or (
             progress.complete and not progress.node_sealed and not progress.committed
