@@ -41,6 +41,11 @@ class Part:
                 f"{self.source.name} is damaged: it fails a checksum after byte {max(offset, 0)}"
             )
 
+    def read_alone(self) -> None:
+        """Says that no other rank of this node will read it, so the page cache would help nobody."""
+        if self.place == "disk" and isinstance(self.source, FileSource):
+            self.source.bypass_cache()
+
     @cached_property
     def checksums(self) -> list[int]:
         sums: list[int] = self.index.checksums.tolist()

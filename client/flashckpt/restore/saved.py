@@ -128,6 +128,8 @@ class Saved:
         self.allow_pickle = allow_pickle
         self.differing: list[str] = []  # what went to this rank from one of several that disagreed
         (self.own_part,) = parts.open([rank % old_world])
+        if self.same_world and not self.own_part.index.partners:
+            self.own_part.read_alone()
         others = range(old_world) if self.everyone else self.own_part.index.partners
         opened = [self.own_part, *parts.open(other for other in others if other != rank % old_world)]
         by_index = {part.index: part for part in opened}

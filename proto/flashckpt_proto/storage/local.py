@@ -10,10 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from flashckpt_proto.storage.direct import DirectReader
+
 _PAGE = 4096
 _WRITE_BYTES = 16 << 20
 _WRITERS = 4
 _IOV_MAX = 1024
+_DIRECT_READ_BYTES = 1 << 20  # shorter reads gain more from the kernel's reading ahead
+_NO_DIRECT_IO = (errno.EINVAL, errno.EOPNOTSUPP, errno.EFAULT)
 
 
 @contextmanager
@@ -31,9 +35,22 @@ class FileSource:
 
     name: str
     origin: int = 0
+    _direct: DirectReader | None = None
+
+    def bypass_cache(self) -> None:
+        """For a file that no other process of this node is about to read."""
+        self._direct = DirectReader()
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         position, left = self.origin + offset, list(buffers)
+        if (direct := self._direct) and sum(map(len, buffers)) >= _DIRECT_READ_BYTES:
+            try:
+                with _opened(self.name, os.O_RDONLY | os.O_NONBLOCK | os.O_DIRECT) as fd:
+                    return direct.read_into(fd, position, buffers)
+            except OSError as error:
+                if error.errno not in _NO_DIRECT_IO:
+                    raise
+                self._direct = None
         with _opened(self.name, os.O_RDONLY | os.O_NONBLOCK) as fd:
             while left:
                 batch, left = left[:_IOV_MAX], left[_IOV_MAX:]
@@ -94,7 +111,7 @@ class LocalFolder:
             self._write(name, data, os.O_DIRECT if len(data) >= _WRITE_BYTES else 0)
         except OSError as error:
             # Some file systems refuse direct I/O at the open, others only at the first write.
-            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EFAULT):
+            if error.errno not in _NO_DIRECT_IO:
                 raise
             self._write(name, data, 0)
         self.sync()
