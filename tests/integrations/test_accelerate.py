@@ -20,6 +20,12 @@ def test_a_killed_ddp_job_resumes_exactly(runs, source):
         pytest.param(2, {"data": "stream"}, marks=long),
         pytest.param(2, {"data": "seedable", "num_workers": 1}, marks=long),
         pytest.param(1, {"stateful": True}, marks=long),
+        pytest.param(1, {"stateful": True, "data": "tally"}, marks=long),
+        pytest.param(
+            1, {"stateful": True, "data": "tally", "num_workers": 1, "persistent_workers": True}, marks=long
+        ),
+        pytest.param(2, {"stateful": True, "data": "tally"}, marks=long),
+        pytest.param(2, {"stateful": True, "data": "stream"}, marks=long),
         pytest.param(1, {"stateful": True, "num_workers": 2, "persistent_workers": True}, marks=long),
         pytest.param(2, {"stateful": True, "num_workers": 2}, marks=long),
     ],

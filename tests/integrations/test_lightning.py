@@ -23,6 +23,8 @@ def test_a_killed_fit_resumes_exactly(runs, strategy, sources):
         pytest.param(1, {"loading": {"data": "stateful"}}, marks=long),
         pytest.param(1, {"loading": {"data": "stateful stream"}}, marks=long),
         pytest.param(2, {"loading": {**WORKERS, "data": "stateful"}, "strategy": "ddp"}, marks=long),
+        pytest.param(2, {"loading": {"data": "stateful"}, "strategy": "ddp"}, marks=long),
+        pytest.param(1, {"loading": {"data": "stateful tally"}}, marks=long),
         pytest.param(1, {"reload_dataloaders_every_n_epochs": 1}, marks=long),
     ],
 )

@@ -99,7 +99,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 raise UsageError("load_state needs a folder, unless automatic_checkpoint_naming is on.")
             input_dir = os.path.join(self.project_dir, "checkpoints")
         run, name = settings.locate(input_dir)
-        state = {**self._state(), "rng": None, "accelerator": None}
+        state: dict[str, Any] = {**self._state(), "rng": None, "accelerator": None}
         mistyped = not (missing_ok or "://" in run or os.path.isdir(run))  # opening a run would make it
         if not mistyped and (restored := settings.restore(self._run(run), state, name, strict)):
             self._resume(state["accelerator"], run)

@@ -8,6 +8,7 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
 from flashckpt.integrations import draws, position, settings
 from flashckpt.integrations.position import Position
+from flashckpt.state.loaders import load
 
 
 class Tracked:
@@ -17,7 +18,6 @@ class Tracked:
     dl_state_dict: dict[str, Any]
     end_of_dataloader: bool
     iteration: int
-    use_stateful_dataloader: bool
     position: Position
     trained_on = False  # a position outlasts a `break` only then, or an evaluation would resume halfway
     iterating = False
@@ -32,7 +32,7 @@ class Tracked:
             place = self.position = Position()
             place.start(loaders)
             batches = stock()
-        elif self.use_stateful_dataloader:
+        elif self._has_own_state:
             batches = place.resume(loaders, [self.dl_state_dict], lambda: _started(stock()))
         else:
             batches = place.replay(loaders, stock, by_index=isinstance(self, DataLoaderShard))
@@ -50,6 +50,10 @@ class Tracked:
             self.iterating = False
             if not self.trained_on:
                 place.batches = 0
+
+    @property
+    def _has_own_state(self) -> bool:
+        return position.has_own_state(self.base_dataloader)
 
     @property
     def batches_done(self) -> int:
@@ -76,7 +80,7 @@ class Tracked:
             "position": {**vars(self.position), "batches": self.batches_done},
             "generators": draws.of_loaders(loaders),
             "workers": position.have_workers(loaders),
-            "state": self.dl_state_dict if self.use_stateful_dataloader else None,
+            "state": self.dl_state_dict if self._has_own_state else None,
         }
 
     def load_position(self, saved: dict[str, Any]) -> None:
@@ -84,7 +88,7 @@ class Tracked:
         self.iteration, self.position, self._finished = saved["epoch"], Position(**saved["position"]), False
         self._resuming = self.position.batches > 0
         self.trained_on |= self._resuming
-        if self._resuming and (saved["state"] is not None) != self.use_stateful_dataloader:
+        if self._resuming and (saved["state"] is not None) != self._has_own_state:
             settings.warn("use_stateful_dataloader has changed since the save, so the epoch starts again.")
             return self.start_anew()
         if self._resuming and saved["length"] != _length(self):
@@ -92,7 +96,7 @@ class Tracked:
                 f"A loader had {saved['length']} batches per epoch and now has {_length(self)}. It goes on "
                 f"after batch {self.position.batches}, so this epoch will repeat or miss some samples."
             )
-        if self.use_stateful_dataloader and saved["state"] is not None:
+        if self._has_own_state and saved["state"] is not None:
             self._load_state(saved["state"])
         elif not self._resuming:
             position.start_workers(loaders, saved["workers"])
@@ -102,7 +106,7 @@ class Tracked:
         self.dl_state_dict = state
         if not self._resuming and state.get("_iterator_finished"):
             # Asking builds the finished iterator now, so that the next epoch draws only its own seed.
-            self.base_dataloader.load_state_dict(state)
+            load(self.base_dataloader, state)
             with draws.kept():
                 self.base_dataloader.state_dict()
 

@@ -17,7 +17,7 @@ from flashckpt.state.rng import RngState
 from flashckpt_proto.errors import UsageError
 
 
-class FlashCheckpoint(Checkpoint):
+class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
     """Give it to the `Trainer` as a callback. It takes the place of the default `ModelCheckpoint`.
 
     Args:
@@ -88,7 +88,12 @@ class FlashCheckpoint(Checkpoint):
         self.resumed = None
         if trainer.global_step:  # a second `fit` goes on from what the process has
             return False
-        state = {**lightning_state.live(trainer), "rng": None, "lightning": None, "data": None}
+        state: dict[str, Any] = {
+            **lightning_state.live(trainer),
+            "rng": None,
+            "lightning": None,
+            "data": None,
+        }
         self.resumed = self._run.restore(state)
         if self.resumed is None:
             return False

@@ -12,6 +12,7 @@ from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 
 from flashckpt.integrations import draws, position, settings
 from flashckpt.integrations.position import Position
+from flashckpt.state.loaders import load
 
 
 class Loops:
@@ -68,8 +69,8 @@ class Loops:
         return self._fit._data_fetcher.length is None
 
     def _loader_states(self) -> list[Any] | None:
-        states: list[Any] = self._fit._combined_loader._state_dicts()
-        return states if len(states) == len(self._loaders) else None
+        stateful = all(map(position.has_own_state, self._loaders))
+        return [loader.state_dict() for loader in self._loaders] if stateful else None
 
     def _restore_training_state(self, stock: Callable[[], None]) -> None:
         if not self._restore():
@@ -139,7 +140,7 @@ class Loops:
     def _use_up(self, states: list[Any] | None) -> None:
         """Between epochs, loaders get their state and are left at its end, as the unbroken run left them."""
         for loader, state in zip(self._loaders, states or ()):
-            loader.load_state_dict(state)
+            load(loader, state)
             iter(loader)
 
     def _go_back(self, saved: dict[str, Any], fetcher: Any) -> None:

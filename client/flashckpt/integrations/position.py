@@ -7,7 +7,7 @@ augmentations, and must draw the same again. This is where DataLoader's private 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from flashckpt.integrations import draws
+from flashckpt.state.loaders import is_stateful_loader, load
 
 _RELOADED = 2
 
@@ -50,7 +51,13 @@ class Position:
         indexed = by_index and len(loaders) == 1 and _has_indices(loaders[0])
         skipped = max(0, self.batches - _RELOADED) if indexed else 0
         now = draws.of_loaders(loaders)
-        with self._rewound(loaders), _skipping(loaders[0], skipped):
+        with draws.kept(), _skipping(loaders[0], skipped) as sampler:
+            for loader in loaders:
+                if isinstance(loader, DataLoader):
+                    loader._iterator = None  # persistent workers would keep the sampler that they have
+            start_workers(loaders, self.workers)
+            sampler.count = skipped
+            self._rewind(loaders)
             iterator = iterate()
             draws.set_process(self.before_first)
             with suppress(StopIteration):  # the data has become shorter
@@ -64,24 +71,33 @@ class Position:
     def resume(
         self, loaders: Sequence[Any], states: Sequence[Any], iterate: Callable[[], Iterator[Any]]
     ) -> Iterator[Any]:
-        """Like `replay`, for loaders that have states. Those lack the order if their sampler has none."""
-        with self._rewound(loaders):
-            for loader, state in zip(loaders, states, strict=True):
-                loader.load_state_dict(state)
+        """Like `replay`, for loaders that `has_own_state` is true of."""
+        with draws.kept(), ExitStack() as stack:
+            self._rewind(loaders)
+            for loader, state, had_workers in zip(loaders, states, self.workers, strict=True):
+                load(loader, state, draw=True)
+                if had_workers:  # then this epoch drew no seed for them
+                    stack.callback(setattr, loader, "generator", loader.generator)
+                    loader.generator = torch.Generator()
             return iterate()
 
-    @contextmanager
-    def _rewound(self, loaders: Sequence[Any]) -> Iterator[None]:
+    def _rewind(self, loaders: Sequence[Any]) -> None:
         assert self.before_start
-        with draws.kept(), ExitStack() as stack:
-            draws.set_loaders(loaders, self.generators)
-            draws.set_process(self.before_start)
-            for loader, had_workers in zip(loaders, self.workers):
-                if isinstance(loader, DataLoader):
-                    loader._iterator = None
-                if had_workers:  # then this epoch drew no seed for them
-                    stack.enter_context(_replaced(loader, "generator", torch.Generator()))
-            yield
+        draws.set_loaders(loaders, self.generators)
+        draws.set_process(self.before_start)
+
+
+def has_own_state(loader: Any) -> bool:
+    """A StatefulDataLoader that would only count is replayed, as it forgets a wrapped sampler's order."""
+    if not is_stateful_loader(loader):
+        return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    parts = (
+        loader.dataset,
+        loader.sampler,
+        loader.batch_sampler,
+        getattr(loader.batch_sampler, "sampler", 0),
+    )
+    return isinstance(loader.dataset, IterableDataset) or any(hasattr(part, "state_dict") for part in parts)
 
 
 def have_workers(loaders: Sequence[Any]) -> list[bool]:
@@ -101,21 +117,21 @@ def start_workers(loaders: Sequence[Any], wanted: Sequence[bool]) -> None:
 
 def _has_indices(loader: Any) -> bool:
     plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    return plain and not isinstance(loader.dataset, IterableDataset)
+    return (plain or is_stateful_loader(loader)) and not isinstance(loader.dataset, IterableDataset)
 
 
 class _Skipper:
     """A sampler that leaves out its first `count` items, once."""
 
-    def __init__(self, sampler: Any, count: int) -> None:
+    def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
-        self._count = count
+        self.count = 0
 
     def __iter__(self) -> Iterator[Any]:
         items = iter(self._sampler)  # at once, because some samplers draw here
 
         def rest() -> Iterator[Any]:
-            count, self._count = self._count, 0
+            count, self.count = self.count, 0
             yield from islice(_pull(items), count, None)
 
         return rest()
@@ -132,18 +148,16 @@ def _pull(items: Iterator[Any]) -> Iterator[Any]:
     return iter(lambda: next(items, _pull), _pull)
 
 
-def _skipping(loader: Any, count: int) -> AbstractContextManager[None]:
-    if not count:
-        return nullcontext()
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    return _replaced(loader, name, _Skipper(getattr(loader, name), count))
-
-
 @contextmanager
-def _replaced(loader: Any, name: str, value: Any) -> Iterator[None]:
+def _skipping(loader: Any, count: int) -> Iterator[_Skipper]:
+    if not count:
+        yield _Skipper(None)
+        return
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     attributes = vars(loader)  # a DataLoader refuses to have its samplers set
-    original, attributes[name] = attributes[name], value
+    original = attributes[name]
+    attributes[name] = _Skipper(original)
     try:
-        yield
+        yield attributes[name]
     finally:
         attributes[name] = original

@@ -102,6 +102,6 @@ class TrainerSaves(ExitStack):
 
     def _best_run(self) -> Checkpointer:
         if self._best is None:
-            options = {**self._options, "keep_last": 1, "keep_every": None}
+            options: dict[str, Any] = {**self._options, "keep_last": 1, "keep_every": None}
             self._best = self.enter_context(Checkpointer(os.path.join(self.directory, _BEST), **options))
         return self._best

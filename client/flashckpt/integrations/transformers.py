@@ -26,7 +26,7 @@ from flashckpt_proto.errors import UsageError
 log = logging.getLogger("flashckpt")
 
 
-class Trainer(transformers.Trainer):
+class Trainer(transformers.Trainer):  # type: ignore[misc]
     """Takes all of `transformers.Trainer`'s arguments, and those below. For another Trainer class, inherit
     from both: `class Mine(Trainer, SFTTrainer)`.
 
@@ -35,6 +35,7 @@ class Trainer(transformers.Trainer):
         checkpointer_options: keywords for `flashckpt.Checkpointer`.
     """
 
+    state: Any
     resumed: Restored | None = None  # what the last `train` started from
 
     def __init__(
@@ -104,7 +105,9 @@ class Trainer(transformers.Trainer):
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, stock: str | None, trial: Any
     ) -> tuple[int, int]:
-        start = super()._init_training_state(max_steps, steps_per_epoch, epochs, stock, trial)
+        start: tuple[int, int] = super()._init_training_state(
+            max_steps, steps_per_epoch, epochs, stock, trial
+        )
         self.__in_loop = self.__to_disk = False
         self.__pending: dict[str, Any] | None = None
         self.__saved_step = self.state.global_step
@@ -112,7 +115,7 @@ class Trainer(transformers.Trainer):
             return start
         # Earlier than the Trainer would: where to start is known only from a restore of everything.
         self.__prepared = super()._prepare_for_training(max_steps, self.__loader, stock)
-        state = {**self.__state(), "rng": None, "trainer": None}
+        state: dict[str, Any] = {**self.__state(), "rng": None, "trainer": None}
         if self.__wanted is not False:
             self.resumed = self.__saves.restore(state, None if self.__wanted is True else self.__wanted)
         if self.resumed is None:
@@ -140,7 +143,7 @@ class Trainer(transformers.Trainer):
         prepared, self.__prepared = self.__prepared, None
         return prepared
 
-    def _run_epoch(self, **kwargs: Any) -> None:
+    def _run_epoch(self, **kwargs: Any) -> Any:
         if self.__saves is None:
             return super()._run_epoch(**kwargs)
         if self.resumed:
@@ -158,7 +161,7 @@ class Trainer(transformers.Trainer):
             self.__loader.end_epoch(kwargs["epoch"])
         return self.__save_if_due()
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
+    def _load_rng_state(self, checkpoint: str | None) -> Any:
         """The last thing before a resumed run's first step."""
         if not self.resumed:
             return super()._load_rng_state(checkpoint)
@@ -181,7 +184,7 @@ class Trainer(transformers.Trainer):
         if not (over or self.control.should_epoch_stop or self.control.should_training_stop):
             self.__save_if_due()
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: Any, trial: Any) -> Any:
         if self.__saves is None:
             return super()._save_checkpoint(model, trial)
         self.store_flos()
@@ -239,5 +242,5 @@ class Trainer(transformers.Trainer):
         }
 
 
-class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
     """`transformers.Seq2SeqTrainer` with flash checkpoints."""

@@ -35,8 +35,8 @@ def is_stateful_loader(value: Any) -> bool:
     return issubclass(type(value), optional.classes(optional.LOADER))  # Accelerate's loaders fake `__class__`
 
 
-def load(loader: Any, saved: dict[str, Any]) -> None:
-    """`load_state_dict`, for a loader of any kind."""
+def load(loader: Any, saved: dict[str, Any], *, draw: bool = False) -> None:
+    """`load_state_dict`, for a loader of any kind. `draw` is for a caller that has rewound the generator."""
     loader.load_state_dict(saved)
     if not is_stateful_loader(loader):
         return
@@ -46,7 +46,7 @@ def load(loader: Any, saved: dict[str, Any]) -> None:
     # Not now, because the script has yet to tell its sampler the epoch.
     def resume() -> Any:
         del loader._get_iterator
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[], enabled=not draw):
             iterator = loader._get_iterator()
         _recount(iterator, saved)
         return iterator

@@ -18,7 +18,7 @@ from integrations.scripts.common import (
     STEPS_PER_EPOCH,
     Diary,
     Samples,
-    Stream,
+    dataset,
     loss_of,
     network,
 )
@@ -48,7 +48,7 @@ def train(folder, diary, *, flash=True, stop=None, data="shuffled", skip=False, 
     accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)  # Accelerate makes one only on GPUs
     diary, model, average = Diary(diary, stop), network(), Average()
     batches = STEPS_PER_EPOCH * accumulate
-    samples = Stream(batches) if data == "stream" else Samples(batches, noisy=data == "noisy")
+    samples = dataset(data, batches)
     loader = DataLoader(samples, BATCH, shuffle=data != "stream", **loading)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)

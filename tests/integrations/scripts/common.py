@@ -68,6 +68,24 @@ class Stream(torch.utils.data.IterableDataset):
         return (self.samples[number] for number in torch.randperm(len(self.samples)).tolist())
 
 
+class Tally(Samples):
+    """A dataset with a state: its samples depend on how many it has given."""
+
+    def __getitem__(self, number):
+        return {"x": super().__getitem__(number)["x"] + self.loaded / 10, "id": number}
+
+    def state_dict(self):
+        return {"loaded": self.loaded}
+
+    def load_state_dict(self, state):
+        self.loaded = state["loaded"]
+
+
+def dataset(data, batches):
+    kind = Stream if "stream" in data else Tally if "tally" in data else Samples
+    return Samples(batches, noisy=True) if data == "noisy" else kind(batches)
+
+
 class Diary:
     """A rank's notes, which outlast it. After step `stop` has been saved, the job is killed."""
 

@@ -21,7 +21,7 @@ from integrations.scripts.common import (
     WIDTH,
     Diary,
     Samples,
-    Stream,
+    dataset,
     loss_of,
     network,
     ranks,
@@ -99,7 +99,7 @@ def make(callbacks, strategy="auto", **settings):
 
 def loaders(data="noisy", accumulate=1, **loading):
     batches, kind = STEPS_PER_EPOCH * accumulate, StatefulDataLoader if "stateful" in data else DataLoader
-    samples = Stream(batches) if "stream" in data else Samples(batches, noisy=data == "noisy")
+    samples = dataset(data, batches)
     training = kind(samples, BATCH, shuffle="stream" not in data, **loading)
     return training, DataLoader(Samples(1), BATCH, **loading)
 
@@ -110,10 +110,10 @@ def train(folder, diary, *, flash=True, stop=None, loading=(), disk_every=100, *
     make(callbacks, **settings).fit(Model(Diary(diary, stop)), *data)
 
 
-def fitted(folder, *callbacks, ckpt_path=None, **settings):
+def fitted(folder, *callbacks, ckpt_path=None, data="noisy", **settings):
     model, flash = Model(), [FlashCheckpoint(folder)] if folder else []
     (trainer := make([*flash, *callbacks], **settings)).fit(
-        model, *loaders(), ckpt_path=ckpt_path, weights_only=False
+        model, *loaders(data), ckpt_path=ckpt_path, weights_only=False
     )
     return trainer, dict(model.state_dict())
 
@@ -158,9 +158,10 @@ def switching(folder):
 
 def own_processes(folder):
     """Lightning starts the ranks, and hands the weights back."""
-    _, expected = fitted(None, strategy="ddp_fork", devices=2)
-    fitted(folder, strategy="ddp_fork", devices=2, max_steps=3)
-    assert_same(fitted(folder, strategy="ddp_fork", devices=2)[1], expected)
+    settings = {"strategy": "ddp_fork", "devices": 2, "data": "shuffled"}  # a fork seeds `random` anew
+    _, expected = fitted(None, **settings)
+    fitted(folder, max_steps=3, **settings)
+    assert_same(fitted(folder, **settings)[1], expected)
 
 
 class Finetuning(BaseFinetuning):
