@@ -1,9 +1,8 @@
 """Matches a save to a live state, and changes nothing. The plan says what to read and then to do."""
 
-import argparse
 import copy
 import operator
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,10 +11,11 @@ import numpy as np
 import torch
 
 from flashckpt.restore.optimizer_plan import plan_optimizer
+from flashckpt.restore.refilling import hides_trained, refill
 from flashckpt.restore.saved import Holders, Saved
 from flashckpt.restore.targets import Targets, describe
-from flashckpt.state import values
-from flashckpt.state.live import MAPPINGS, SEQUENCES, Live
+from flashckpt.state import generators, values
+from flashckpt.state.live import MAPPINGS, SEQUENCES, Live, not_a_state
 from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import EXTRA_STATE, ModuleState
 from flashckpt.state.optimizers import OptimizerState
@@ -36,10 +36,11 @@ class Plan:
         self.saved = saved
         self.targets = Targets(saved)
         self.missing: list[str] = []
+        self.replaced: list[str] = []  # values inside which a live module or optimizer stays unfilled
         self.claimed: set[KeyPath] = set()  # each with all that is below it
         self.actions: list[Callable[[], object]] = []
         self._last: list[Callable[[], object]] = []
-        self._ignored: set[KeyPath] = set()  # top-level keys that the state lacks
+        self.ignored: set[KeyPath] = set()  # top-level keys that the state lacks
         self._union = union
         self._live = live or Live(None)
         self.tree = self.take(saved.root, ()) if live is None else self._root(live.state)
@@ -95,17 +96,22 @@ class Plan:
         if kind is np.ndarray and not loose:
             return self._array(live, holders, path)
         filled = kind in MAPPINGS and live and not loose
-        if filled or ((kind in MAPPINGS or kind in SEQUENCES) and self._live.holds(live, _TENSORS)):
+        kinds = _TENSORS if loose else (*_TENSORS, *generators.KINDS)
+        if filled or ((kind in MAPPINGS or kind in SEQUENCES) and self._live.holds(live, kinds)):
             return self._container(live, holders, path, loose)
-        return self._replace(live, self.take(holders, path), in_place=not loose)
+        if loose:
+            return self.take(holders, path)
+        if self.saved.allow_pickle and hides_trained(live):
+            self.replaced.append(tree.dotted(path))
+        return refill(live, self.take(holders, path), self.actions)
 
     def _root(self, state: Any) -> Any:
         if type(state) in MAPPINGS:
             keys = {self._key(key) for key in state}
-            self._ignored = {(key,) for key in self.saved.children(self.saved.root) if key not in keys}
+            self.ignored = {(key,) for key in self.saved.children(self.saved.root) if key not in keys}
             return self._container(state, self.saved.root, (), False)
         if not (type(state) in SEQUENCES or id(state) in self._live.contents):
-            raise UsageError(f"A state must be a dict, a list or a module, not a {type(state).__name__}.")
+            raise not_a_state(state)
         if self.match(state, self.saved.root, ()) is not state:
             raise UsageError("The plain values of a tuple cannot be restored in place. Use a dict or a list.")
         return state
@@ -173,27 +179,11 @@ class Plan:
             return live
         return value
 
-    def _replace(self, live: Any, value: Any, *, in_place: bool) -> Any:
-        """A mutable value is refilled, because the script may hold it under another name."""
-        kind = type(live)
-        if not in_place or not (kind is type(value) or (kind in MAPPINGS and type(value) in MAPPINGS)):
-            return value
-        if kind is argparse.Namespace:
-            self._replace(vars(live), vars(value), in_place=True)
-        elif kind in (list, bytearray) or (kind is deque and live.maxlen == value.maxlen):
-            self.actions += [live.clear, partial(live.extend, value)]
-        elif kind is set or kind in MAPPINGS:
-            self.actions += [live.clear, partial(live.update, value)]
-            return live if kind is type(value) or kind is not dict else value
-        else:
-            return value
-        return live
-
     def _unclaimed(self, branch: Branch, path: KeyPath) -> list[KeyPath]:
         found: list[KeyPath] = []
         for key, child in branch.children.items() if path not in self.claimed else ():
             below = (*path, key)
-            if below not in self.claimed and below not in self._ignored:
+            if below not in self.claimed and below not in self.ignored:
                 found += self._unclaimed(child, below) if isinstance(child, Branch) else [below]
         return found
 

@@ -34,6 +34,8 @@ from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
 
+_WRAPPER = re.compile(r"(^|\.)(module|_orig_mod)\.")
+
 
 @dataclass(frozen=True)
 class Restored:
@@ -201,7 +203,7 @@ class Restorer:
         (plan,) = plans
         unexpected = self._unexpected(plan, found["unclaimed"])
         if self.request.strict and (found["missing"] or unexpected):
-            raise _mismatch(candidate.step, found["missing"], unexpected)
+            raise _mismatch(candidate.step, found["missing"], unexpected, plan.ignored)
         self._spoiled = set(plan.missing)
         self.group.agree(self._call, lambda: read_all(plan.targets.reads, self.threads))
         with torch.no_grad():
@@ -263,6 +265,20 @@ class Restorer:
             warnings.warn(
                 f"Restored step {candidate.step} after passing over {reasons}.", CheckpointWarning, 6
             )
+        if candidate.was_committed and candidate.folder is None and self.request.step is None:
+            warnings.warn(
+                f"{self.run.path(candidate.home)} is gone, and step {candidate.step} came from memory. To go "
+                "back, pass step=; to start afresh, delete the run's whole folder.",
+                CheckpointWarning,
+                6,
+            )
+        if plan.replaced:
+            warnings.warn(
+                f"The modules or optimizers inside {listing(plan.replaced)} were replaced by unpickled "
+                "copies, and the script's own were not filled. Put them in the state themselves.",
+                CheckpointWarning,
+                6,
+            )
         if differing := list(dict.fromkeys(plan.saved.differing)):
             warnings.warn(
                 f"These differed between the {candidate.world_size} ranks that saved them, and rank "
@@ -277,9 +293,15 @@ def _union(reports: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
     return {key: list(map(json.loads, items)) for key, items in merged.items()}
 
 
-def _mismatch(step: int, missing: list[str], unexpected: list[str]) -> MismatchError:
+def _mismatch(step: int, missing: list[str], unexpected: list[str], ignored: set[KeyPath]) -> MismatchError:
     problems = [f"lacks {listing(missing)}"] * bool(missing)
     problems += [f"has {listing(unexpected)}, which the state lacks"] * bool(unexpected)
+    hint = ""
+    if missing and unexpected and all(_WRAPPER.search(key) for key in unexpected):
+        hint = " Only a live module loses a wrapper's prefix, so save the module and not its state_dict()."
+    elif missing and ignored:
+        hint = f" Its other top-level keys are {listing(sorted(map(dotted, ignored)))}."
     return MismatchError(
-        f"Step {step} {' and '.join(problems)}. Nothing was changed. To restore the rest, pass strict=False."
+        f"Step {step} {' and '.join(problems)}.{hint} Nothing was changed. "
+        "To restore the rest, pass strict=False."
     )

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flashckpt.state import tensors, values
+from flashckpt.state import generators, tensors, values
 from flashckpt.state.flat import FLATTENED, Flattened, Whole
-from flashckpt.state.live import MAPPINGS, SCALARS, SEQUENCES, Live
+from flashckpt.state.live import MAPPINGS, SCALARS, SEQUENCES, Live, not_a_state
 from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.optimizers import GROUPS, PARAMS, STATE, OptimizerState
 from flashckpt.state.shards import Cut, Ranks, Sharded, sharded
-from flashckpt_proto.errors import UnsupportedValueError, UsageError
+from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node
 
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 _PLAIN = Entry()
-_BRANCHES = (torch.Tensor, Sharded, dict, Whole)
+_BRANCHES = (torch.Tensor, Sharded, dict, Whole, *generators.KINDS)
 _shape, _dtype, _device = attrgetter("shape"), attrgetter("dtype"), attrgetter("device")
 
 
@@ -51,7 +51,7 @@ class Snapshot:
             self._sequence(state, (), _PLAIN) if type(state) in SEQUENCES else self._node(state, (), _PLAIN)
         )
         if not isinstance(root, Branch):
-            raise UsageError(f"A state must be a dict, a list or a module, not a {type(state).__name__}.")
+            raise not_a_state(state)
         self.root = root = root._replace(notes=notes) if notes else root
         try:
             self.contiguous = list(map(torch.Tensor.is_contiguous, self.sources))

@@ -1,6 +1,7 @@
 """Asks every object in a state for its contents, once: a `state_dict` may be collective, or costly."""
 
 from collections import Counter, OrderedDict, defaultdict
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from flashckpt.state import optimizers
+from flashckpt.state import optimizers, values
 from flashckpt.state.loaders import LoaderState, is_stateful_loader
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.shards import Ranks, Sharded
-from flashckpt_proto.errors import UnsupportedValueError
+from flashckpt_proto.errors import UnsupportedValueError, UsageError
 from flashckpt_proto.formats.tree import MAX_DEPTH, KeyPath, dotted
 
 MAPPINGS: dict[type, str] = {kind: kind.__name__ for kind in (dict, OrderedDict, defaultdict, Counter)}
@@ -63,10 +64,19 @@ class Live:
                 self._scan(content, path)
 
 
+def not_a_state(state: Any) -> UsageError:
+    advice = values.plain_form(state) or "Put it in a dict"
+    return UsageError(
+        f"A state must be a plain dict, a list or a module, not {type(state).__name__}. {advice}."
+    )
+
+
 def _is_stateful(value: Any) -> bool:
     if isinstance(value, torch.Tensor | Sharded | type):
         return False
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+    with suppress(KeyError):  # from a dict that offers its keys as attributes
+        return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    return False
 
 
 def _content(value: Any) -> Any:

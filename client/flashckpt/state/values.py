@@ -5,24 +5,28 @@ that the JSON points into. docs/format.md lists the tags.
 """
 
 import argparse
+import dataclasses
 import datetime
 import decimal
+import enum
 import fractions
 import json
 import pathlib
 import pickle
+import random
 import struct
 import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
+from flashckpt.state import generators
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.schema import ITEM_SIZES
@@ -56,6 +60,13 @@ def _offset(value: Any) -> Any:
         if value.tzinfo is None or type(value.tzinfo) is datetime.timezone
         else _refuse(value)
     )
+
+
+def _generator(kind: type) -> tuple[type, Callable[[Any], Any], Callable[[Any], Any]]:
+    def body(value: Any) -> Any:
+        return generators.state_of(value) if generators.is_known(value) else _refuse(value)
+
+    return kind, body, partial(generators.rebuild, kind)
 
 
 def _refuse(value: Any) -> Any:
@@ -109,6 +120,10 @@ _TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "device": (torch.device, str, torch.device),
     "Size": (torch.Size, list, torch.Size),
     "TorchVersion": (TorchVersion, str, TorchVersion),
+    "Generator": _generator(torch.Generator),
+    "Random": _generator(random.Random),
+    "numpy.Generator": _generator(np.random.Generator),
+    "RandomState": _generator(np.random.RandomState),
     "Parameter": (
         torch.nn.Parameter,
         lambda v: [v.detach(), v.requires_grad],
@@ -123,6 +138,22 @@ def factory_name(mapping: "defaultdict[Any, Any]") -> str | None:
     if mapping.default_factory is None:
         return ""
     return next((name for name, kind in FACTORIES.items() if kind is mapping.default_factory), None)
+
+
+def plain_form(value: Any) -> str | None:
+    """How to write a value of a class of the user's own so that no code is needed to read it."""
+    if isinstance(value, type):
+        return f"Pass an instance, `{value.__name__}()`"
+    if isinstance(value, enum.Enum):
+        return "Save its `.name`"
+    if isinstance(value, Mapping):
+        return "Pass `dict(it)`"
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return "Pass `it._asdict()`"
+    if isinstance(value, torch.utils.data.DataLoader):
+        return "Use torchdata's StatefulDataLoader"
+    record = dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | types.SimpleNamespace)
+    return "Pass `vars(it)`" if record and hasattr(value, "__dict__") else None
 
 
 def encode(value: Any, *, allow_pickle: bool) -> bytes:
@@ -184,8 +215,8 @@ class _Writer:
     def _pickled(self, value: Any, what: str) -> bytes:
         if not self._allow_pickle:
             raise ValueError(
-                f"{what} can be read back only by running code. Make it plain data, give it `state_dict` "
-                "and `load_state_dict`, or pass allow_pickle=True"
+                f"{what} can be read back only by running code. {plain_form(value) or 'Make it plain data'}, "
+                "give it `state_dict` and `load_state_dict`, or pass allow_pickle=True"
             )
         try:
             return pickle.dumps(value, 4)
