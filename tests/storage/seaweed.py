@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import threading
@@ -66,6 +67,10 @@ class Server:
     def start(self):
         if self.process and self.process.poll() is None:
             return
+        for raft in self.root.glob(
+            "m[0-9]*"
+        ):  # with an old election to go on from, it would wait for a new one
+            shutil.rmtree(raft)
         with (self.root / "log").open("ab") as log:
             self.process = subprocess.Popen(
                 self._command, cwd=self.root, env={"HOME": str(self.root)}, stdout=log, stderr=log
@@ -123,7 +128,6 @@ class Relay:
         self.release()
         for each in (self._listener, *self._sockets):
             _end(each)
-            each.close()
 
     def _accept(self):
         with suppress(OSError):
@@ -160,3 +164,4 @@ class Relay:
 def _end(connection):
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
+    connection.close()  # with unread data this resets it, as a killed server would

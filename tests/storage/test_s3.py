@@ -52,13 +52,13 @@ def test_each_run_writes_with_its_trainers_credentials_and_they_show_nowhere(s3,
     assert "aiohttp" not in Path(f"/proc/{agent.pid}/maps").read_text()
 
     def holding_secrets():
-        files = [path for path in node.runtime.iterdir() if path.is_file()]
-        try:
-            return [path.stat().st_mode & 0o777 for path in files if b"-secret" in path.read_bytes()]
-        except FileNotFoundError:
-            return [None]
+        # In another process, because closing a lease here would unlock it.
+        found = subprocess.run(
+            ["grep", "-rlsF", "-D", "skip", "dummy-", node.runtime], capture_output=True, text=True
+        )
+        return found.stdout.splitlines()
 
-    assert set(holding_secrets()) == {0o600}
+    assert {os.stat(path).st_mode & 0o777 for path in holding_secrets()} == {0o600}
     for checkpointer in runs.values():
         checkpointer.close()
     until(lambda: not holding_secrets() and not psutil.Process(agent.pid).children())

@@ -99,7 +99,7 @@ class Courier:
             process = subprocess.Popen(
                 [sys.executable, "-c", program.format(f"{__package__}.process"), self._scheme]
                 + [os.path.abspath(entry) for entry in sys.path],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # a library's own log may quote a secret
                 cwd=access.folder if os.access(access.folder, os.X_OK) else "/",

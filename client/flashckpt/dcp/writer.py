@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-from torch.distributed.checkpoint.metadata import STATE_DICT_TYPE, Metadata
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
@@ -49,7 +49,7 @@ class FlashWriter(StorageWriter, AsyncStager):
         self._captured = threading.Event()
         self._stream: torch.Stream | None = None
 
-    def stage(self, state_dict: STATE_DICT_TYPE) -> STATE_DICT_TYPE:
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Copies nothing: `synchronize_staging` holds the caller until the slot has the state."""
         self._caller, self._worker = threading.current_thread(), None
         self._captured.clear()

@@ -38,7 +38,7 @@ class Store(Protocol):
     def delete(self, url: str) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class ObjectSource:
     name: str
     store: Store

@@ -22,7 +22,11 @@ _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "
 _PASSING_CLASSES = re.compile(r"Connect|Timeout|HTTPClient|Incomplete|Payload|Proxy|ResponseParser|Retryable")
 _REFUSED_CODES = {"ExpiredToken", "InvalidToken", "NoCredentialsError", "PartialCredentialsError"}
 _STATUSES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.EEXIST, 416: errno.ERANGE}
-_CLASSES = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
+_CLASSES: dict[type, int] = {
+    FileNotFoundError: errno.ENOENT,
+    FileExistsError: errno.EEXIST,
+    PermissionError: errno.EACCES,
+}
 _WORDS = {
     errno.EACCES: "the store does not grant this to the job's credentials",
     errno.ENOENT: "the store does not have it",

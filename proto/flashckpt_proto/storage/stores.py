@@ -21,6 +21,7 @@ from flashckpt_proto.storage.objects import Reader
 from flashckpt_proto.storage.retrying import Result, Retries
 
 _LIBRARIES = {"s3": "flashckpt[s3]", "gs": "flashckpt[gs]", "msc": "multi-storage-client[fsspec]"}
+_REQUEST = 300  # seconds. The libraries time only reads, and a server may stop taking bytes
 _COMPOSED = 32  # the most objects that Google Cloud Storage joins in one request
 
 
@@ -89,7 +90,7 @@ class FsspecStore(ABC):
         if size > parts.PART_BYTES:
             return self._put_large(url, size, read)
         data = read(size)
-        self._call(lambda: self.fs.pipe_file(url, data))
+        self._call(lambda: self.fs.pipe_file(url, data, timeout=_REQUEST))
 
     def claim(self, url: str) -> bool:
         try:
@@ -151,7 +152,7 @@ class S3Store(FsspecStore):
             raise
 
     def _s3(self, method: str, **arguments: Any) -> Any:
-        return self._call(lambda: self.fs.call_s3(method, **arguments))
+        return self._call(lambda: self.fs.call_s3(method, timeout=_REQUEST, **arguments))
 
 
 class ComposingStore(FsspecStore):
@@ -166,7 +167,7 @@ class ComposingStore(FsspecStore):
 
         def send_part(number: int, data: bytes) -> str:
             name = draft(number)
-            self._call(lambda: self.fs.pipe_file(name, data))
+            self._call(lambda: self.fs.pipe_file(name, data, timeout=_REQUEST))
             return name
 
         try:
@@ -181,7 +182,7 @@ class ComposingStore(FsspecStore):
                     self.delete(name)
 
     def _join(self, url: str, sources: builtins.list[str]) -> str:
-        self._call(lambda: self.fs.merge(url, sources))
+        self._call(lambda: self.fs.merge(url, [source.partition("://")[2] for source in sources]))
         return url
 
 
