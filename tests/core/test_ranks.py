@@ -1,4 +1,5 @@
 import copy
+import errno
 
 import pytest
 import torch
@@ -6,7 +7,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState
-from harness import KILLED, die, run_ranks
+from flashckpt.save.tally import Tally
+from harness import KILLED, die, run_ranks, until
 from harness.states import assert_same, network, stamped, train
 
 
@@ -126,6 +128,27 @@ def test_a_step_that_one_rank_never_sealed_is_dropped_and_can_be_saved_again(fol
             assert_same(checkpointer.load_checkpoint(), stamped(20, rank))
 
     assert run_ranks(ranks, first) == [KILLED, KILLED]
+    run_ranks(ranks, second)
+
+
+def test_a_save_whose_verdict_never_came_is_found_half_on_disk_and_half_in_memory(folder, nodes):
+    gone, staying = ranks = nodes(2)
+    staying.start_agent()
+    staying.fail_disk(errno.EIO)
+
+    def first(rank):
+        Tally.verdict = lambda *_, **__: None
+        Checkpointer(folder).save_checkpoint(1, stamped(1, rank), MEMORY)
+        die()
+
+    def second(rank):
+        with Checkpointer(folder) as checkpointer:
+            assert_same(checkpointer.load_checkpoint(), stamped(1, rank))
+
+    run_ranks(ranks, first)
+    until(lambda: list(folder.glob("step-1/*rank-0.index")) and list(folder.glob("step-1/*rank-1.failed")))
+    gone.wipe()
+    staying.release_disk()
     run_ranks(ranks, second)
 
 

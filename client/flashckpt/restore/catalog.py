@@ -1,6 +1,7 @@
 """The saves that a run has, in memory and on disk, newest first."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
@@ -51,7 +52,8 @@ def report(slots: Iterable[pb.OfferedSlot]) -> list[list[Any]]:
     ]
 
 
-def in_memory(reports: Iterable[list[list[Any]]]) -> list[Candidate]:
+def in_memory(reports: Iterable[list[list[Any]]], run: Folder | None = None) -> list[Candidate]:
+    """With `run`, a rank's index on disk also shows that it sealed: its node may be gone."""
     saves: dict[SaveId, list[list[Any]]] = {}
     for slots in reports:
         for attempt, sequence, *slot in slots:
@@ -61,7 +63,12 @@ def in_memory(reports: Iterable[list[list[Any]]]) -> list[Candidate]:
         steps, world_sizes, ranks, known_complete, statements, run_ids, named, committed = zip(*held)
         whole = len(set(ranks)) == world_sizes[0] and judge(statements) is None
         candidate = Candidate(save, steps[0], world_sizes[0], whole or any(known_complete), True, whole)
-        found.append(candidate._replace(run_id=run_ids[0], named=named[0], was_committed=any(committed)))
+        candidate = candidate._replace(run_id=run_ids[0], named=named[0], was_committed=any(committed))
+        if run and not candidate.complete and judge(statements) is None:
+            with suppress(OSError):  # listing the saves on disk says so
+                written = StepFolder.list(run.child(candidate.home)).ranks(save, names.INDEX)
+                candidate = candidate._replace(complete=len({*ranks, *written}) == world_sizes[0])
+        found.append(candidate)
     return found
 
 

@@ -145,7 +145,7 @@ class Restorer:
             return self.memory.report()
 
         def merge(reports: list[Any]) -> list[Candidate]:
-            held = catalog.in_memory(reports)
+            held = catalog.in_memory(reports, self.run)
             if folder := self.request.folder:
                 held = [candidate for candidate in held if candidate.home == folder]
                 return catalog.combine(held, catalog.on_disk(self.run, folder))[:1]
@@ -203,6 +203,8 @@ class Restorer:
         (plan,) = plans
         unexpected = self._unexpected(plan, found["unclaimed"])
         if self.request.strict and (found["missing"] or unexpected):
+            if self._spoiled is not None:
+                raise DamagedError(f"it and the state differ in {listing(found['missing'] + unexpected)}")
             raise _mismatch(candidate.step, found["missing"], unexpected, plan.ignored)
         self._spoiled = set(plan.missing)
         self.group.agree(self._call, lambda: read_all(plan.targets.reads, self.threads))
