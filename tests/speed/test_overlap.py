@@ -144,6 +144,15 @@ def test_an_optimizer_that_a_cuda_graph_may_replay_is_copied_in_the_call(folder,
         assert not held.holding
 
 
+def test_a_save_from_inside_a_step_is_copied_in_the_call(folder, held):
+    model, (optimizer,), state = trained()
+    expected = frozen(model, optimizer)
+    with Checkpointer(folder, overlap=True, rescue=False) as ckpt:
+        optimizer.step(lambda: ckpt.save_checkpoint(1, state, MEMORY))
+        assert not held.holding
+        assert_same(saved(ckpt), expected)
+
+
 def test_a_change_outside_a_step_fails_the_save_and_keeps_the_last(folder, held):
     model, (optimizer,), state = trained()
     weight, moment = model[3].weight, optimizer.state[model[0].bias]["exp_avg"]
@@ -222,7 +231,7 @@ def test_a_slot_that_is_lost_during_the_copy_costs_no_save(folder, held, node, l
 
 
 LAST_LINE = """
-import sys, threading, torch, flashckpt
+import atexit, sys, threading, torch, flashckpt
 from flashckpt.save.overlap import Flight
 
 fly = Flight.fly
@@ -230,7 +239,9 @@ Flight.fly = lambda *arguments: (threading.main_thread().join(), fly(*arguments)
 model = torch.nn.Linear(3000, 3000)
 torch.nn.init.constant_(model.weight, 3)
 state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
-flashckpt.Checkpointer(sys.argv[1], overlap=True, rescue=False).save_checkpoint(4, state)
+ckpt = flashckpt.Checkpointer(sys.argv[1], overlap=True, rescue=False)
+atexit.register(ckpt.save_checkpoint, 5, state, flashckpt.MEMORY)
+ckpt.save_checkpoint(4, state)
 """
 
 

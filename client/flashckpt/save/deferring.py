@@ -1,5 +1,6 @@
 """Which tensors may be copied after the call has returned, and whether they changed before that was done."""
 
+import traceback
 from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,7 +24,7 @@ _version = attrgetter("_version")
 def stepped(snapshot: Snapshot) -> list[torch.Tensor]:
     """The parameters and state of the optimizers whose steps we can hold."""
     found: list[torch.Tensor] = []
-    for content in snapshot.live.contents.values():
+    for content in () if _inside_a_step() else snapshot.live.contents.values():
         if isinstance(content, OptimizerState) and _runs_hooks(content.optimizer):
             found += content.parameters
             states = (state for state in content.states().values() if isinstance(state, dict))
@@ -31,6 +32,12 @@ def stepped(snapshot: Snapshot) -> list[torch.Tensor]:
                 value for state in states for value in state.values() if isinstance(value, torch.Tensor)
             ]
     return found
+
+
+def _inside_a_step() -> bool:
+    """In a closure or a hook. The step that is under way has passed the hook that would hold it."""
+    step = Optimizer.profile_hook_step(_inside_a_step).__code__  # torch's wrapper around every `step`
+    return any(frame.f_code is step for frame, _ in traceback.walk_stack(None))
 
 
 def _runs_hooks(optimizer: Optimizer) -> bool:

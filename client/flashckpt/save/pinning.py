@@ -8,6 +8,7 @@ import threading
 import warnings
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -53,7 +54,7 @@ def near_cpus(device: torch.device | None) -> list[int]:
 
 @cache
 def _cpus_of(device: torch.device) -> list[int]:
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     address = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
     try:
         text = (_PCI_DEVICES / address / "local_cpulist").read_text()
