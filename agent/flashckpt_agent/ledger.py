@@ -115,7 +115,8 @@ class Ledger:
         if trainer.attempt < self.attempt:
             raise CheckpointError(
                 f"A newer job has started to save into {trainer.run.directory}, so this one no longer may. "
-                "Give each job its own folder."
+                "Give each job its own folder. The ranks of one job make their Checkpointer after "
+                "init_process_group."
             )
         self._node_ranks, self._wards = frozenset(trainer.node_ranks), frozenset(trainer.peering.wards)
         self._restorable = SaveId.of(trainer.newest_whole) if trainer.HasField("newest_whole") else None

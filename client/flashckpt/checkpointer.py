@@ -68,18 +68,19 @@ class Checkpointer:
             directory=folder.location,
             keep_last=0 if keep_last is None else options.whole_number("keep_last", keep_last, 1),
             keep_every=0 if keep_every is None else options.whole_number("keep_every", keep_every, 1),
-            rescue=bool(rescue),
+            rescue=options.switch("rescue", rescue),
             timeout=options.seconds("timeout", timeout),
             job=os.environ.get("FLASHCKPT_JOB", ""),
         )
         options.copy_threads(1)
         self.directory = folder.location
-        self._allow_pickle = bool(allow_pickle)
+        self._allow_pickle = options.switch("allow_pickle", allow_pickle)
+        overlap = options.switch("overlap", overlap)
         replicas = options.whole_number("replicas", replicas, 0)
         self._member = Membership(folder, policy, Group(process_group, policy.timeout), replicas)
         self._tracker = Tracker(self._member)
         self._saver = Saver(
-            self._member, self._tracker, replicated, allow_pickle=self._allow_pickle, overlap=bool(overlap)
+            self._member, self._tracker, replicated, allow_pickle=self._allow_pickle, overlap=overlap
         )
         self._outcomes = self._tracker.outcomes
         self._sequence = 0
@@ -122,7 +123,7 @@ class Checkpointer:
         self, state: Any, step: int | None = None, *, strict: bool = True, folder: _Path | None = None
     ) -> Restored | None:
         """Fills `state` in place from the newest save, `step` or `folder`. None in a new run. Collective."""
-        name = self._folder_name(folder)
+        name, strict = self._folder_name(folder), options.switch("strict", strict)
         outcome = self._read(Request(state, True, _step(step), strict, self._allow_pickle, folder=name))
         return outcome.restored if outcome else None
 
@@ -262,7 +263,7 @@ class Checkpointer:
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
             raise UsageError(
-                "A Checkpointer cannot be used in a forked child. Make a new one in a new process."
+                "A Checkpointer cannot be used in a forked child. Make a new one in a spawned process."
             )
 
 

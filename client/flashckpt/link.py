@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from flashckpt_proto import runtime
-from flashckpt_proto.errors import CheckpointError, DeadlineError, rebuild
+from flashckpt_proto.errors import CheckpointError, DeadlineError, UsageError, rebuild
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 # gRPC reads this as it is imported. Its fork handlers log noise into every loader worker, or hang it.
@@ -24,6 +24,7 @@ from flashckpt_proto.rpc.agent_pb2_grpc import AgentStub
 _START_TIMEOUT = 60.0
 _GRACE = 10.0  # beyond a call's own timeout, so that the agent's explanation arrives first
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
+_users: set[int] = set()  # the processes that have started gRPC's threads, which a fork leaves behind
 
 
 class AgentLink:
@@ -31,6 +32,11 @@ class AgentLink:
 
     def __init__(self, reopen: Callable[[], object] | None = None) -> None:
         """`reopen` introduces the trainer to an agent that does not know it."""
+        if _users - {os.getpid()}:  # its calls would hang, deadline or not
+            raise UsageError(
+                "This process was forked from one that had made a Checkpointer, and so cannot reach the "
+                'agent. Start it with "spawn", or fork before the first Checkpointer.'
+            )
         self.runtime = runtime.runtime_dir()
         self._environment = {
             **os.environ,
@@ -128,7 +134,7 @@ class AgentLink:
         # The packages need not be installed: a script may have found them through `sys.path`.
         homes = {
             str(Path(runtime.__file__).parents[1]),
-            *(p for p in sys.path if Path(p, "flashckpt_agent").is_dir()),
+            *(p for p in sys.path if os.path.isdir(Path(p, "flashckpt_agent"))),
         }
         homes = {
             os.path.abspath(home)
@@ -170,6 +176,7 @@ class AgentLink:
 class _Connection:
     def __init__(self, folder: Path) -> None:
         self._fd = runtime.open_private(folder)
+        _users.add(os.getpid())
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         self._channel = grpc.insecure_channel(runtime.socket_address(self._fd), options)
         self.stub = AgentStub(self._channel)

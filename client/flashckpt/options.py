@@ -37,6 +37,13 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return number
 
 
+def switch(name: str, value: Any) -> bool:
+    """The text "false", from a command line or a configuration file, would count as true."""
+    if isinstance(value, str):
+        raise UsageError(f"{name} must be True or False, not the text {value!r}.")
+    return bool(value)
+
+
 def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")

@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import enum
+import multiprocessing
 import random
 import shutil
 import types
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ import torch
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer, CheckpointError, CheckpointWarning
+from flashckpt.cli import commands
+from harness import run_ranks
 from harness.states import assert_same, network, stamped, train
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -131,3 +135,56 @@ def test_a_deleted_step_does_not_come_back_from_memory_in_silence(folder):
         with pytest.warns(CheckpointWarning, match="step-2 is gone.*pass step="):
             assert checkpointer.restore(stamped(0)).step == 2
         assert checkpointer.restore(stamped(0), step=1).step == 1
+
+
+def test_a_fork_of_a_process_that_has_saved_is_refused_and_does_not_hang(folder):
+    def child():
+        with pytest.raises(CheckpointError, match="spawn"):
+            Checkpointer(folder / "child")
+        assert_same(flashckpt.load(folder), stamped(1))
+
+    def parent(*_):
+        with Checkpointer(folder) as checkpointer:
+            checkpointer.save_checkpoint(1, stamped(1)).wait()
+            forked = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+            forked.start()
+            forked.join(60)
+            assert forked.exitcode == 0
+
+    run_ranks(1, parent)
+
+
+def test_the_text_false_switches_nothing_on(folder):
+    for name in ("allow_pickle", "overlap", "rescue"):
+        with pytest.raises(CheckpointError, match=f"{name} must be True or False"):
+            Checkpointer(folder, **{name: "false"})
+    with pytest.raises(CheckpointError, match="allow_pickle must be True or False"):
+        flashckpt.load(folder, allow_pickle="false")
+
+
+def test_load_says_why_it_finds_nothing(folder):
+    with pytest.raises(CheckpointError, match="does not exist"):
+        flashckpt.load(folder)
+    with Checkpointer(folder) as checkpointer:
+        checkpointer.save_checkpoint(1, stamped(1), MEMORY).wait()
+        with pytest.raises(CheckpointError, match="A MEMORY save is read by a Checkpointer"):
+            flashckpt.load(folder)
+    shutil.copytree(folder / "step-1", folder.parent / "best")
+    with pytest.raises(CheckpointError, match="these folders in it: best, run"):
+        flashckpt.load(folder.parent)
+
+
+def test_a_copy_without_hidden_and_empty_files_resumes_and_goes_on(folder):
+    with Checkpointer(folder) as checkpointer:
+        checkpointer.save_checkpoint(1, stamped(1))
+    copy = shutil.copytree(folder, folder.parent / "copy", ignore=shutil.ignore_patterns(".*", "_flashckpt"))
+    with Checkpointer(copy, keep_last=1) as checkpointer:
+        checkpointer.restore(state := stamped(0))
+        assert_same(state, stamped(1))
+        checkpointer.save_checkpoint(2, stamped(2))
+    assert_same(flashckpt.load(copy), stamped(2))
+
+
+def test_the_command_tells_its_version(capsys):
+    assert commands.dispatch(["--version"]) == 0
+    assert capsys.readouterr().out == f"flashckpt {metadata.version('flashckpt')}\n"

@@ -41,6 +41,23 @@ def dispatch(arguments: list[str]) -> int:
     return Exit.OK
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        typer.echo(f"flashckpt {metadata.version('flashckpt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 # `main` hands these two their arguments before they get here. They are declared for the help.
 @app.command()
 def run() -> None:

@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
 from flashckpt.group import Group, initialized
-from flashckpt.options import LOCAL, copy_threads, whole_number
+from flashckpt.options import LOCAL, copy_threads, switch, whole_number
 from flashckpt.restore import catalog
 from flashckpt.restore.foreign import finding
 from flashckpt.restore.restorer import Request, Restorer
+from flashckpt.restore.targets import listing
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder
+from flashckpt_proto.formats.folder import StepFolder, run_ids
 from flashckpt_proto.storage import Folder, open_folder
 from flashckpt_proto.storage.objects import ObjectFolder
 
 _TIMEOUT = 600.0
+_LOOKED_AT = 100  # folders, for a hint
 
 
 def load(
@@ -37,6 +40,7 @@ def load(
     """
     folder = open_folder(path)
     step = None if step is None else whole_number("step", step, 0)
+    strict, allow_pickle = switch("strict", strict), switch("allow_pickle", allow_pickle)
     request = Request(state, state is not None, step, strict, allow_pickle, union=state is None)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if initialized() else (0, 1)
     run, stored = _locate(folder)
@@ -45,8 +49,22 @@ def load(
     )
     outcome = restorer.restore()
     if outcome is None:
-        raise AbsentError(f"There is no committed checkpoint at {folder.location}.")
+        raise AbsentError(f"There is no committed checkpoint at {folder.location}.{_advice(folder)}")
     return outcome.restored if request.template else outcome.plan.tree
+
+
+def _advice(folder: Folder) -> str:
+    with suppress(OSError):
+        if run_ids(folder):
+            return " A MEMORY save is read by a Checkpointer, until a rescue or close() puts it on disk."
+    children, found = sorted(folder.list()), []
+    for name in children[:_LOOKED_AT]:
+        with suppress(OSError):
+            if run_ids(child := folder.child(name)) or StepFolder.list(child).committed:
+                found.append(name)
+    if found:
+        return f" Name one of these folders in it: {listing(found)}."
+    return "" if children else " It is empty or does not exist."
 
 
 def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[catalog.Candidate]]]:
