@@ -24,7 +24,7 @@ def server():
         try:
             yield server
         finally:
-            server.kill()
+            server.close()
 
 
 class Local:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 import threading
@@ -40,54 +39,62 @@ def settings(port, name="trainer"):
 
 
 class Server:
+    """The S3 server is a process of its own, because the storage behind it takes long to start again."""
+
     def __init__(self, program, root):
-        self.root, self.process = root, None
+        self.root, self._program, self._processes = root, program, {}
         identities = [
             {"name": name, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": actions}
             for name, (key, secret, actions) in KEYS.items()
         ]
         (root / "s3.json").write_text(json.dumps({"identities": identities}))
-        names = [
-            f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        self.port, grpc, *others = _free_ports(8)
+        parts = ("master", "volume", "filer")
+        self._ports = dict(zip((f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")), others))
+        self._storage = [
+            *("-dir=.", "-ip=127.0.0.1", "-master.telemetry=false", "-master.peers=none"),
+            *("-master.volumeSizeLimitMB=1024", "-volume.max=16", "-volume.minFreeSpace=0"),
+            *("-filer", "-filer.localSocket=filer.sock"),
+            *(f"-{name}={port}" for name, port in self._ports.items()),
         ]
-        ports = dict(zip(names, _free_ports(len(names))))
-        self.port = ports["s3.port"]
-        self._sockets = [  # it has no option to put these elsewhere
-            Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock")
-            for part in ("master", "volume", "filer", "s3")
-        ]
-        self._command = [
-            *(program, "-logtostderr", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
-            *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=1024"),
-            *("-volume.max=16", "-volume.minFreeSpace=0", "-filer.localSocket=filer.sock"),
-            *("-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock"),
-            *(f"-{name}={port}" for name, port in ports.items()),
+        self._s3 = [
+            f"-filer=127.0.0.1:{self._ports['filer.port']}.{self._ports['filer.port.grpc']}",
+            *(f"-port={self.port}", f"-port.grpc={grpc}", "-port.iceberg=0"),
+            *("-config=s3.json", "-localSocket=s3.sock"),
         ]
 
     def start(self):
-        if self.process and self.process.poll() is None:
-            return
-        for raft in self.root.glob(
-            "m[0-9]*"
-        ):  # with an old election to go on from, it would wait for a new one
-            shutil.rmtree(raft)
-        with (self.root / "log").open("ab") as log:
-            self.process = subprocess.Popen(
-                self._command, cwd=self.root, env={"HOME": str(self.root)}, stdout=log, stderr=log
-            )
-        until(self._listens, 120)
+        self._run("server", self._storage, self._ports["filer.port"], self._ports["volume.port"])
+        self._run("s3", self._s3, self.port)
 
-    def kill(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-        for path in self._sockets:
-            path.unlink(missing_ok=True)
+    def kill(self, command="s3"):
+        if process := self._processes.pop(command, None):
+            process.kill()
+            process.wait()
 
-    def _listens(self):
-        assert self.process.poll() is None, (self.root / "log").read_text()[-3000:]
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+    def close(self):
+        self.kill()
+        self.kill("server")
+        for name, port in self._ports.items():  # it has no option to put these elsewhere
+            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
+
+    def _run(self, command, arguments, *ports):
+        def listens(port):
+            assert self._processes[command].poll() is None, (self.root / "log").read_text()[-3000:]
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        if command not in self._processes:
+            with (self.root / "log").open("ab") as log:
+                self._processes[command] = subprocess.Popen(
+                    [self._program, "-logtostderr", command, "-ip.bind=127.0.0.1", *arguments],
+                    cwd=self.root,
+                    env={"HOME": str(self.root)},
+                    stdout=log,
+                    stderr=log,
+                )
+        for port in ports:
+            until(lambda port=port: listens(port), 120)
 
 
 def _free_ports(count):
