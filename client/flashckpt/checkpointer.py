@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 
-from flashckpt import exiting, folders, liveness, options
+from flashckpt import collector, exiting, folders, liveness, options
 from flashckpt.group import Group
 from flashckpt.membership import Membership
 from flashckpt.options import DISK, MEMORY, Local, StorageType
@@ -119,6 +120,7 @@ class Checkpointer:
         self._outcomes.raise_unreported(but=handle)
         return handle
 
+    @collector.paused()  # until the plan has been dropped, or its objects would all be looked at
     def restore(
         self, state: Any, step: int | None = None, *, strict: bool = True, folder: _Path | None = None
     ) -> Restored | None:
@@ -202,7 +204,8 @@ class Checkpointer:
         if not (self._sequence or member.read_only) and outcome.plan.saved.same_world:
             index = outcome.plan.saved.own_part.index
             size = index.seal.origin + index.seal.size + len(index.data)
-            device = next((r.target.device for r in outcome.plan.targets.reads if not r.target.is_cpu), None)
+            reads = outcome.plan.targets.reads if torch.accelerator.is_available() else ()
+            device = next((read.target.device for read in reads if not read.target.is_cpu), None)
             self._saver.warmer.start(with_room(size, index.seal.size - index.seal.values_offset), device)
         return outcome
 

@@ -6,6 +6,7 @@ only the blocks that the box touches are read.
 
 import mmap
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,6 +21,7 @@ from flashckpt.restore.targets import Read
 from flashckpt.state.tensors import address_space, madvise
 from flashckpt_proto.formats.index import NBYTES
 
+Way = tuple[Part, torch.device | None]
 Job = Callable[[Staging], None]
 _BATCH_BYTES = {"memory": 1 << 20, "peer": 8 << 20, "disk": 8 << 20}  # in memory, what the cache holds
 _HUGE_PAGE = 2 << 20
@@ -27,25 +29,28 @@ _WAITING_THREADS = 4  # for sources that make a reader wait
 
 
 def read_all(reads: list[Read], threads: int) -> None:
-    whole: dict[tuple[Part, torch.device | None], list[Read]] = {}
-    used: set[torch.device | None] = set()
-    jobs: list[Job] = []
+    whole: dict[Way, list[Read]] = defaultdict(list)
+    staged: dict[Way, list[Read]] = defaultdict(list)
     for read in reads:
         piece, box, target = read
-        used.add(device := devices.accelerator_of(target))
-        if box == piece.box and target.is_contiguous() and not (target.is_conj() or target.is_neg()):
-            whole.setdefault((piece.part, device), []).append(read)
-        else:
-            jobs += [partial(Staging.copy, read=slab) for slab in slabs(read)]
+        raw = box == piece.box and target.is_contiguous() and not (target.is_conj() or target.is_neg())
+        (whole if raw else staged)[piece.part, devices.accelerator_of(target)].append(read)
+    jobs: list[Job] = [
+        partial(Staging.copy, read=slab)
+        for found in staged.values()
+        for read in found
+        for slab in slabs(read)
+    ]
     for (part, device), found in whole.items():
         if device:
             jobs += [partial(Staging.send, batch=b, device=device) for b in batches(part, found, BATCH_BYTES)]
         else:
             _ask_for_huge_pages(read for read in found if read.piece.columns[NBYTES] >= 2 * _HUGE_PAGE)
             jobs += [partial(_read_in_place, b) for b in batches(part, found, _BATCH_BYTES[part.place])]
-    if any(read.piece.part.place != "memory" for read in reads):
+    if any(part.place != "memory" for part, _ in (*whole, *staged)):
         threads = max(threads, _WAITING_THREADS)
-    _run(jobs, min(threads, len(jobs)), {device: Inlet(device) for device in used if device})
+    inlets = {device: Inlet(device) for _, device in (*whole, *staged) if device}
+    _run(jobs, min(threads, len(jobs)), inlets)
 
 
 def _run(jobs: list[Job], threads: int, inlets: dict[torch.device, Inlet]) -> None:

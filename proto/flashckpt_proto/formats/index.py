@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats.parsing import VERSION, check_version, parsing
-from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, Schema
+from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, Schema, TensorType
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 Table = NDArray[np.int64]
@@ -196,8 +196,8 @@ def boxes(pieces: Table, dimensions: int | None = None) -> tuple[Table, Table]:
 
 def check_against(schema: Schema, indexes: list[Index]) -> None:
     """Every piece is a box inside its tensor and has that box's size in bytes."""
-    distinct = {tensor: number for number, tensor in enumerate(set(schema.tensors))}
-    type_of = np.array([distinct[tensor] for tensor in schema.tensors], np.int64)
+    distinct: dict[TensorType, int] = {}
+    type_of = np.array([distinct.setdefault(tensor, len(distinct)) for tensor in schema.tensors], np.int64)
     width = max((len(tensor.shape) for tensor in distinct), default=0)
     shapes = np.ones((len(distinct), width), np.int64)
     for tensor, number in distinct.items():
