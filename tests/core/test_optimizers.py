@@ -54,6 +54,16 @@ def test_the_next_updates_match_in_a_fresh_a_used_and_a_stepped_optimizer(checkp
         assert_same(contents(target), contents(original))
 
 
+def test_an_optimizer_restored_under_inference_mode_can_step(checkpointer):
+    state, target = job(0), job(1)
+    run(state, 1)
+    checkpointer.save_checkpoint(1, state, MEMORY)
+    expected = run(state, 2)
+    with torch.inference_mode():
+        checkpointer.restore(target)
+    assert run(target, 2) == expected
+
+
 def test_unused_frozen_and_empty_parameters_get_exactly_the_saved_entries(checkpointer):
     def make():
         model = nn.ModuleDict({name: nn.Linear(2, 2) for name in ("used", "unused", "frozen")})

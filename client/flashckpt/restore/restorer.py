@@ -217,6 +217,7 @@ class Restorer:
             Restored(candidate.step, source, plan.missing, unexpected, candidate.home), candidate, plan
         )
 
+    @torch.inference_mode(False)  # or the optimizer could not step the state that is made here
     @torch.no_grad()
     def _plan(self, parts: Parts) -> Plan:
         def over(everyone: bool) -> Plan:
@@ -232,6 +233,7 @@ class Restorer:
         except NeedEveryone:
             return over(True)
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _plan_foreign(self, candidate: Candidate) -> Plan:
         reader = Reader(self.rank, self.world_size, self.request.allow_pickle)
