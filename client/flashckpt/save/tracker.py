@@ -67,10 +67,10 @@ class Tracker:
             )
 
     def end_at(self, sequence: int) -> None:
-        """Tells the other nodes that no later save will be complete. They may be two saves ahead."""
+        """Tells the other nodes that no later save will be complete. They may be three saves ahead."""
         if self._tally:
             reason = f"Rank {self._member.group.rank} ended without making this save. {SAME_SAVES}"
-            for later in (sequence + 1, sequence + 2):
+            for later in range(sequence + 1, sequence + 4):
                 self._tally.verdict(pb.Progress(save=pb.SaveId(sequence=later)), reason)
 
     def stop_voting(self) -> None:
