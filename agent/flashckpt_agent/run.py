@@ -60,7 +60,7 @@ class Run:
     def durable(self) -> Durable | None:
         """The newest save on disk."""
         newest = self.persister.newest
-        written = newest and Durable(newest.id, newest.seal.step, newest.seal.time)
+        written = Durable(newest.id, newest.seal.step, newest.seal.time) if newest else None
         return max(filter(None, (written, self._found)), default=None)
 
     def note_failure(self, save: SaveId, error: str) -> None:

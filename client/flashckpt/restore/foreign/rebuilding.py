@@ -57,7 +57,7 @@ def _called(function: Callable[..., Any]) -> Callable[[Any, Any, Any], Any]:
 _MAKERS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "collections.OrderedDict": _ordered,
     "collections.Counter": lambda arguments, *_: Counter(dict(*arguments)),
-    "collections.defaultdict": lambda arguments, items, _: defaultdict(*arguments or [None], items),
+    "collections.defaultdict": lambda arguments, items, _: defaultdict(next(iter(arguments), None), items),
     "collections.deque": lambda arguments, items, _: deque(items, *arguments[1:]),
     "argparse.Namespace": lambda _, items, state: argparse.Namespace(**state or {}),
     "types.SimpleNamespace": lambda _, items, state: types.SimpleNamespace(**state or {}),

@@ -79,7 +79,7 @@ class _Listing:
             box = Box(_sizes(chunk.state["offsets"]), _sizes(chunk.state["sizes"]))
             if box.volume and box not in seen:
                 seen.add(box)
-                place = places[key, box.offsets]
+                place: tuple[str, int, int] = places[key, box.offsets]
                 check = partial(self._check, *place, math.prod(box.sizes) * dtype.itemsize)
                 stored.chunks.append(Chunk(box, partial(self._payload, *place, dtype, box.sizes), check))
 
