@@ -3,6 +3,7 @@
 import copy
 import threading
 
+from flashckpt.save.handle import Outcomes
 from flashckpt.save.overlap import Flight
 
 
@@ -17,13 +18,14 @@ class HeldCopies:
         self._go = threading.Semaphore(0)
         self._held = 0
         start, fly, wait, join = Flight.__init__, Flight.fly, Flight._wait, threading.Thread.join
+        outcome = Outcomes.wait
 
         def counted(*arguments):
             self._held += 1
             start(*arguments)
 
         def held(*arguments):
-            self._go.acquire(timeout=60)
+            assert self._go.acquire(timeout=60), "nothing waited for this copy"
             self.started += 1
             fly(*arguments)
 
@@ -36,6 +38,12 @@ class HeldCopies:
                 self.release()
             join(thread, timeout)
 
+        def awaiting(outcomes, handles, timeout=None, **options):
+            if timeout is None and not all(handle.done() for handle in handles):
+                self.release()
+            outcome(outcomes, handles, timeout, **options)
+
+        patch(Outcomes, "wait", awaiting)
         patch(Flight, "__init__", counted)
         patch(Flight, "fly", held)
         patch(Flight, "_wait", waiting)

@@ -1,5 +1,6 @@
 """Runs a function as the ranks of a gloo job. They are forked from a server that has imported torch."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -19,6 +20,7 @@ except ImportError:  # a GPU machine may lack it, so tests marked `gpu` pass no 
     import pickle
 
 KILLED = "killed"
+_groups = []
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
@@ -102,7 +104,11 @@ class Job:
         deadline = time.monotonic() + timeout
         while running := [process.sentinel for process in self.processes if process.is_alive()]:
             self._raise_failures()
-            assert wait(running, deadline - time.monotonic()), f"the ranks did not end in {timeout} s"
+            if not wait(running, deadline - time.monotonic()):
+                for process in filter(lambda process: process.is_alive(), self.processes):
+                    os.kill(process.pid, signal.SIGUSR2)  # it prints its stacks, and ends
+                    process.join(5)
+                raise AssertionError(f"the ranks did not end in {timeout} s")
         self._raise_failures()
         return [self._result(rank) for rank in range(len(self.processes))]
 
@@ -125,6 +131,7 @@ def _main(rank, size, port, environment, folder, call):
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.register(signal.SIGUSR2, log, chain=True)
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -136,6 +143,8 @@ def _main(rank, size, port, environment, folder, call):
             dist.init_process_group(
                 "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=200)
             )
+            # Gloo's destructor joins threads that may be waiting for the GIL, so it must never run.
+            _groups.append(dist.group.WORLD)
             store.set(f"connected/{rank}", "")  # a rank that ended early would break the others' connecting
             store.wait([f"connected/{other}" for other in range(size)])
         function, arguments = pickle.loads(call)

@@ -103,6 +103,8 @@ class Story:
                 hooks.kill_now(self.control)
             signal.pause()
 
+        # Of two agents that the ranks started, the slower could come up after the kill.
+        node.start_agent(program=["-m", "flashckpt_agent"])
         assert run_ranks(2, job) == [KILLED, KILLED]
         (self.control / "reached").unlink()
         until(lambda: not node.agents())
