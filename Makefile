@@ -18,7 +18,9 @@ $(VENV)/.ready: $(VENV)/.installed
 demo: $(VENV)/.installed
 	$(BIN)/flashckpt demo
 
+# The tests start hundreds of agents, which should not each compile the source.
 test: setup
+	$(BIN)/python -m compileall -q proto agent client
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300
 
 test-long: setup

@@ -33,6 +33,7 @@ def test_training_outlasts_a_worker_and_the_agent_and_its_last_line_is_saved(lau
     assert_on_disk(folder, 9)
 
 
+@pytest.mark.long
 def test_a_new_launcher_resumes_where_a_killed_one_was(launch, folder):
     first = launch("train.py", "--pause", 4)
     first.expect("paused")
