@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import platform
+import signal
 import sys
 import warnings
 from functools import partial
@@ -56,6 +57,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # it must give its shared memory back
     os.environ.update(FLASHCKPT_THREADS="1", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -1,5 +1,6 @@
 """Contenders in processes of their own, so that none disturbs another's memory, and a hang ends only one."""
 
+import ctypes
 import multiprocessing
 import os
 import shutil
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+_PR_SET_PDEATHSIG = 1
 _FORK = multiprocessing.get_context("fork")  # they share the parent's state until they write to it
 
 
@@ -72,6 +74,8 @@ def apart(function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 def _serve(make: Callable[[], Any], pipe: Connection, log: Path | None) -> None:
     os.setpgid(0, 0)
+    signal.signal(signal.SIGHUP, lambda *_: os.killpg(0, signal.SIGKILL))
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGHUP)  # so an interrupted run leaves no process
     if log:
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
