@@ -24,12 +24,14 @@ def run(*arguments, **options):
     return ended.stdout
 
 
+@pytest.mark.long
 def test_the_gpu_tests_need_no_development_package():
     files = [path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu", path.read_text())]
     found = run("-c", WITHOUT_DEV_PACKAGES, *files, env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     assert "test_every_kind_of_tensor" in found
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_without_a_gpu(tmp_path):
     printed = run("benchmarks/gpu.py", "--out", tmp_path, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
     assert "call with overlap" in printed
