@@ -84,6 +84,7 @@ def test_new_agents_adopt_the_replicas_and_the_job_goes_on_through_them(nodes, f
     def save(rank):
         checkpointer = Checkpointer(folder, replicas=1, rescue=False)
         checkpointer.save_checkpoint(1, stamped(1, rank), MEMORY).wait()
+        checkpointer.wait()  # for the second slot
         dist.barrier()
         before = status()
         pair[rank].kill_agent()
@@ -95,6 +96,7 @@ def test_new_agents_adopt_the_replicas_and_the_job_goes_on_through_them(nodes, f
         )
         assert [slot.step for slot in after.runs[0].slots if slot.state == "replica"] == [1]
         assert after.pid != before.pid
+        dist.barrier()  # or the other node's next replica could be arriving already
         checkpointer.save_checkpoint(2, stamped(2, rank), MEMORY).wait()
         dist.barrier()
 
