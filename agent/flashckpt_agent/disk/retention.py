@@ -52,7 +52,9 @@ class Retention:
         expired, kept = sort_out(homes, policy)
         self._settled.update(homes[manifest] for manifest in kept)
         for manifest in expired:
-            _prune(self._run.child(homes[manifest]), manifest.id)
+            _prune(folder := self._run.child(homes[manifest]), manifest.id)
+            if (rest := StepFolder.list(folder)).committed is None:  # a later save of it may have failed
+                _remove_leftovers(rest, newest, under_way)
 
     def _forget_absent(self, name: str, saves: set[SaveId], found: StepFolder, newest: SaveId) -> None:
         for save in saves - {file.save for file in found.files.values()}:
