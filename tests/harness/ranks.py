@@ -131,6 +131,7 @@ def _main(rank, size, port, environment, folder, call):
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.enable(log)
     faulthandler.register(signal.SIGUSR2, log, chain=True)
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
