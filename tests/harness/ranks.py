@@ -122,6 +122,23 @@ class Job:
         return pickle.loads((self.folder / f"{rank}.result").read_bytes())
 
 
+def _give_gloo_one_worker():
+    """A group's two workers each note the name of their last collective in one string, with no lock. For a
+    long name, such as that of the gather in `full_tensor`, that now and then frees it twice and aborts."""
+    from torch.distributed import distributed_c10d as c10d
+
+    gloo = c10d.ProcessGroupGloo
+
+    class OneWorker(gloo):
+        def __init__(self, store, rank, size, timeout, **_):
+            options = gloo._Options()
+            options._devices = [gloo.create_device(interface="lo")]
+            options._timeout, options._threads = timeout, 1
+            super().__init__(store, rank, size, options)
+
+    c10d.ProcessGroupGloo = OneWorker
+
+
 def _main(rank, size, port, environment, folder, call):
     import torch
     import torch.distributed as dist
@@ -141,6 +158,7 @@ def _main(rank, size, port, environment, folder, call):
         if port:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
             store = dist.TCPStore("127.0.0.1", port, is_master=False)
+            _give_gloo_one_worker()
             dist.init_process_group(
                 "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=200)
             )
