@@ -31,15 +31,15 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from flashckpt.restore import catalog
-from flashckpt.restore.parts import Parts
-from flashckpt.restore.plan import Plan
-from flashckpt.restore.saved import Saved
-from flashckpt.save import records
-from flashckpt.save.capture import Capture
-from flashckpt.save.layout import Layout
-from flashckpt.save.sharing import Seat
-from flashckpt.save.snapshot import Snapshot
+from flashckpt.restore.find.parts import Parts
+from flashckpt.restore.find.saved import Saved
+from flashckpt.restore.match.plan import Plan
+from flashckpt.run import catalog
+from flashckpt.save.arrange import records
+from flashckpt.save.arrange.layout import Layout
+from flashckpt.save.arrange.outline import Outline
+from flashckpt.save.arrange.sharing import Seat
+from flashckpt.save.arrange.snapshot import Snapshot
 from flashckpt.state.live import Live
 from flashckpt_agent.disk.commit import Commit
 from flashckpt_agent.disk.metadata import MetadataWriter
@@ -103,10 +103,10 @@ def save(root: Path, world: int, layers: int) -> dict[str, float]:
             state["optimizer"].state[parameter] = {"step": torch.ones(()), **moments}
         layout = Layout(Snapshot(state, allow_pickle=False), seat, "auto")
 
-        def steady() -> Capture:
+        def steady() -> Outline:
             snapshot = Snapshot(state, allow_pickle=False)
             assert layout.fits(snapshot)
-            return Capture(snapshot, layout, seal, allow_pickle=False)
+            return Outline(snapshot, layout, seal, allow_pickle=False)
 
         took = median_time(steady, 41)
         for step in (1, 2):
@@ -115,13 +115,13 @@ def save(root: Path, world: int, layers: int) -> dict[str, float]:
     return {"steady": took, "pieces": len(layout.pieces) * world}
 
 
-def write_parts(folder: Path, capture: Capture) -> None:
+def write_parts(folder: Path, outline: Outline) -> None:
     """What the agents of all nodes would have left in the folder, but for the tensors' bytes."""
-    packed, seal = capture.layout.packed, capture.seal
-    values, table = records.encode(capture.snapshot, seal.values_offset, allow_pickle=False)
+    packed, seal = outline.layout.packed, outline.seal
+    values, table = records.encode(outline.snapshot, seal.values_offset, allow_pickle=False)
     pieces = np.frombuffer(zlib.decompress(packed.pieces), "<i8").reshape(-1, packed.columns).copy()
     offsets, sizes = index.boxes(pieces)
-    is_shard = np.array([bool(piece.shape) for piece in capture.layout.pieces])
+    is_shard = np.array([bool(piece.shape) for piece in outline.layout.pieces])
     tail = xxhash.xxh3_64_intdigest(bytes(seal.values_offset - packed.tail) + values)
     folder.mkdir()
     for rank in range(seal.world_size):

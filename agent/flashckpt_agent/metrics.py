@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from flashckpt_agent.counters import Counters, Durations
 from flashckpt_agent.node import Node
 from flashckpt_agent.run import Run
-from flashckpt_agent.tally import Durations, Tally
 from flashckpt_proto.errors import UsageError
 
 _ADDRESS = re.compile(r"(?:(?:\[([^\]]+)\]|([^:/\[\]\s]*)):)?([0-9]{1,5})")
@@ -58,16 +58,23 @@ class _NodeCollector(Collector):
             ),
         ]
         with self._node.lock:
-            return [*memory, *_counts(self._node.tally), *_runs(list(self._node.runs.values()))]
+            return [*memory, *_counts(self._node.counters), *_runs(list(self._node.runs.values()))]
 
 
-def _counts(tally: Tally) -> Iterator[Metric]:
-    yield _histogram("stall", "A rank's time in save_checkpoint, up to its seal.", tally.stalls)
-    yield _histogram("persist", "From the start of a save's write to its commit.", tally.persists)
-    yield CounterMetricFamily("flashckpt_persisted_bytes", "Data written to storage.", tally.persisted_bytes)
+def _counts(counters: Counters) -> Iterator[Metric]:
+    yield _histogram("stall", "A rank's time in save_checkpoint, up to its seal.", counters.stalls)
+    yield _histogram("persist", "From the start of a save's write to its commit.", counters.persists)
+    yield CounterMetricFamily(
+        "flashckpt_persisted_bytes", "Data written to storage.", counters.persisted_bytes
+    )
     for name, label, meaning, counts in (
-        ("restores", "source", "Restores by one rank, by the slowest source that it used.", tally.restores),
-        ("failures", "kind", "Failures, by what failed.", tally.failures),
+        (
+            "restores",
+            "source",
+            "Restores by one rank, by the slowest source that it used.",
+            counters.restores,
+        ),
+        ("failures", "kind", "Failures, by what failed.", counters.failures),
     ):
         family = CounterMetricFamily(f"flashckpt_{name}", meaning, labels=[label])
         for value, count in counts.items():

@@ -13,13 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from flashckpt_agent import leases
+from flashckpt_agent.counters import Counters
 from flashckpt_agent.couriers.keyring import Keyring
 from flashckpt_agent.disk.commit import FolderGoneError, check_run
 from flashckpt_agent.ledger import Slot
 from flashckpt_agent.memory.segments import Segment, Segments
 from flashckpt_agent.run import Run
 from flashckpt_agent.scheduling import stand_back
-from flashckpt_agent.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -36,7 +36,7 @@ class Node:
         self.lock = threading.Lock()
         self.runs: dict[str, Run] = {}
         self.store = store
-        self.tally = Tally()
+        self.counters = Counters()
         self.keyring = Keyring(runtime)
         self._runtime = runtime
         self._hashers = ThreadPoolExecutor(
@@ -158,7 +158,7 @@ class Node:
     def _run(self, policy: pb.Run) -> Run:
         key = run_key(policy)
         if key not in self.runs:
-            self.runs[key] = Run(policy, self.keyring.folder(policy), self.store, self.lock, self.tally)
+            self.runs[key] = Run(policy, self.keyring.folder(policy), self.store, self.lock, self.counters)
             threading.Thread(target=self.runs[key].survey, name="survey", daemon=True).start()
         return self.runs[key]
 
@@ -166,7 +166,7 @@ class Node:
         with self.lock:
             if token in run.trainers:
                 log.info("Rank %d of %s has died", run.trainers[token].rank, run.policy.directory)
-                self.tally.failures["trainer"] += 1
+                self.counters.failures["trainer"] += 1
                 run.leave(token, clean=False)
 
 

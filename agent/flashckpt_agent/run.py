@@ -5,11 +5,11 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.persister import Persister
 from flashckpt_agent.ledger import Disk, Peers, Slot
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import read_manifest, save_folders
@@ -29,19 +29,19 @@ class Durable(NamedTuple):
 
 class Run:
     def __init__(
-        self, policy: pb.Run, folder: Folder, store: Segments, lock: threading.Lock, tally: Tally
+        self, policy: pb.Run, folder: Folder, store: Segments, lock: threading.Lock, counters: Counters
     ) -> None:
         self.policy = policy  # of the last trainer that saved
         self.trainers: dict[str, pb.Trainer] = {}
         self.slots = Slots(store, lock)
         self.ledger = self.slots.ledger
-        self.persister = Persister(self.slots, folder, lambda: self.policy, tally)
+        self.persister = Persister(self.slots, folder, lambda: self.policy, counters)
         self.station: Station | None = None
         self.jobs = {policy.job}
         self.idle_since = time.monotonic()
         self.known_since = time.time()
         self._crashed_attempt = 0
-        self._tally = tally
+        self._counters = counters
         self._found: Durable | None = None
         self._last_failed = SaveId(0, 0)
 
@@ -67,7 +67,7 @@ class Run:
         """Counts a save that failed before the disk: once, however many ranks hear of it."""
         if error and save > self._last_failed:
             self._last_failed, self.persister.last_error = save, error
-            self._tally.failures["save"] += 1
+            self._counters.failures["save"] += 1
 
     def publish(self) -> None:
         self.slots.publish()

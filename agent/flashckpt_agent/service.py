@@ -97,7 +97,7 @@ class Service(AgentServicer):
             run, trainer = self._trainer(request.trainer)
             if slot := run.slots.seal(trainer, request.slot, request.seal):
                 self._node.checksum(run, slot)
-                self._node.tally.stalls.add(request.stall)
+                self._node.counters.stalls.add(request.stall)
             run.wake()
             progress = run.progress(SaveId.of(request.seal))
             run.note_failure(SaveId.of(request.seal), progress.error)
@@ -156,8 +156,8 @@ class Service(AgentServicer):
     @_call
     def Restored(self, request: pb.RestoredRequest) -> pb.Empty:
         with self._node.lock:
-            if request.source in self._node.tally.restores:
-                self._node.tally.restores[request.source] += 1
+            if request.source in self._node.counters.restores:
+                self._node.counters.restores[request.source] += 1
         return pb.Empty()
 
     @_call

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from flashckpt import DISK, MEMORY, Checkpointer
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from suite import workloads
 from suite.contenders import BareCopy
 from suite.processes import Failed, agent_pid, apart, memory, private_node

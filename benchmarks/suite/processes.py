@@ -110,7 +110,7 @@ def private_node(parent: Path) -> Iterator[Path]:
 
 
 def agent_pid() -> dict[str, Any]:
-    from flashckpt.link import AgentLink
+    from flashckpt.run.link import AgentLink
 
     status = AgentLink().status()
     return {"pid": status.pid if status else 0}

@@ -9,17 +9,17 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from flashckpt import collector, exiting, folders, liveness, options
-from flashckpt.group import Group
-from flashckpt.membership import Membership
+from flashckpt import collector, exiting, liveness, options
 from flashckpt.options import DISK, MEMORY, Local, StorageType
-from flashckpt.restore import catalog
-from flashckpt.restore.held import Held
+from flashckpt.restore.find.held import Held
 from flashckpt.restore.restorer import Outcome, Request, Restored, Restorer
-from flashckpt.save.capture import with_room
-from flashckpt.save.handle import SaveHandle
+from flashckpt.run import catalog, folders
+from flashckpt.run.group import Group
+from flashckpt.run.membership import Membership
+from flashckpt.save.arrange.outline import with_room
+from flashckpt.save.follow.handle import SaveHandle
+from flashckpt.save.follow.tracker import Tracker
 from flashckpt.save.saver import Saver
-from flashckpt.save.tracker import Tracker
 from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId

@@ -10,7 +10,7 @@ import pytest
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.commit import Commit
 from flashckpt_agent.ledger import Disk

@@ -15,7 +15,7 @@ import torch
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from flashckpt_proto import runtime
 from harness import KILLED, Job, die, run_ranks, until
 from harness.states import assert_same, stamped

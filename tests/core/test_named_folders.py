@@ -7,8 +7,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import flashckpt
-from flashckpt import MEMORY, Checkpointer, CheckpointError, folders
-from flashckpt.cli.catalog import read_catalog
+from flashckpt import MEMORY, Checkpointer, CheckpointError
+from flashckpt.cli.entries import read_catalog
+from flashckpt.run import folders
 from flashckpt_proto.errors import AbsentError, UsageError
 from harness import run_ranks
 from harness.nodes import until

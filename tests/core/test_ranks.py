@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState
-from flashckpt.save.tally import Tally
+from flashckpt.save.follow.tally import Tally
 from harness import KILLED, die, run_ranks, until
 from harness.states import assert_same, network, stamped, train
 

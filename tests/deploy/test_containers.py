@@ -9,7 +9,7 @@ import pytest
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer, CheckpointError
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from harness import KILLED, die, run_ranks, until
 from harness.states import assert_same, stamped
 

@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState, devices
-from flashckpt.save import pinning
-from flashckpt.save.overlap import Flight
+from flashckpt.save.copy import pinning
+from flashckpt.save.copy.overlap import Flight
 from harness.assortment import assortment, blank
 from harness.overlap import frozen
 from harness.states import assert_same, network, train

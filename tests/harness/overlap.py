@@ -3,8 +3,8 @@
 import copy
 import threading
 
-from flashckpt.save.handle import Outcomes
-from flashckpt.save.overlap import Flight
+from flashckpt.save.copy.overlap import Flight
+from flashckpt.save.follow.handle import Outcomes
 
 
 class HeldCopies:

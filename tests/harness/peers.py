@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from flashckpt_proto.formats import slot
 from harness import die, until
 from harness.states import assert_same, stamped

@@ -11,8 +11,8 @@ import pytest
 import torch.distributed as dist
 
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.group import Group
-from flashckpt.restore.peers import Dialer
+from flashckpt.restore.find.peers import Dialer
+from flashckpt.run.group import Group
 from flashckpt_agent.peers.port import MAX_STRANGERS, Port
 from flashckpt_proto.errors import PeerError, UsageError
 from flashckpt_proto.peers import wire

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.save.tally import Tally
+from flashckpt.save.follow.tally import Tally
 from harness import Job, die, run_ranks, until
 from harness.peers import restore, status
 from harness.states import assert_same, stamped

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointWarning
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from harness import KILLED, run_ranks
 from harness.peers import flip, replicas_of, restore, save_and_die, status, until_replicated
 from harness.states import assert_same, network, stamped, train

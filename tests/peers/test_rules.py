@@ -11,8 +11,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from flashckpt import pairing
-from flashckpt.restore import catalog
+from flashckpt.run import catalog, pairing
 from flashckpt_agent.ledger import Peers
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_proto.formats import slot as header

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import flashckpt
 from flashckpt import DISK, MEMORY
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from harness import KILLED, hooks, run_ranks, until
 from harness.oracle import Witness, judge, state_of
 
@@ -36,11 +36,11 @@ IN_AGENT = {
     "close: one slot freed": (f"{SLOTS}.discard", "", "after"),
 }
 IN_TRAINER = {
-    "save: before the copy": ("flashckpt.save.copying._move_large", "", "before"),
-    "save: in the copy": ("flashckpt.save.copying._move_large", "", "after"),
-    "save: before the seal": ("flashckpt.link:AgentLink.call", "Seal", "before"),
-    "save: after the seal": ("flashckpt.link:AgentLink.call", "Seal", "after"),
-    "close: after the request": ("flashckpt.link:AgentLink.call", "Persist", "after"),
+    "save: before the copy": ("flashckpt.save.copy.passes._move_large", "", "before"),
+    "save: in the copy": ("flashckpt.save.copy.passes._move_large", "", "after"),
+    "save: before the seal": ("flashckpt.run.link:AgentLink.call", "Seal", "before"),
+    "save: after the seal": ("flashckpt.run.link:AgentLink.call", "Seal", "after"),
+    "close: after the request": ("flashckpt.run.link:AgentLink.call", "Persist", "after"),
 }
 IN_NEW_AGENT = {
     "adopt: one slot": (f"{SLOTS}.adopt", "", "after"),
@@ -50,9 +50,9 @@ IN_NEW_AGENT = {
 }
 IN_RESTORE = {
     "restore: attempt claimed": (f"{FOLDER}.claim", "attempt", "after"),
-    "restore: slots held": ("flashckpt.restore.held:Held.report", "", "after"),
-    "restore: in the read": ("flashckpt.restore.parts:Part.read", "", "after"),
-    "restore: before applying": ("flashckpt.restore.plan:Plan.apply", "", "before"),
+    "restore: slots held": ("flashckpt.restore.find.held:Held.report", "", "after"),
+    "restore: in the read": ("flashckpt.restore.find.parts:Part.read", "", "after"),
+    "restore: before applying": ("flashckpt.restore.match.plan:Plan.apply", "", "before"),
 }
 
 

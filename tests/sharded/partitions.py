@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from flashckpt.state.boxes import Box
-from flashckpt.state.cuts import Cut, Sharded
+from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.sharding.cuts import Cut, Sharded
 
 
 def counting(shape):

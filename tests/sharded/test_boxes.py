@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from flashckpt.state import runs
-from flashckpt.state.boxes import Box, flat_boxes
-from flashckpt.state.runs import Split
+from flashckpt.state.sharding import intervals
+from flashckpt.state.sharding.boxes import Box, flat_boxes
+from flashckpt.state.sharding.intervals import Split
 from flashckpt_proto.formats import coverage
 from sharded.partitions import counting, random_box, random_partition, random_shape
 
@@ -68,7 +68,7 @@ def test_only_boxes_that_hold_each_element_once_pass_as_a_cover(rng):
 
 
 def indexes(size, splits):
-    return [start + at for start, length in runs.held(size, splits) for at in range(length)]
+    return [start + at for start, length in intervals.held(size, splits) for at in range(length)]
 
 
 def test_splits_leave_a_rank_the_rows_that_torch_gives_it(rng):
@@ -89,4 +89,4 @@ def test_stride_factors_are_read_back_as_the_order_of_the_splits(order):
         split._replace(factor=math.prod(plain[m].ranks for m in order[: order.index(at)] if m > at))
         for at, split in enumerate(plain)
     ]
-    assert runs.as_order(strided) == [plain[at] for at in order]
+    assert intervals.as_order(strided) == [plain[at] for at in order]

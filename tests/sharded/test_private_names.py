@@ -10,7 +10,8 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, clean_tens
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from flashckpt.state import fsdp1, optional
+from flashckpt.state import optional
+from flashckpt.state.sharding import fsdp1
 from harness import run_ranks
 from sharded import layouts
 

@@ -18,9 +18,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, RngState
-from flashckpt.restore.parts import Part
-from flashckpt.state.boxes import Box
-from flashckpt.state.shards import sharded
+from flashckpt.restore.find.parts import Part
+from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.sharding.shards import sharded
 from harness import KILLED, die, run_ranks
 from harness.states import assert_same
 from sharded.layouts import grid, line, mesh

@@ -5,7 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
-from flashckpt.save import transfers
+from flashckpt.save.copy import transfers
 from harness.assortment import assortment, blank
 from harness.overlap import frozen
 from harness.states import assert_same, network, train

@@ -232,7 +232,7 @@ def test_a_slot_that_is_lost_during_the_copy_costs_no_save(folder, held, node, l
 
 LAST_LINE = """
 import atexit, sys, threading, torch, flashckpt
-from flashckpt.save.overlap import Flight
+from flashckpt.save.copy.overlap import Flight
 
 fly = Flight.fly
 Flight.fly = lambda *arguments: (threading.main_thread().join(), fly(*arguments))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.save import pinning
+from flashckpt.save.copy import pinning
 from flashckpt_agent import scheduling
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.rpc import agent_pb2 as pb

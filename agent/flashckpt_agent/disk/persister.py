@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.commit import Commit, Standing
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_agent.disk.retention import Retention
@@ -17,7 +18,6 @@ from flashckpt_agent.ledger import Disk, Save, Slot
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.scheduling import stand_back
-from flashckpt_agent.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -49,14 +49,16 @@ class _Parked:
 class Persister:
     """Its methods are called with the lock held."""
 
-    def __init__(self, slots: Slots, folder: Folder, policy: Callable[[], pb.Run], tally: Tally) -> None:
+    def __init__(
+        self, slots: Slots, folder: Folder, policy: Callable[[], pb.Run], counters: Counters
+    ) -> None:
         self.folder = folder
         self.last_error = ""
         self.newest: Save | None = None  # of the committed saves
         self.running = False
         self._slots = slots
         self._policy = policy
-        self._tally = tally
+        self._counters = counters
         self._parked: dict[SaveId, _Parked] = {}
         self._metadata = MetadataWriter()
         self._retention = Retention(folder)
@@ -103,7 +105,7 @@ class Persister:
             save.disk, save.disk_failed = Disk.FAILED, True
             save.disk_error = f"Step {save.seal.step} was not written to {self.folder.location}: {error}"
             self.last_error = save.disk_error
-            self._tally.failures["persist"] += 1
+            self._counters.failures["persist"] += 1
             log.error("%s", save.disk_error, exc_info=not expected)
             self._slots.publish()
 
@@ -117,7 +119,7 @@ class Persister:
         for slot in self._slots.ledger.slots_of(save.id) if written is not None else ():
             if slot.rank not in (written or ()):
                 self._write_rank(commit, slot, verify=not first_try)
-                self._tally.persisted_bytes += save.seals[slot.rank].size
+                self._counters.persisted_bytes += save.seals[slot.rank].size
         save.disk = Disk.WRITTEN
         now = time.monotonic()
         self._parked[save.id] = _Parked(save, commit, first_try, now - started, now)
@@ -234,11 +236,11 @@ class Persister:
             self.last_error = f"Old saves in {self.folder.location} were not removed: {error}"
             log.warning("%s", self.last_error)
             with self._slots.changed:
-                self._tally.failures["prune"] += 1
+                self._counters.failures["prune"] += 1
 
     def _finish(self, save: Save, *, promoted_meanwhile: bool) -> None:
         parked = self._parked.pop(save.id)
-        self._tally.persists.add(parked.took + time.monotonic() - parked.since)
+        self._counters.persists.add(parked.took + time.monotonic() - parked.since)
         if not promoted_meanwhile:  # else it is wanted again, and its manifest will be rewritten
             save.disk, save.disk_error = Disk.COMMITTED, ""
         self._slots.ledger.confirm(save.id)

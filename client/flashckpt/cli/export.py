@@ -5,7 +5,7 @@ import sys
 from functools import partial
 
 from flashckpt.cli import output
-from flashckpt.cli.catalog import read_catalog
+from flashckpt.cli.entries import read_catalog
 from flashckpt.cli.output import Exit, counted
 from flashckpt.export.destination import Destination, Format
 from flashckpt_proto.errors import CheckpointError, UsageError

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashckpt.cli import ls, output
-from flashckpt.cli.catalog import read_catalog
+from flashckpt.cli.entries import read_catalog
 from flashckpt.cli.output import Exit, counted
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.formats import tree

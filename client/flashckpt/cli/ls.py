@@ -1,7 +1,7 @@
 """`flashckpt ls`: the steps in a folder."""
 
 from flashckpt.cli import output
-from flashckpt.cli.catalog import Entry, read_catalog
+from flashckpt.cli.entries import Entry, read_catalog
 from flashckpt.cli.output import Exit
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.sizes import show_size

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from flashckpt.cli import output
 from flashckpt.cli.output import Exit, counted
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.runtime import runtime_dir
 from flashckpt_proto.sizes import show_size

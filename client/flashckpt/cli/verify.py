@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from flashckpt.cli import output
-from flashckpt.cli.catalog import Entry, read_catalog
+from flashckpt.cli.entries import Entry, read_catalog
 from flashckpt.cli.output import Exit, counted
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names, tree

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from flashckpt import folders
 from flashckpt.checkpointer import Checkpointer
-from flashckpt.group import Group, initialized
 from flashckpt.options import Local
-from flashckpt.state.cuts import Ranks
+from flashckpt.run import folders
+from flashckpt.run.group import Group, initialized
+from flashckpt.state.sharding.cuts import Ranks
 from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import run_ids

@@ -13,10 +13,10 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from flashckpt.restore.saved import Holders, Saved
-from flashckpt.restore.targets import dtype_of
-from flashckpt.state.boxes import Box
+from flashckpt.restore.find.saved import Holders, Saved
+from flashckpt.restore.match.targets import dtype_of
 from flashckpt.state.flat import FlatPath
+from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import MismatchError
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.tree import Branch, KeyPath

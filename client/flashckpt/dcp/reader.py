@@ -19,15 +19,15 @@ from torch.futures import Future
 from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.dcp import listing
-from flashckpt.restore.plan import Plan
-from flashckpt.restore.reading import read_all
+from flashckpt.restore.find.saved import Holders
+from flashckpt.restore.match.plan import Plan
+from flashckpt.restore.match.targets import Read
+from flashckpt.restore.match.targets import listing as some_of
+from flashckpt.restore.read.reading import read_all
 from flashckpt.restore.restorer import Request, Restored
-from flashckpt.restore.saved import Holders
-from flashckpt.restore.targets import Read
-from flashckpt.restore.targets import listing as some_of
 from flashckpt.state import tensors
-from flashckpt.state.boxes import Box
 from flashckpt.state.flat import planner_bytes
+from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import AbsentError, CheckpointWarning, UsageError
 from flashckpt_proto.formats.tree import Key, KeyPath, dotted

@@ -18,7 +18,7 @@ from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.dcp.planned import planned_state
 from flashckpt.options import DISK, StorageType
-from flashckpt.save.handle import SaveHandle
+from flashckpt.save.follow.handle import SaveHandle
 from flashckpt_proto.errors import DeadlineError, UsageError
 
 

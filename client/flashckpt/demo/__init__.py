@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from flashckpt_proto import runtime
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.sizes import show_size

@@ -13,12 +13,12 @@ from flashckpt.export.destination import Destination, Format
 from flashckpt.export.safetensors import Entry
 from flashckpt.export.selection import Chosen, leaves, select
 from flashckpt.options import copy_threads
-from flashckpt.restore.catalog import Candidate
-from flashckpt.restore.parts import Parts
-from flashckpt.restore.plan import Plan
-from flashckpt.restore.reading import read_all
-from flashckpt.restore.saved import Saved
-from flashckpt.restore.targets import Targets, listing
+from flashckpt.restore.find.parts import Parts
+from flashckpt.restore.find.saved import Saved
+from flashckpt.restore.match.plan import Plan
+from flashckpt.restore.match.targets import Targets, listing
+from flashckpt.restore.read.reading import read_all
+from flashckpt.run.catalog import Candidate
 from flashckpt.state.live import Live
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import UsageError

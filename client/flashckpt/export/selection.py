@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from flashckpt.restore.saved import Holders, Saved
-from flashckpt.restore.targets import listing
+from flashckpt.restore.find.saved import Holders, Saved
+from flashckpt.restore.match.targets import listing
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.formats.tree import Branch, KeyPath
 

@@ -8,12 +8,13 @@ from typing import Any
 import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
 
-from flashckpt import folders, options
+from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations import settings
 from flashckpt.integrations.accelerate_loaders import Tracked, track
 from flashckpt.options import DISK, MEMORY, StorageType
 from flashckpt.restore.restorer import Restored
+from flashckpt.run import folders
 from flashckpt.state.rng import RngState
 from flashckpt_proto.errors import AbsentError, MismatchError, UsageError
 

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from flashckpt import folders
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.restore.restorer import Restored
+from flashckpt.run import folders
 from flashckpt_proto.errors import AbsentError, CheckpointWarning, UsageError
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder

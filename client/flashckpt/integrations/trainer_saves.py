@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
-from flashckpt import folders
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations import settings
 from flashckpt.options import StorageType
 from flashckpt.restore.restorer import Restored
+from flashckpt.run import folders
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder

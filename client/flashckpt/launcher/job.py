@@ -27,7 +27,7 @@ from flashckpt.launcher.report import say
 from flashckpt.launcher.supervisor import NotNeeded, Supervisor
 from flashckpt.launcher.task import Task
 from flashckpt.launcher.workers import Workers
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from flashckpt_proto.errors import CheckpointError
 
 _PREEMPTION = (signal.SIGTERM, signal.SIGUSR1)

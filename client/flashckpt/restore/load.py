@@ -7,12 +7,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from flashckpt.group import Group, initialized
 from flashckpt.options import LOCAL, copy_threads, switch, whole_number
-from flashckpt.restore import catalog
-from flashckpt.restore.foreign import finding
+from flashckpt.restore.match.targets import listing
 from flashckpt.restore.restorer import Request, Restorer
-from flashckpt.restore.targets import listing
+from flashckpt.run import catalog, foreign
+from flashckpt.run.group import Group, initialized
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, run_ids
@@ -74,7 +73,7 @@ def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[catalog.Can
         return folder, _stored
     if name == names.METADATA or name.endswith(f".{names.DATA}") or names.parse_file(name):
         raise UsageError(f"{folder.location} is one file of a checkpoint. Name its folder.")
-    file = catalog.Candidate(catalog.NOT_OURS, finding.step_in(name), folder=name, foreign=finding.TORCH)
+    file = catalog.Candidate(catalog.NOT_OURS, foreign.step_in(name), folder=name, foreign=foreign.TORCH)
     return open_folder(above or "/"), lambda _: [file]
 
 
@@ -95,7 +94,7 @@ def _stored(folder: Folder) -> list[catalog.Candidate]:
         listed = StepFolder.list(folder)
     except OSError as error:
         raise UsageError(f"Cannot read {folder.location}: {error.strerror or error}.") from error
-    if not listed.files and not finding.metadata_files(listed.others):
+    if not listed.files and not foreign.metadata_files(listed.others):
         return catalog.on_disk(folder) or _in_parts(folder, listed)
     return [candidate] if (candidate := catalog.examine(listed, None, "")) else []
 
@@ -104,5 +103,5 @@ def _in_parts(folder: Folder, listed: StepFolder) -> list[catalog.Candidate]:
     """ByteCheckpoint's step has a folder for the model, and others beside it."""
     if "model" not in listed.others or names.METADATA not in folder.child("model").list():
         return []
-    step = finding.step_in(folder.location.rpartition("/")[2])
-    return [catalog.Candidate(catalog.NOT_OURS, step, folder="", foreign=finding.BYTECHECKPOINT)]
+    step = foreign.step_in(folder.location.rpartition("/")[2])
+    return [catalog.Candidate(catalog.NOT_OURS, step, folder="", foreign=foreign.BYTECHECKPOINT)]

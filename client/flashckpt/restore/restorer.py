@@ -11,16 +11,17 @@ from typing import Any, Protocol
 import torch
 
 from flashckpt import collector
-from flashckpt.group import Group
-from flashckpt.restore import catalog, spelling
-from flashckpt.restore.catalog import Candidate
+from flashckpt.restore.find.parts import PLACES, Opener, Parts
+from flashckpt.restore.find.saved import NeedEveryone, Saved
 from flashckpt.restore.foreign.adapter import ForeignSaved
 from flashckpt.restore.foreign.contents import Reader
-from flashckpt.restore.parts import PLACES, Opener, Parts
-from flashckpt.restore.plan import Plan
-from flashckpt.restore.reading import read_all
-from flashckpt.restore.saved import NeedEveryone, Saved
-from flashckpt.restore.targets import listing
+from flashckpt.restore.match import spelling
+from flashckpt.restore.match.plan import Plan
+from flashckpt.restore.match.targets import listing
+from flashckpt.restore.read.reading import read_all
+from flashckpt.run import catalog
+from flashckpt.run.catalog import Candidate
+from flashckpt.run.group import Group
 from flashckpt.state.flat import FLATTENED
 from flashckpt.state.live import Live
 from flashckpt_proto.errors import (

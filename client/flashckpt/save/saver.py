@@ -14,20 +14,20 @@ from typing import Any
 import torch
 
 from flashckpt import collector
-from flashckpt.membership import Membership
 from flashckpt.options import MEMORY, StorageType, copy_threads
-from flashckpt.save import pinning
-from flashckpt.save.capture import Capture
-from flashckpt.save.copying import Copy, Engines
-from flashckpt.save.deferring import Deferral, Witness, stepped
-from flashckpt.save.handle import SaveHandle
-from flashckpt.save.layout import Layout
-from flashckpt.save.mappings import Mapping, Mappings
-from flashckpt.save.overlap import Flight, Overlap
-from flashckpt.save.sharing import Seat
-from flashckpt.save.snapshot import Snapshot
-from flashckpt.save.tracker import Tracker
-from flashckpt.save.warming import Warmer, growth
+from flashckpt.run.membership import Membership
+from flashckpt.save.arrange.layout import Layout
+from flashckpt.save.arrange.outline import Outline
+from flashckpt.save.arrange.sharing import Seat
+from flashckpt.save.arrange.snapshot import Snapshot
+from flashckpt.save.copy import pinning
+from flashckpt.save.copy.deferring import Deferral, Witness, stepped
+from flashckpt.save.copy.mappings import Mapping, Mappings
+from flashckpt.save.copy.overlap import Flight, Overlap
+from flashckpt.save.copy.passes import Copy, Engines
+from flashckpt.save.copy.warming import Warmer, growth
+from flashckpt.save.follow.handle import SaveHandle
+from flashckpt.save.follow.tracker import Tracker
 from flashckpt_proto.errors import CheckpointError, SlotLostError
 from flashckpt_proto.formats.slot import HEADER_BYTES
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -53,9 +53,9 @@ class Saver:
 
     @collector.paused()
     def prepare(self, state: Any) -> None:
-        capture = self._capture(state, self._new_seal(0, 0, MEMORY, ""))
-        self._watch(capture)
-        self.warmer.start(capture.capacity + growth(capture), capture.layout.accelerator)
+        outline = self._outline(state, self._new_seal(0, 0, MEMORY, ""))
+        self._watch(outline)
+        self.warmer.start(outline.capacity + growth(outline), outline.layout.accelerator)
 
     @collector.paused()
     def save(
@@ -65,18 +65,18 @@ class Saver:
         with self._abandoning(seal):
             self.land()
             self._engines.join()  # an interrupted call may have left its threads copying
-            capture = self._capture(state, seal)
-            witness = self._watch(capture)
-            mapping = self._reserve(capture)
-            copy = self._copy(capture.layout, mapping, witness.deferred if witness else frozenset())
-            copy.begin(capture.snapshot)
+            outline = self._outline(state, seal)
+            witness = self._watch(outline)
+            mapping = self._reserve(outline)
+            copy = self._copy(outline.layout, mapping, witness.deferred if witness else frozenset())
+            copy.begin(outline.snapshot)
             if not witness:
                 self._engines.drain()
                 copy.mend()
-                capture.write_tail(mapping.view)
+                outline.write_tail(mapping.view)
         if witness:
-            return self._take_off(capture, mapping, copy, witness, started)
-        progress = self._seal(capture, mapping, time.monotonic() - started)
+            return self._take_off(outline, mapping, copy, witness, started)
+        progress = self._seal(outline, mapping, time.monotonic() - started)
         return self._tracker.follow(SaveId.of(seal), step, storage, progress)
 
     def land(self) -> None:
@@ -110,7 +110,7 @@ class Saver:
         )
 
     @torch.no_grad()
-    def _capture(self, state: Any, seal: pb.Seal) -> Capture:
+    def _outline(self, state: Any, seal: pb.Seal) -> Outline:
         snapshot = Snapshot(state, allow_pickle=self._allow_pickle)
         if self._layout is None or not self._layout.fits(snapshot):
             self._layout = Layout(snapshot, self._seat, self._replicated)
@@ -118,14 +118,14 @@ class Saver:
             snapshot.addresses[p.source] for p in self._layout.pieces
         ):
             snapshot.check_sources()
-        return Capture(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
+        return Outline(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
 
     @torch.no_grad()
-    def _watch(self, capture: Capture) -> Witness | None:
+    def _watch(self, outline: Outline) -> Witness | None:
         """None if nothing is to be gained by finishing this save in the background."""
         if self._overlap is None:
             return None
-        snapshot, layout, owners = capture.snapshot, capture.layout, stepped(capture.snapshot)
+        snapshot, layout, owners = outline.snapshot, outline.layout, stepped(outline.snapshot)
         if self._deferral is None or not self._deferral.fits(snapshot, layout, owners):
             self._deferral = Deferral(snapshot, layout, owners)
         if self._deferral.sources:
@@ -136,13 +136,13 @@ class Saver:
             else None
         )
 
-    def _reserve(self, capture: Capture) -> Mapping:
-        device = capture.layout.accelerator
+    def _reserve(self, outline: Outline) -> Mapping:
+        device = outline.layout.accelerator
         request = pb.ReserveRequest(
             trainer=self._member.reference,
-            sequence=capture.seal.sequence,
-            needed=capture.needed,
-            capacity=capture.capacity,
+            sequence=outline.seal.sequence,
+            needed=outline.needed,
+            capacity=outline.capacity,
             near_cpus=pinning.near_cpus(device),
         )
         for _ in range(_TRIES - 1):
@@ -158,57 +158,57 @@ class Saver:
         return copy
 
     def _take_off(
-        self, capture: Capture, mapping: Mapping, copy: Copy, witness: Witness, started: float
+        self, outline: Outline, mapping: Mapping, copy: Copy, witness: Witness, started: float
     ) -> SaveHandle:
         assert self._overlap is not None
-        seal, flight = capture.seal, Flight(capture.seal.step, witness, mapping.view, self._member.timeout)
+        seal, flight = outline.seal, Flight(outline.seal.step, witness, mapping.view, self._member.timeout)
         handle = self._tracker.outcomes.open(seal.sequence, seal.step, StorageType(seal.storage))
         handle._wait_captured = flight.wait_captured
-        copy.later.share(capture.snapshot)
+        copy.later.share(outline.snapshot)
         stall = time.monotonic() - started
-        self._overlap.start(flight, partial(self._fly, flight, capture, mapping, copy, handle, stall))
+        self._overlap.start(flight, partial(self._fly, flight, outline, mapping, copy, handle, stall))
         return handle
 
     def _fly(
-        self, flight: Flight, capture: Capture, mapping: Mapping, copy: Copy, handle: SaveHandle, stall: float
+        self, flight: Flight, outline: Outline, mapping: Mapping, copy: Copy, handle: SaveHandle, stall: float
     ) -> None:
         try:
-            with self._abandoning(capture.seal):
-                flight.fly(copy, capture.snapshot, self._engines)
-                capture.write_tail(mapping.view)
-            progress = self._seal(capture, mapping, stall)
-            self._tracker.follow(SaveId.of(capture.seal), handle.step, handle.storage, progress, handle)
+            with self._abandoning(outline.seal):
+                flight.fly(copy, outline.snapshot, self._engines)
+                outline.write_tail(mapping.view)
+            progress = self._seal(outline, mapping, stall)
+            self._tracker.follow(SaveId.of(outline.seal), handle.step, handle.storage, progress, handle)
         except Exception as error:
             kind = type(error) if isinstance(error, CheckpointError) else CheckpointError
             failure = kind(f"The save of step {handle.step} failed. {error}")
             failure.__cause__ = None if isinstance(error, CheckpointError) else error
             self._tracker.outcomes.resolve(handle, failure)
 
-    def _seal(self, capture: Capture, mapping: Mapping, stall: float) -> pb.Progress:
+    def _seal(self, outline: Outline, mapping: Mapping, stall: float) -> pb.Progress:
         """Any other failure abandons nothing: a seal that got through may have completed the save."""
         tries = 0
         while True:
             request = pb.SealRequest(
-                trainer=self._member.reference, slot=mapping.file, seal=capture.seal, stall=stall
+                trainer=self._member.reference, slot=mapping.file, seal=outline.seal, stall=stall
             )
             try:
                 progress: pb.Progress = self._member.call("Seal", request)
                 break
             except SlotLostError:
-                with self._abandoning(capture.seal):
+                with self._abandoning(outline.seal):
                     if (tries := tries + 1) == _TRIES:
                         raise
-                    mapping = self._move(capture, mapping)
-        if capture.needed > self.warmer.capacity:
-            self.warmer.start(capture.capacity, capture.layout.accelerator)
+                    mapping = self._move(outline, mapping)
+        if outline.needed > self.warmer.capacity:
+            self.warmer.start(outline.capacity, outline.layout.accelerator)
         return progress
 
-    def _move(self, capture: Capture, lost: Mapping) -> Mapping:
+    def _move(self, outline: Outline, lost: Mapping) -> Mapping:
         """The state may have changed by now, but our mapping of the lost slot still holds the save."""
-        mapping = self._reserve(capture)
+        mapping = self._reserve(outline)
         self._copies.pop(mapping, None)
         if mapping.file.path != lost.file.path:
-            length = capture.needed - HEADER_BYTES
+            length = outline.needed - HEADER_BYTES
             ctypes.memmove(mapping.address + HEADER_BYTES, lost.address + HEADER_BYTES, length)
         return mapping
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from flashckpt.state import fsdp1, optional
-from flashckpt.state.cuts import Ranks, Sharded, group_ranks
+from flashckpt.state import optional
+from flashckpt.state.sharding import fsdp1
+from flashckpt.state.sharding.cuts import Ranks, Sharded, group_ranks
 
 EXTRA_STATE = "_extra_state"
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from flashckpt.state import dtensors, optional
-from flashckpt.state.fsdp1 import Flat
+from flashckpt.state import optional
 from flashckpt.state.modules import ModuleState
+from flashckpt.state.sharding import dtensors
+from flashckpt.state.sharding.fsdp1 import Flat
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats.tree import KeyPath, dotted
 

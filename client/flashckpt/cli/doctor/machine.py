@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from flashckpt.cli.doctor.finding import Finding
-from flashckpt.link import AgentLink
+from flashckpt.run.link import AgentLink
 from flashckpt_proto import runtime
 from flashckpt_proto.cgroups import cgroup_room
 from flashckpt_proto.sizes import parse_size, show_size

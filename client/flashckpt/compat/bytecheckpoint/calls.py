@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from flashckpt import folders
 from flashckpt.compat import runs
 from flashckpt.options import whole_number
 from flashckpt.restore.load import load as load_folder
+from flashckpt.run import folders
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.storage import Folder, open_folder
 

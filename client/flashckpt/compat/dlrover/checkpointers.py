@@ -8,17 +8,17 @@ from typing import Any, ClassVar, Literal
 from torch import nn
 from torch.optim import Optimizer
 
-from flashckpt import folders
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.compat import runs
 from flashckpt.compat.dlrover import paths
 from flashckpt.compat.dlrover.paths import Path
 from flashckpt.compat.dlrover.strategies import Strategy, retention
 from flashckpt.compat.notices import if_replicas_differ, no_effect
-from flashckpt.group import Group
 from flashckpt.options import DISK, MEMORY, StorageType, seconds, whole_number
 from flashckpt.restore.load import load
-from flashckpt.save.handle import SaveHandle
+from flashckpt.run import folders
+from flashckpt.run.group import Group
+from flashckpt.save.follow.handle import SaveHandle
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.storage import open_folder
 

@@ -8,8 +8,8 @@ import xxhash
 from torch.distributed.checkpoint import DefaultSavePlanner
 
 from flashckpt.state import tensors
-from flashckpt.state.boxes import Box
-from flashckpt.state.cuts import Cut, Ranks, Sharded
+from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.sharding.cuts import Cut, Ranks, Sharded
 from flashckpt_proto.formats.schema import SMALL_BYTES
 
 

@@ -13,9 +13,9 @@ from flashckpt.compat import runs
 from flashckpt.compat.notices import if_replicas_differ, no_effect
 from flashckpt.compat.nvrx import planning
 from flashckpt.dcp import FlashWriter
-from flashckpt.group import initialized
 from flashckpt.options import whole_number
-from flashckpt.save.handle import SaveHandle
+from flashckpt.run.group import initialized
+from flashckpt.save.follow.handle import SaveHandle
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder

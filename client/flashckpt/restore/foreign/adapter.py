@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
-from flashckpt.restore import spelling
-from flashckpt.restore.catalog import Candidate
+from flashckpt.restore.find.parts import Part, Parts
+from flashckpt.restore.find.saved import Holders, Saved, StoredPiece, StoredTensor
 from flashckpt.restore.foreign import crc, formats
 from flashckpt.restore.foreign.contents import Chunk, Deferred, Reader
 from flashckpt.restore.foreign.indexing import Indexed
 from flashckpt.restore.foreign.records import reading
-from flashckpt.restore.parts import Part, Parts
-from flashckpt.restore.plan import Plan
-from flashckpt.restore.saved import Holders, Saved, StoredPiece, StoredTensor
-from flashckpt.state.boxes import Box
+from flashckpt.restore.match import spelling
+from flashckpt.restore.match.plan import Plan
+from flashckpt.run.catalog import Candidate
 from flashckpt.state.live import Live
+from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, MismatchError, UnsupportedValueError
 from flashckpt_proto.formats.index import BLOCK_BYTES, NBYTES, PAYLOAD
 from flashckpt_proto.formats.tree import KeyPath, dotted

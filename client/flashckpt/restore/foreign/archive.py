@@ -17,7 +17,7 @@ from flashckpt.restore.foreign import records
 from flashckpt.restore.foreign.contents import Chunk, Extent, Payload, Stored, Strided
 from flashckpt.restore.foreign.rebuilding import NotPlainError, Rebuilder, constant
 from flashckpt.restore.foreign.records import Record, reading
-from flashckpt.state.boxes import Box
+from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.storage import Source
 

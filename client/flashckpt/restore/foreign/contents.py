@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from flashckpt.state.boxes import Box
+from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.storage import Source
 
 

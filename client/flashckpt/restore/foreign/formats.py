@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from flashckpt.restore.foreign import archive, bytecheckpoint, finding, stock
+from flashckpt.restore.foreign import archive, bytecheckpoint, stock
 from flashckpt.restore.foreign.contents import Reader
 from flashckpt.restore.foreign.records import reading
+from flashckpt.run import foreign
 from flashckpt_proto.storage import Folder
 
 
@@ -25,9 +26,9 @@ def bytecheckpoint_folder(folder: Folder, name: str, reader: Reader) -> Any:
 
 # Each lists the entry `name` of `folder`, or with no name the folder itself, as a tree of `contents`.
 READERS: dict[str, Callable[[Folder, str, Reader], Any]] = {
-    finding.DCP: dcp_folder,
-    finding.TORCH: torch_file,
-    finding.BYTECHECKPOINT: bytecheckpoint_folder,
+    foreign.DCP: dcp_folder,
+    foreign.TORCH: torch_file,
+    foreign.BYTECHECKPOINT: bytecheckpoint_folder,
 }
 # These spell every key as a string, and drop empty dicts.
-FLATTENED = {finding.DCP, finding.BYTECHECKPOINT}
+FLATTENED = {foreign.DCP, foreign.BYTECHECKPOINT}

@@ -9,11 +9,11 @@ import torch
 
 from flashckpt.restore.foreign import archive, records
 from flashckpt.restore.foreign.contents import Chunk, Deferred, Payload, Reader, Stored
-from flashckpt.restore.foreign.finding import metadata_files
 from flashckpt.restore.foreign.rebuilding import NotPlainError, constant
 from flashckpt.restore.foreign.records import reading
-from flashckpt.state.boxes import Box
+from flashckpt.run.foreign import metadata_files
 from flashckpt.state.flat import FlatPath, nest, path_for
+from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, UnsupportedValueError
 from flashckpt_proto.formats.names import METADATA
 from flashckpt_proto.storage import Folder, Source

@@ -1,0 +1,104 @@
+"""Rebuilds an optimizer's state from what the checkpoint holds, whatever the fresh optimizer has."""
+
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from flashckpt.restore.find.saved import Holders, Saved
+from flashckpt.restore.match.parameter_state import ParameterState
+from flashckpt.restore.match.targets import describe
+from flashckpt.state.optimizers import GROUPS, IDLE, PARAMS, PARTIAL, STATE, Name, OptimizerState
+from flashckpt_proto.formats.parsing import parsing
+from flashckpt_proto.formats.tree import Branch, KeyPath, dotted, merged_children
+
+if TYPE_CHECKING:
+    from flashckpt.restore.match.plan import Plan
+
+
+def plan_optimizer(plan: "Plan", content: OptimizerState, holders: Holders, path: KeyPath) -> None:
+    saved = plan.saved
+    top = saved.children(holders)
+    if STATE not in top or GROUPS not in top:
+        return plan.targets.refuse(path, describe(holders), "an optimizer")
+    groups = list(saved.children(top[GROUPS]).values())
+    first = top[GROUPS][0][1]
+    if (count := len(first.children if isinstance(first, Branch) else groups)) != len(content.groups):
+        return plan.targets.refuse((*path, GROUPS), f"{count} groups", str(len(content.groups)))
+    stored, states, settings = _Stored(saved, top[STATE], (*path, STATE)), {}, []
+    local, current = set(map(id, content.local_parameters())), content.states()
+    for number, (parameters, live) in enumerate(zip(content.groups, content.settings())):
+        where, group = (*path, GROUPS, number), saved.children(groups[number])
+        plan.claimed.add(where)
+        settings.append(
+            {
+                key: plan.match(live.get(key), found, (*where, key), loose=True)  # type: ignore[arg-type]
+                for key, found in group.items()
+                if key != PARAMS
+            }
+        )
+        all_names, own = _saved_names(plan, content.names(parameters), group.get(PARAMS, []), where)
+        remaining = iter(all_names)
+        for parameter in parameters:
+            flat = content.flats.get(id(parameter))
+            names = list(islice(remaining, len(flat.members) if flat else 1))
+            paths = [(*path, STATE, name) for name in names]
+            if id(parameter) not in local:
+                plan.claimed.update(paths)
+            elif any(found := [stored.find(name, own) for name in names]):
+                entry = ParameterState(plan, parameter, settings[-1], current.get(id(parameter)))
+                states[id(parameter)] = (
+                    entry.flattened(flat, found, paths) if flat else entry.rebuilt(found[0], paths[0])
+                )
+    live_extras = content.extras()
+    extras = {
+        key: plan.match(live_extras.get(key), found, (*path, key), loose=True)  # type: ignore[arg-type]
+        for key, found in top.items()
+        if key not in (STATE, GROUPS) and content.packed is not None
+    }
+    plan.actions.append(partial(content.load, states, settings, {**live_extras, **extras}))  # type: ignore[arg-type,dict-item]
+
+
+class _Stored:
+    """The saved state by parameter. It asks for the other ranks' parts only if this rank's has no answer."""
+
+    def __init__(self, saved: Saved, holders: Holders, path: KeyPath) -> None:
+        node = holders[0][1]
+        notes = (isinstance(node, Branch) and node.notes) or {}
+        self._saved, self._partial = saved, bool(notes.get(PARTIAL))
+        self._states = merged_children(holders) if self._partial else saved.children(holders)
+        with parsing(dotted(path)):
+            self._idle = set(notes.get(IDLE, ()))
+
+    def find(self, name: Name, own: set[Name]) -> Holders:
+        found = self._states.get(name, [])
+        if name in own and found and found[0][0] is self._saved.holdings[0]:
+            return found
+        if name in own and (not self._partial or name in self._idle):
+            return []  # this rank kept the parameter, and had no state for it
+        self._saved.need_everyone()
+        return found
+
+
+def _saved_names(
+    plan: "Plan", names: list[Name], holders: Holders, where: KeyPath
+) -> tuple[list[Name], set[Name]]:
+    """What the checkpoint calls each parameter of a group, and which names were in this rank's own group."""
+    saved, path = plan.saved, (*where, PARAMS)
+    with parsing(dotted(path)):
+        lists = [list(saved.decode(part, number, path)) for part, number in saved.versions(holders)] or [[]]
+        known = {name for found in lists for name in found}
+    own = set(lists[0]) if saved.is_own(holders) else set()
+    if not own.issuperset(names):
+        saved.need_everyone()
+    # Where either side has no names, because its modules were not in the state, position is all there is.
+    if len(lists[0]) == len(names) and (own or len(lists) == 1):
+        names = [old if int in (type(old), type(new)) else new for old, new in zip(lists[0], names)]
+    elif int in map(type, (*names, *lists[0])):
+        theirs = (
+            f"{len(lists[0])} parameters" if len(lists) == 1 else "different parameters on different ranks"
+        )
+        plan.targets.refuse(path, f"{theirs}, some known only by position,", str(len(names)))
+    for name in names:
+        if name not in known:
+            plan.miss((*path, name))
+    return names, own

@@ -1,0 +1,180 @@
+"""The tensors that a restore fills, and the reads that fill them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from flashckpt.restore.find.saved import Holders, Saved, StoredPiece, StoredTensor
+from flashckpt.state import tensors
+from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.sharding.shards import sharded
+from flashckpt.state.values import dtype_name
+from flashckpt_proto.errors import MismatchError
+from flashckpt_proto.formats.schema import TensorType
+from flashckpt_proto.formats.tree import Branch, KeyPath, dotted
+
+_SHOWN = 10
+
+
+class Read(NamedTuple):
+    piece: StoredPiece
+    box: Box  # of the whole tensor
+    target: torch.Tensor  # has the box's sizes
+
+
+class Targets:
+    def __init__(self, saved: Saved) -> None:
+        self.reads: list[Read] = []
+        self._saved = saved
+        self._problems: list[str] = []
+        self._new: dict[Any, Any] = {}
+        self._by_address: dict[int, tuple[torch.Tensor, Holders, KeyPath]] = {}
+        self._own = saved.holdings[0] if saved.same_world else None
+
+    def refuse(self, path: KeyPath, saved: str, live: str) -> None:
+        self._problems.append(f"{dotted(path)} is {saved} in the checkpoint and {live} here")
+
+    def check(self) -> None:
+        if self._problems:
+            raise MismatchError(f"The checkpoint does not fit the state: {listing(self._problems, '; ')}.")
+
+    def mark_changed(self) -> None:
+        """Writing to their memory has told autograd nothing."""
+        torch.autograd.graph.increment_version([entry[0] for entry in self._by_address.values()])
+
+    def new(self, holders: Holders, path: KeyPath, device: torch.device | None) -> Any:
+        stored = self._saved.tensor(holders, path)
+        kind, identity = stored.type, (stored.identity, device)
+        if identity not in self._new:
+            # Covering comes first: a shape that no bytes back must not be allocated.
+            box = Box.whole(kind.shape)
+            pieces = self._saved.cover(stored, box, path) if box.volume else []
+            tensor = self._new[identity] = torch.empty(
+                kind.shape, dtype=dtype_of(kind), device=device or "cpu"
+            )
+            self.reads += [Read(piece, part, part.of(tensor)) for piece, part in pieces]
+        tensor = self._new[identity]
+        if kind.form == "parameter":
+            return torch.nn.Parameter(tensor, tensor.is_floating_point() or tensor.is_complex())
+        return tensor.numpy() if kind.form == "numpy" and tensor.is_cpu else tensor
+
+    def fill(self, live: Any, holders: Holders, path: KeyPath) -> Any:
+        """`live`, or a new tensor if its elements share memory."""
+        if type(live) in tensors.PLAIN and self._fill_whole(live, holders, path):
+            return live
+        try:
+            found = None if type(live) in tensors.PLAIN else sharded(live)
+        except ValueError as error:
+            self._problems.append(f"{dotted(path)} cannot be filled, because {error}")
+            return live
+        parts = found.parts if found else [live]
+        for part in parts:
+            if reason := tensors.obstacle(part):
+                self._problems.append(f"{dotted(path)} cannot be filled, because {reason}")
+                return live
+        shape = found.cut.shape if found else tuple(live.shape)
+        if not parts:  # a rank that needs no bytes must not ask for the other ranks' parts
+            self._fits(holders, path, dtype_name(live.dtype), shape)
+            return live
+        if (stored := self._fitting(holders, path, dtype_name(live.dtype), shape)) is None:
+            return live
+        if (
+            not found
+            and not live.is_contiguous()
+            and any(n > 1 and not s for n, s in zip(shape, live.stride()))
+        ):
+            return self.new(holders, path, live.device)
+        for box, part in zip(found.cut.boxes if found else [Box.whole(shape)], parts):
+            if box.volume and not self._is_tied(part, holders, path):
+                for piece, taken in self._saved.cover(stored, box, path):
+                    self.reads.append(
+                        Read(piece, taken, part if taken is box else taken.within(box).of(part.detach()))
+                    )
+        return live
+
+    def fill_array(
+        self,
+        live: "np.ndarray[Any, Any]",
+        holders: Holders,
+        path: KeyPath,
+        actions: list[Callable[[], object]],
+    ) -> Any:
+        if not self._fits(holders, path, live.dtype.name, live.shape):
+            return live
+        if live.dtype.isnative and tensors.shares_with_torch(live):
+            tensor = torch.from_numpy(live)
+            return live if self.fill(tensor, holders, path) is tensor else self.new(holders, path, None)
+        value = np.asarray(self.new(holders, path, None))
+        if live.flags.writeable:
+            actions.append(partial(np.copyto, live, value))
+        return live if live.flags.writeable else value
+
+    def _fitting(
+        self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]
+    ) -> StoredTensor | None:
+        return self._saved.tensor(holders, path) if self._fits(holders, path, dtype, shape) else None
+
+    def _fill_whole(self, live: torch.Tensor, holders: Holders, path: KeyPath) -> bool:
+        """The usual case, made cheap: this rank's own tensor comes back to a dense one like it."""
+        holding, node = holders[0]
+        if holding is not self._own or type(node) is not int or not (piece := holding.wholes.get(node)):
+            return False
+        try:
+            alike = (
+                live.shape == piece.box.sizes and dtype_name(live.dtype) == holding.schema.tensors[node].dtype
+            )
+            address = alike and live.is_contiguous() and live.untyped_storage().nbytes() and live.data_ptr()
+        except RuntimeError:  # it is sparse or nested
+            return False
+        if not address or address in self._by_address:
+            return False
+        self._by_address[address] = (live, holders, path)
+        self.reads.append(Read(piece, piece.box, live))
+        return True
+
+    def _fits(self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
+        node = holders[0][1]
+        if isinstance(node, int) and node >= 0 and holders[0][0].schema.tensors[node][:2] == (dtype, shape):
+            return True
+        self.refuse(path, describe(holders), f"{dtype} {list(shape)}")
+        return False
+
+    def _is_tied(self, part: torch.Tensor, holders: Holders, path: KeyPath) -> bool:
+        """Whether this memory is being filled already. Then both keys must have the same value."""
+        other, its_holders, name = self._by_address.setdefault(part.data_ptr(), (part, holders, path))
+        if name is path or (other.device, other.shape, other.stride()) != (
+            part.device,
+            part.shape,
+            part.stride(),
+        ):
+            return False
+        earlier, stored = self._saved.tensor(its_holders, name), self._saved.tensor(holders, path)
+        if earlier.identity != stored.identity:
+            self._saved.need_everyone()
+            if earlier.fingerprint() != stored.fingerprint():
+                self._problems.append(
+                    f"{dotted(name)} and {dotted(path)} are tied here, and were saved apart"
+                )
+        return True
+
+
+def dtype_of(kind: TensorType) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(kind.dtype), torch.dtype):
+        raise MismatchError(f"The checkpoint holds {kind.dtype} tensors, which need a newer torch.")
+    return dtype
+
+
+def describe(holders: Holders) -> str:
+    holding, node = holders[0]
+    if isinstance(node, Branch):
+        return f"a {node.kind}"
+    kind = holding.schema.tensors[node] if node >= 0 else None
+    return f"{kind.dtype} {list(kind.shape)}" if kind else "a plain value"
+
+
+def listing(names: list[str], separator: str = ", ") -> str:
+    more = f"{separator}and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return separator.join(names[:_SHOWN]) + more

@@ -1,0 +1,94 @@
+"""Carries out a plan's reads. Every byte is verified in the pass that copies it.
+
+A whole piece goes straight into a contiguous CPU tensor. Anything else goes through a bounded buffer, and
+only the blocks that the box touches are read.
+"""
+
+import mmap
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from flashckpt import devices
+from flashckpt.restore.find.parts import Part
+from flashckpt.restore.match.targets import Read
+from flashckpt.restore.read.batches import Batch, batches
+from flashckpt.restore.read.staging import BATCH_BYTES, Inlet, Staging, slabs
+from flashckpt.state.tensors import address_space, madvise
+from flashckpt_proto.formats.index import NBYTES
+
+Way = tuple[Part, torch.device | None]
+Job = Callable[[Staging], None]
+_BATCH_BYTES = {"memory": 1 << 20, "peer": 8 << 20, "disk": 8 << 20}  # in memory, what the cache holds
+_HUGE_PAGE = 2 << 20
+_WAITING_THREADS = 4  # for sources that make a reader wait
+
+
+def read_all(reads: list[Read], threads: int) -> None:
+    whole: dict[Way, list[Read]] = defaultdict(list)
+    staged: dict[Way, list[Read]] = defaultdict(list)
+    for read in reads:
+        piece, box, target = read
+        raw = box == piece.box and target.is_contiguous() and not (target.is_conj() or target.is_neg())
+        (whole if raw else staged)[piece.part, devices.accelerator_of(target)].append(read)
+    jobs: list[Job] = [
+        partial(Staging.copy, read=slab)
+        for found in staged.values()
+        for read in found
+        for slab in slabs(read)
+    ]
+    for (part, device), found in whole.items():
+        if device:
+            jobs += [partial(Staging.send, batch=b, device=device) for b in batches(part, found, BATCH_BYTES)]
+        else:
+            _ask_for_huge_pages(read for read in found if read.piece.columns[NBYTES] >= 2 * _HUGE_PAGE)
+            jobs += [partial(_read_in_place, b) for b in batches(part, found, _BATCH_BYTES[part.place])]
+    if any(part.place != "memory" for part, _ in (*whole, *staged)):
+        threads = max(threads, _WAITING_THREADS)
+    inlets = {device: Inlet(device) for _, device in (*whole, *staged) if device}
+    _run(jobs, min(threads, len(jobs)), inlets)
+
+
+def _run(jobs: list[Job], threads: int, inlets: dict[torch.device, Inlet]) -> None:
+    remaining, failed = iter(jobs), threading.Event()
+
+    def work(new_thread: bool) -> None:
+        try:
+            for inlet in inlets.values() if new_thread else ():
+                devices.adopt(inlet.stream)
+            with torch.inference_mode(), Staging(inlets, threads) as staging:
+                for job in remaining:
+                    if not failed.is_set():
+                        job(staging)
+        except BaseException:
+            failed.set()
+            raise
+
+    with ThreadPoolExecutor(max(1, threads - 1), "flashckpt-read") as pool:
+        helpers = [pool.submit(work, True) for _ in range(threads - 1)]
+        work(False)
+        for helper in helpers:
+            helper.result()
+
+
+def _ask_for_huge_pages(reads: Iterable[Read]) -> None:
+    """A fresh optimizer's state is new memory, and faulting in small pages takes longer than filling them."""
+    for _, _, target in reads:
+        skipped = -target.data_ptr() % _HUGE_PAGE
+        length = (target.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        madvise()(target.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
+
+
+def _read_in_place(batch: Batch, _: Staging) -> None:
+    """Frames land in scratch buffers."""
+    memory = address_space()
+    batch.fill(
+        [
+            memory[at : at + length] if at else memoryview(bytearray(length))
+            for at, length in zip(batch.addresses, batch.lengths)
+        ]
+    )
