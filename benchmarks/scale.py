@@ -127,7 +127,8 @@ def write_parts(folder: Path, outline: Outline) -> None:
     for rank in range(seal.world_size):
         seal.rank, offsets[:, 0] = rank, rank * sizes[:, 0] * is_shard
         seal.node_ranks[:] = range(first := rank - rank % NODE_RANKS, first + NODE_RANKS)
-        draft, size = replace(packed, pieces=zlib.compress(pieces.tobytes(), 1)).draft(seal, table)
+        own = replace(packed, pieces=zlib.compress(pieces.tobytes(), 1))
+        draft, size = own.draft(seal, table), own.size(seal, table)
         part = index.Index("", bytearray(draft.ljust(size, b"\0")), draft=True)
         part.finish([0] * packed.piece_spans + [tail])
         (folder / names.save_file(SaveId.of(seal), names.INDEX, rank)).write_bytes(part.data)

@@ -16,8 +16,8 @@ from flashckpt_agent import leases
 from flashckpt_agent.counters import Counters
 from flashckpt_agent.couriers.keyring import Keyring
 from flashckpt_agent.disk.commit import FolderGoneError, check_run
-from flashckpt_agent.ledger import Slot
 from flashckpt_agent.memory.segments import Segment, Segments
+from flashckpt_agent.records import Slot
 from flashckpt_agent.run import Run
 from flashckpt_agent.scheduling import stand_back
 from flashckpt_proto.errors import CheckpointError, DamagedError

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.persister import Persister
-from flashckpt_agent.ledger import Disk, Peers, Slot
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.memory.slots import Slots
+from flashckpt_agent.records import Disk, Peers, Slot
 from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import read_manifest, save_folders

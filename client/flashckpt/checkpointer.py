@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
@@ -16,11 +17,17 @@ from flashckpt.restore.restorer import Outcome, Request, Restored, Restorer
 from flashckpt.run import catalog, folders
 from flashckpt.run.group import Group
 from flashckpt.run.membership import Membership
-from flashckpt.save.arrange.outline import with_room
 from flashckpt.save.follow.handle import SaveHandle
 from flashckpt.save.follow.tracker import Tracker
 from flashckpt.save.saver import Saver
-from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError
+from flashckpt_proto.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    DeadlineError,
+    UnavailableError,
+    UsageError,
+    some_of,
+)
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import open_folder
@@ -145,8 +152,7 @@ class Checkpointer:
         self._check_process()
         self._outcomes.wait(self._outcomes.pending())
         self._outcomes.wait_for_callbacks()
-        self._saver.land()
-        self._saver.warmer.wait()
+        self._saver.wait()
         self._tracker.replication.warn()
         self._outcomes.raise_unreported()
 
@@ -197,16 +203,21 @@ class Checkpointer:
         member, outcome = self._member, self._run_reader(request)
         if outcome is None:
             liveness.report_resume(None, None)
+            if member.group.rank == 0 and (strays := catalog.strays(member.folder)):
+                warnings.warn(
+                    f"{self.directory} has no save of its own, so this is a fresh start, but there are "
+                    f"checkpoints in it: {some_of(strays)}. To resume from one, pass its name as folder=.",
+                    CheckpointWarning,
+                    4,
+                )
             return None
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
         member.call("Restored", pb.RestoredRequest(source=outcome.restored.source))
         self._restored = outcome.candidate if request.step is None and not request.folder else None
         if not (self._sequence or member.read_only) and outcome.plan.saved.same_world:
-            index = outcome.plan.saved.own_part.index
-            size = index.seal.origin + index.seal.size + len(index.data)
             reads = outcome.plan.targets.reads if torch.accelerator.is_available() else ()
             device = next((read.target.device for read in reads if not read.target.is_cpu), None)
-            self._saver.warmer.start(with_room(size, index.seal.size - index.seal.values_offset), device)
+            self._saver.prepare_for(outcome.plan.saved.own_part.index, device)
         return outcome
 
     def _folder_name(self, folder: _Path | None) -> str | None:

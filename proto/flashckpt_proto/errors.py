@@ -1,5 +1,7 @@
 """Every error that flashckpt raises. A message names the key or file, the values, and what to do."""
 
+_SHOWN = 10
+
 
 class CheckpointError(RuntimeError):
     """Base of all flashckpt errors."""
@@ -51,6 +53,12 @@ class DeadlineError(CheckpointError, TimeoutError):
 
 class CheckpointWarning(UserWarning):
     """Something was passed over, and the call went on."""
+
+
+def some_of(names: list[str], separator: str = ", ") -> str:
+    """For a message: the first few, and how many more there are."""
+    more = f"{separator}and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return separator.join(names[:_SHOWN]) + more
 
 
 def rebuild(kind: str, message: str) -> CheckpointError:

@@ -13,9 +13,9 @@ from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
 from flashckpt.run.link import AgentLink
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.commit import Commit
-from flashckpt_agent.ledger import Disk
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.node import Node
+from flashckpt_agent.records import Disk
 from harness import die, run_ranks, until
 from harness.states import assert_same, stamped
 

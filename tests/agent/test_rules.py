@@ -18,8 +18,8 @@ from flashckpt.run import catalog
 from flashckpt_agent import node as nodes
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.metadata import signature
-from flashckpt_agent.ledger import Disk
 from flashckpt_agent.memory.segments import Segments
+from flashckpt_agent.records import Disk
 from flashckpt_proto.formats import folder as formats
 from flashckpt_proto.formats import index, names
 from flashckpt_proto.formats import slot as header
@@ -179,9 +179,7 @@ class Job(RuleBasedStateMachine):
         )
         with open(file.path, "r+b") as slot:
             slot.seek(seal.origin)
-            slot.write(
-                content(save, rank) + LAYOUT.draft(seal, np.empty((0, index.VALUE_COLUMNS), np.int64))[0]
-            )
+            slot.write(content(save, rank) + LAYOUT.draft(seal, np.empty((0, index.VALUE_COLUMNS), np.int64)))
         agent.run.slots.seal(trainer, file, seal)
         self.sealed.setdefault(save, set()).add(rank)
         self.next[rank] += 1

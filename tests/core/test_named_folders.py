@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import flashckpt
-from flashckpt import MEMORY, Checkpointer, CheckpointError
+from flashckpt import MEMORY, Checkpointer, CheckpointError, CheckpointWarning
 from flashckpt.cli.entries import read_catalog
 from flashckpt.run import folders
 from flashckpt_proto.errors import AbsentError, UsageError
@@ -86,6 +86,22 @@ def test_a_replaced_folder_is_read_as_it_now_is(folder, tmp_path):
             ckpt.load_checkpoint(folder="last")
 
 
+def test_a_fresh_start_beside_checkpoints_of_other_names_says_so(folder, tmp_path):
+    with Checkpointer(tmp_path / "other") as other:
+        other.save_checkpoint(2, stamped(2))
+    shutil.copytree(tmp_path / "other" / "step-2", folder / "best")
+    dcp.save(stamped(3), checkpoint_id=folder / "step-003")
+    (folder / "logs").mkdir()
+    (folder / "notes.txt").touch()
+    state = stamped(0)
+    with Checkpointer(folder) as ckpt:
+        with pytest.warns(CheckpointWarning, match=r"fresh start.*: best, step-003\. .* folder="):
+            assert ckpt.restore(state) is None
+        for step, name in [(2, "best"), (3, "step-003")]:
+            assert ckpt.restore(state, folder=name).step == step
+            assert_same(state, stamped(step))
+
+
 def test_a_higher_save_of_another_run_does_not_swallow_ours(folder, tmp_path):
     with Checkpointer(tmp_path / "other") as other:
         other.save_checkpoint(1, stamped(7), folder="last")
@@ -136,4 +152,4 @@ def test_a_path_splits_where_the_steps_share_a_run():
     assert folders.split("/runs/v2/checkpoint-5/") == ("/runs/v2", "checkpoint-5")
     assert folders.split("/runs/v2/last") == ("/runs/v2", "last")
     assert folders.split("/runs/global_step_5/actor") == ("/runs", "global_step_5/actor")
-    assert [folders.step_in(name) for name in ("epoch=1-step=50/fp32", "last")] == [50, None]
+    assert [folders.last_number(name) for name in ("epoch=1-step=50/fp32", "last")] == [50, None]

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from flashckpt.run import catalog, pairing
-from flashckpt_agent.ledger import Peers
 from flashckpt_agent.memory.slots import Slots
+from flashckpt_agent.records import Peers
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId

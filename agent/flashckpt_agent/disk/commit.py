@@ -19,11 +19,11 @@ from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import (
     StepFolder,
+    newest_committed,
     read_index,
     read_manifest,
     register,
     run_ids,
-    save_folders,
 )
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.manifest import Manifest
@@ -123,9 +123,7 @@ class Commit:
             raise CheckpointError(f"the node of rank {failed.pop()} could not write its part")
         if not present >= set(self.seal.node_ranks):
             check_run(self.run, self.seal.run_id)
-            if any(
-                other.committed and other.committed > self.save for other in save_folders(self.run).values()
-            ):
+            if newest_committed(self.run) > self.save:
                 return Standing.OVERTAKEN
             raise CheckpointError("its files were removed before it could be committed")
         return Standing.WAITING

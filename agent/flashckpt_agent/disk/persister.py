@@ -14,9 +14,9 @@ from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.commit import Commit, Standing
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_agent.disk.retention import Retention
-from flashckpt_agent.ledger import Disk, Save, Slot
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.slots import Slots
+from flashckpt_agent.records import Disk, Save, Slot
 from flashckpt_agent.scheduling import stand_back
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats.index import Index

@@ -9,9 +9,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from flashckpt_agent.ledger import SLOTS, Disk, Ledger, Peers, Save, Slot
+from flashckpt_agent.ledger import SLOTS, Ledger
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.segments import Segment, Segments
+from flashckpt_agent.records import Disk, Peers, Save, Slot
 from flashckpt_agent.scheduling import running_on
 from flashckpt_proto.errors import DamagedError, DeadlineError, NoSpaceError, SlotLostError
 from flashckpt_proto.formats import slot as header

@@ -8,9 +8,10 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from flashckpt_agent.ledger import SLOTS, Slot
+from flashckpt_agent.ledger import SLOTS
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.peers.passage import carry
+from flashckpt_agent.records import Slot
 from flashckpt_proto.errors import CheckpointError, DamagedError, NoSpaceError, PeerError
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.formats.index import Index

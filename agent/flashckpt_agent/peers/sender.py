@@ -10,9 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from flashckpt_agent.ledger import Peers, Save, Slot
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.peers.passage import carry
+from flashckpt_agent.records import Peers, Save, Slot
 from flashckpt_proto.errors import CheckpointError, DamagedError, PeerError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.peers.connection import Connection, reason

@@ -85,7 +85,7 @@ def place(path: str | os.PathLike[str]) -> tuple[str, str]:
 
 def step_of(name: str, given: int | None = None) -> int:
     """A folder's name stands in for a step that is not given, and `step-N` can have no other."""
-    return given if given is not None and names.parse_step(name) is None else folders.step_in(name) or 0
+    return given if given is not None and names.parse_step(name) is None else folders.last_number(name) or 0
 
 
 def is_run(directory: str) -> bool:

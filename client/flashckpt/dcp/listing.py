@@ -13,13 +13,14 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from flashckpt.restore.find.saved import Holders, Saved
+from flashckpt.restore.find.holdings import Holders, branch_at, tensor_at
+from flashckpt.restore.find.saved import Saved
 from flashckpt.restore.match.targets import dtype_of
 from flashckpt.state.flat import FlatPath
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import MismatchError
 from flashckpt_proto.formats import tree
-from flashckpt_proto.formats.tree import Branch, KeyPath
+from flashckpt_proto.formats.tree import KeyPath
 
 
 class Leaf(NamedTuple):
@@ -57,10 +58,9 @@ def metadata(saved: Saved, found: dict[str, Leaf]) -> Metadata:
 
 def _walk(saved: Saved, holders: Holders, flat_path: FlatPath, path: KeyPath) -> Iterator[Leaf]:
     """To DCP's planners a tuple or a NumPy array is one plain value."""
-    holding, node = holders[0]
-    if not isinstance(node, Branch) or (node.kind == "tuple" and path):
-        is_tensor = isinstance(node, int) and node >= 0 and holding.schema.tensors[node].form != "numpy"
-        yield Leaf(flat_path, path, is_tensor)
+    node, kind = branch_at(holders), tensor_at(holders)
+    if node is None or (node.kind == "tuple" and path):
+        yield Leaf(flat_path, path, kind is not None and kind.form != "numpy")
         return
     children = saved.children(holders)
     for (key, child), name in zip(children.items(), tree.flat_names(node.kind, list(children))):
@@ -68,9 +68,8 @@ def _walk(saved: Saved, holders: Holders, flat_path: FlatPath, path: KeyPath) ->
 
 
 def _tensor(saved: Saved, holders: Holders, path: KeyPath) -> TensorStorageMetadata:
-    holding, number = holders[0]
-    assert isinstance(number, int)
-    kind = holding.schema.tensors[number]
+    kind = tensor_at(holders)
+    assert kind is not None
     boxes = [whole := Box.whole(kind.shape)]
     try:
         if whole.volume:

@@ -26,7 +26,7 @@ from flashckpt.run.group import Group
 from flashckpt.save.arrange.snapshot import refusal
 from flashckpt.state.flat import RAW, Flattened, Whole, nest, path_for
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.shards import Cut, Sharded
+from flashckpt.state.sharding.cuts import Cut, Sharded
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import DamagedError, UnsupportedValueError, UsageError
 from flashckpt_proto.formats.schema import SMALL_BYTES

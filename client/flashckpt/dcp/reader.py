@@ -19,17 +19,16 @@ from torch.futures import Future
 from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.dcp import listing
-from flashckpt.restore.find.saved import Holders
+from flashckpt.restore.find.holdings import Holders
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.targets import Read
-from flashckpt.restore.match.targets import listing as some_of
 from flashckpt.restore.read.reading import read_all
 from flashckpt.restore.restorer import Request, Restored
 from flashckpt.state import tensors
 from flashckpt.state.flat import planner_bytes
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.values import dtype_name
-from flashckpt_proto.errors import AbsentError, CheckpointWarning, UsageError
+from flashckpt_proto.errors import AbsentError, CheckpointWarning, UsageError, some_of
 from flashckpt_proto.formats.tree import Key, KeyPath, dotted
 
 
@@ -138,7 +137,7 @@ class _Loading:
         assert isinstance(kind, TensorStorageMetadata)
         dtype, corner = kind.properties.dtype, item.storage_index.offset or [0] * len(kind.size)
         box = Box(tuple(map(operator.add, corner, item.storage_offsets)), tuple(item.lengths))
-        stored = targets._fitting(holders, path, dtype_name(dtype), tuple(kind.size))
+        stored = targets.fitting(holders, path, dtype_name(dtype), tuple(kind.size))
         if stored is None or not box.volume:
             return
         pieces = self._plan.saved.cover(stored, box, path)

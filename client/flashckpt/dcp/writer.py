@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from flashckpt import options
+from flashckpt import devices, options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.dcp.planned import planned_state
 from flashckpt.options import DISK, StorageType
@@ -123,5 +123,5 @@ class FlashWriter(StorageWriter, AsyncStager):
         if stream is None:
             yield
         else:
-            with stream:
+            with devices.using(stream):
                 yield

@@ -16,12 +16,12 @@ from flashckpt.options import copy_threads
 from flashckpt.restore.find.parts import Parts
 from flashckpt.restore.find.saved import Saved
 from flashckpt.restore.match.plan import Plan
-from flashckpt.restore.match.targets import Targets, listing
+from flashckpt.restore.match.targets import Targets
 from flashckpt.restore.read.reading import read_all
 from flashckpt.run.catalog import Candidate
 from flashckpt.state.live import Live
 from flashckpt.state.values import dtype_name
-from flashckpt_proto.errors import UsageError
+from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.storage import Folder
 
@@ -77,10 +77,10 @@ class _Exporter:
                 self._write_safetensors(draft, out.format, dict(entries), notes, advance)
         if differing := list(dict.fromkeys(self._saved.differing)):
             summary.warnings.append(
-                f"These differed between ranks, and are the lowest rank's: {listing(differing)}."
+                f"These differed between ranks, and are the lowest rank's: {some_of(differing)}."
             )
         if self._overflowed:
-            names = listing(self._overflowed)
+            names = some_of(self._overflowed)
             summary.warnings.append(
                 f"Values too large for {self._options.dtype} became infinite in: {names}."
             )
@@ -103,7 +103,7 @@ class _Exporter:
             raise UsageError("There are no tensors to export. Plain values can go to a .pt file.")
         safetensors.check(entries)
         if plain := [leaf.name for leaf in self._leaves if not leaf.is_tensor]:
-            yield f"safetensors holds only tensors, so these are left out: {listing(plain)}."
+            yield f"safetensors holds only tensors, so these are left out: {some_of(plain)}."
         nested = next((leaf for leaf in self._leaves if leaf.is_tensor and len(leaf.path) > 1), None)
         if kind is Format.FOLDER and nested and not self._options.key:
             yield f"Names are like {nested.name}. For transformers, pass --key {nested.path[0]}."

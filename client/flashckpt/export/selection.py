@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from flashckpt.restore.find.saved import Holders, Saved
-from flashckpt.restore.match.targets import listing
-from flashckpt_proto.errors import UsageError
-from flashckpt_proto.formats.tree import Branch, KeyPath
+from flashckpt.restore.find.holdings import Holders, branch_at, tensor_at
+from flashckpt.restore.find.saved import Saved
+from flashckpt_proto.errors import UsageError, some_of
+from flashckpt_proto.formats.tree import KeyPath
 
 
 class Chosen(NamedTuple):
@@ -16,11 +16,11 @@ class Chosen(NamedTuple):
 
     @property
     def is_branch(self) -> bool:
-        return isinstance(self.holders[0][1], Branch)
+        return branch_at(self.holders) is not None
 
     @property
     def is_tensor(self) -> bool:
-        return isinstance(node := self.holders[0][1], int) and node >= 0
+        return tensor_at(self.holders) is not None
 
 
 def select(saved: Saved, key: str) -> list[Chosen]:
@@ -30,11 +30,11 @@ def select(saved: Saved, key: str) -> list[Chosen]:
     if not chosen:
         tops = dict.fromkeys(str(top).partition(".")[0] for top in saved.children(saved.root))
         raise UsageError(
-            f"This save has no key {key!r}. Its keys start with: {listing(list(tops))}. "
+            f"This save has no key {key!r}. Its keys start with: {some_of(list(tops))}. "
             "`flashckpt inspect` lists them all."
         )
     if len(chosen) > 1 and not all(each.name for each in chosen):
-        paths = listing([repr(each.path) for each in chosen])
+        paths = some_of([repr(each.path) for each in chosen])
         raise UsageError(
             f"The key {key!r} is ambiguous in this save: it matches {paths}. Choose a shorter one."
         )

@@ -77,7 +77,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             settings.make_folder(f"{run}/{name or ''}")
         for hook in self._save_model_state_pre_hook.values():
             hook(self._models, [model.state_dict() for model in self._models], os.fspath(output_dir))
-        step = folders.step_in(name or "")
+        step = folders.last_number(name or "")
         state = {**self._state(), "rng": RngState().state_dict(), "accelerator": self._progress(name)}
         self.project_configuration.iteration += 1
         checkpointer.save_checkpoint(count if step is None else step, state, storage, folder=name or _LATEST)
@@ -197,14 +197,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _load_stock(self, folder: Path, strict: bool) -> Restored:
         """A job that switches in mid-run starts from a folder that Accelerate itself wrote."""
-        pickled = self._custom_objects or self.distributed_type == accelerate.DistributedType.FSDP
-        if pickled and not self._options.get("allow_pickle"):
-            raise UsageError(
-                f"Accelerate wrote {folder} with pickle, and reading that runs code. If you trust it, pass "
-                'checkpointer_options={"allow_pickle": True}.'
-            )
+        if self._custom_objects or self.distributed_type == accelerate.DistributedType.FSDP:
+            settings.check_pickle_allowed("Accelerate", folder, self._options)
         super().load_state(str(folder), strict=strict)
-        step = folders.step_in(folder.name) or 0
+        step = folders.last_number(folder.name) or 0
         if self.project_configuration.automatic_checkpoint_naming:
             self.project_configuration.iteration = step + 1
         return Restored(step, "disk", folder=folder.name)

@@ -41,7 +41,7 @@ def restore(checkpointer: Checkpointer, state: Any, name: str | None, strict: bo
     try:
         return checkpointer.restore(state, strict=strict, folder=name)
     except AbsentError:
-        path, step = f"{checkpointer.directory}/{name}", folders.step_in(name or "")
+        path, step = f"{checkpointer.directory}/{name}", folders.last_number(name or "")
     if step is None or not os.path.isdir(path) or os.listdir(path):
         return None
     newest = checkpointer.restore({})
@@ -49,6 +49,14 @@ def restore(checkpointer: Checkpointer, state: Any, name: str | None, strict: bo
         return None
     warn(f"The save into {path} was never complete. Resuming from {newest.folder}, the one before it.")
     return checkpointer.restore(state, strict=strict)
+
+
+def check_pickle_allowed(writer: str, folder: Path, options: Mapping[str, Any]) -> None:
+    if not options.get("allow_pickle"):
+        raise UsageError(
+            f"{writer} wrote {folder} with pickle, and reading that runs code. If you trust it, pass "
+            'checkpointer_options={"allow_pickle": True}.'
+        )
 
 
 def make_folder(path: str) -> None:

@@ -49,7 +49,7 @@ class TrainerSaves(ExitStack):
             found = [file.parent for file in Path(self.directory).glob(f"checkpoint-*/{TRAINER_STATE_NAME}")]
             if not found or self._run.restore({}):
                 return None
-            return str(max(found, key=lambda folder: folders.step_in(folder.name) or 0))
+            return str(max(found, key=lambda folder: folders.last_number(folder.name) or 0))
         if isinstance(wanted, bool | None) or not Path(wanted, TRAINER_STATE_NAME).is_file():
             return None
         saved_again = StepFolder.list(open_folder(wanted)).committed

@@ -21,7 +21,6 @@ from flashckpt.integrations.trainer_saves import TrainerSaves, check_arguments
 from flashckpt.options import DISK, MEMORY
 from flashckpt.restore.restorer import Restored
 from flashckpt.state.rng import RngState
-from flashckpt_proto.errors import UsageError
 
 log = logging.getLogger("flashckpt")
 
@@ -94,11 +93,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         assert self.__saves
         if (folder := self.__saves.stock_folder(wanted)) is None:
             return None
-        if self.is_fsdp_enabled and not self.__options.get("allow_pickle"):
-            raise UsageError(
-                f"The Trainer wrote {folder} with pickle, and reading that runs code. If you trust it, pass "
-                'checkpointer_options={"allow_pickle": True}.'
-            )
+        if self.is_fsdp_enabled:
+            settings.check_pickle_allowed("The Trainer", folder, self.__options)
         self.__wanted = False
         return folder
 

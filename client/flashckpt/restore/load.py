@@ -8,11 +8,10 @@ from typing import Any
 import torch.distributed as dist
 
 from flashckpt.options import LOCAL, copy_threads, switch, whole_number
-from flashckpt.restore.match.targets import listing
 from flashckpt.restore.restorer import Request, Restorer
 from flashckpt.run import catalog, foreign
 from flashckpt.run.group import Group, initialized
-from flashckpt_proto.errors import AbsentError, UsageError
+from flashckpt_proto.errors import AbsentError, UsageError, some_of
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, run_ids
 from flashckpt_proto.storage import Folder, open_folder
@@ -62,7 +61,7 @@ def _advice(folder: Folder) -> str:
             if run_ids(child := folder.child(name)) or StepFolder.list(child).committed:
                 found.append(name)
     if found:
-        return f" Name one of these folders in it: {listing(found)}."
+        return f" Name one of these folders in it: {some_of(found)}."
     return "" if children else " It is empty or does not exist."
 
 

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import torch
 
 from flashckpt import collector
+from flashckpt.restore.find.choice import Choice
 from flashckpt.restore.find.parts import PLACES, Opener, Parts
 from flashckpt.restore.find.saved import NeedEveryone, Saved
 from flashckpt.restore.foreign.adapter import ForeignSaved
 from flashckpt.restore.foreign.contents import Reader
 from flashckpt.restore.match import spelling
 from flashckpt.restore.match.plan import Plan
-from flashckpt.restore.match.targets import listing
 from flashckpt.restore.read.reading import read_all
 from flashckpt.run import catalog
 from flashckpt.run.catalog import Candidate
@@ -25,11 +25,11 @@ from flashckpt.run.group import Group
 from flashckpt.state.flat import FLATTENED
 from flashckpt.state.live import Live
 from flashckpt_proto.errors import (
-    AbsentError,
     CheckpointWarning,
     DamagedError,
     MismatchError,
     UnavailableError,
+    some_of,
 )
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
 from flashckpt_proto.saves import SaveId
@@ -52,7 +52,7 @@ class Restored:
 class Memory(Protocol):
     """The saves that are held in memory, as one rank can reach them."""
 
-    def report(self) -> list[list[Any]]: ...
+    def report(self) -> list[catalog.SlotReport]: ...
 
     def openers(self, save: SaveId) -> Mapping[int, Opener]: ...
 
@@ -61,7 +61,7 @@ class Memory(Protocol):
 
 
 class NoMemory:
-    def report(self) -> list[list[Any]]:
+    def report(self) -> list[catalog.SlotReport]:
         return []
 
     def openers(self, save: SaveId) -> Mapping[int, Opener]:
@@ -107,14 +107,14 @@ class Restorer:
         folder = self.request.folder
         self._call = f"restore(step={self.request.step}{f', folder={folder!r}' if folder else ''})"
         self._live: Live | None = None
-        self._passed: dict[tuple[Any, ...], str] = {}  # what has been tried, and what was wrong with it
+        self._choice = Choice(self.request.step, self.request.folder)
         self._spoiled: set[str] | None = None  # after a failed read, the only keys known to be untouched
 
     @collector.paused()
     def restore(self) -> Outcome | None:
         deadline, flushed = time.monotonic() + self.group.timeout, False
         candidates = self._list(first=True)
-        while attempt := self._next(candidates):
+        while attempt := self._choice.next(candidates):
             candidate, use_memory = attempt
             try:
                 return self._attempt(candidate, use_memory)
@@ -125,7 +125,9 @@ class Restorer:
                     candidates = self._list()
                     continue
                 lack = re.sub(r"^On rank \d+: ", "", str(error))
-                self._pass(candidate, use_memory, f"step {candidate.step} is complete, but {lack}")
+                self._choice.pass_over(
+                    candidate, use_memory, f"step {candidate.step} is complete, but {lack}"
+                )
             except DamagedError as error:
                 candidates = self._list()
                 pruned = not use_memory and not any(
@@ -134,12 +136,12 @@ class Restorer:
                 late = self.group.agree(self._call, lambda: time.monotonic() > deadline, any)
                 if not pruned or late:
                     step = "" if candidate.foreign else f"step {candidate.step}: "  # its name may tell none
-                    self._pass(candidate, use_memory, f"{step}{error}")
-        self._give_up(candidates)
+                    self._choice.pass_over(candidate, use_memory, f"{step}{error}")
+        self._choice.give_up(self.run, candidates, spoiled=self._spoiled is not None)
         return None
 
     def _list(self, *, first: bool = False) -> list[Candidate]:
-        def report() -> list[list[Any]]:
+        def report() -> list[catalog.SlotReport]:
             if first and self.request.template:
                 with torch.no_grad():
                     self._live = Live(self.request.state)
@@ -153,42 +155,6 @@ class Restorer:
             return catalog.combine(held, self.stored(self.run))
 
         return [Candidate.from_json(fields) for fields in self.group.agree(self._call, report, merge)]
-
-    def _next(self, candidates: list[Candidate]) -> tuple[Candidate, bool] | None:
-        if self.request.step is not None:  # an older save of that step is not what was asked for
-            candidates = [candidate for candidate in candidates if candidate.step == self.request.step][:1]
-        for candidate in candidates:
-            if candidate.in_memory and (*candidate[:2], True) not in self._passed:
-                return candidate, True
-            if candidate.problem:
-                self._pass(candidate, False, candidate.problem)
-            elif candidate.folder is not None and (*candidate[:2], False) not in self._passed:
-                return candidate, False
-        return None
-
-    def _pass(self, candidate: Candidate, use_memory: bool, reason: str) -> None:
-        self._passed[candidate.id, candidate.step, use_memory] = reason.rstrip(".")
-
-    def _give_up(self, candidates: list[Candidate]) -> None:
-        if self._passed:
-            touched = " The state may have been partly overwritten." * (self._spoiled is not None)
-            reasons = listing(list(dict.fromkeys(self._passed.values())), "; ")
-            raise DamagedError(f"Cannot restore from {self.run.location}: {reasons}.{touched}")
-        if self.request.folder:
-            step = "" if self.request.step is None else f" at step {self.request.step}"
-            raise AbsentError(
-                f"{self.run.path(self.request.folder)} has no save{step}, in memory or on disk."
-            )
-        if self.request.step is not None:
-            steps = (
-                listing([str(step) for step in sorted({c.step for c in candidates}, reverse=True)]) or "none"
-            )
-            raise AbsentError(
-                f"{self.run.location} has no step {self.request.step}: it was pruned, or never saved. "
-                f"Its steps are: {steps}."
-            )
-        if self._spoiled is not None:
-            raise DamagedError(f"{self.run.location} was emptied while it was read. The state is undefined.")
 
     def _attempt(self, candidate: Candidate, use_memory: bool) -> Outcome:
         plans: list[Plan] = []
@@ -205,7 +171,7 @@ class Restorer:
         unexpected = self._unexpected(plan, found["unclaimed"])
         if self.request.strict and (found["missing"] or unexpected):
             if self._spoiled is not None:
-                raise DamagedError(f"it and the state differ in {listing(found['missing'] + unexpected)}")
+                raise DamagedError(f"it and the state differ in {some_of(found['missing'] + unexpected)}")
             raise _mismatch(candidate.step, found["missing"], unexpected, plan.ignored)
         self._spoiled = set(plan.missing)
         self.group.agree(self._call, lambda: read_all(plan.targets.reads, self.threads))
@@ -265,8 +231,7 @@ class Restorer:
         return [dotted(path) for n, path in enumerate(paths) if n not in taken]
 
     def _warn(self, candidate: Candidate, plan: Plan) -> None:
-        if self._passed:
-            reasons = listing(list(dict.fromkeys(self._passed.values())), "; ")
+        if reasons := self._choice.reasons():
             warnings.warn(
                 f"Restored step {candidate.step} after passing over {reasons}.", CheckpointWarning, 6
             )
@@ -279,7 +244,7 @@ class Restorer:
             )
         if plan.replaced:
             warnings.warn(
-                f"The modules or optimizers inside {listing(plan.replaced)} were replaced by unpickled "
+                f"The modules or optimizers inside {some_of(plan.replaced)} were replaced by unpickled "
                 "copies, and the script's own were not filled. Put them in the state themselves.",
                 CheckpointWarning,
                 6,
@@ -287,7 +252,7 @@ class Restorer:
         if differing := list(dict.fromkeys(plan.saved.differing)):
             warnings.warn(
                 f"These differed between the {candidate.world_size} ranks that saved them, and rank "
-                f"{self.rank} gets rank {plan.saved.own_part.index.seal.rank}'s: {listing(differing)}.",
+                f"{self.rank} gets rank {plan.saved.own_part.index.seal.rank}'s: {some_of(differing)}.",
                 CheckpointWarning,
                 6,
             )
@@ -299,13 +264,13 @@ def _union(reports: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
 
 
 def _mismatch(step: int, missing: list[str], unexpected: list[str], ignored: set[KeyPath]) -> MismatchError:
-    problems = [f"lacks {listing(missing)}"] * bool(missing)
-    problems += [f"has {listing(unexpected)}, which the state lacks"] * bool(unexpected)
+    problems = [f"lacks {some_of(missing)}"] * bool(missing)
+    problems += [f"has {some_of(unexpected)}, which the state lacks"] * bool(unexpected)
     hint = ""
     if missing and unexpected and all(_WRAPPER.search(key) for key in unexpected):
         hint = " Only a live module loses a wrapper's prefix, so save the module and not its state_dict()."
     elif missing and ignored:
-        hint = f" Its other top-level keys are {listing(sorted(map(dotted, ignored)))}."
+        hint = f" Its other top-level keys are {some_of(sorted(map(dotted, ignored)))}."
     return MismatchError(
         f"Step {step} {' and '.join(problems)}.{hint} Nothing was changed. "
         "To restore the rest, pass strict=False."

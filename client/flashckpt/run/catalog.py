@@ -1,7 +1,8 @@
 """The saves that a run has, in memory and on disk, newest first."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
@@ -16,6 +17,7 @@ from flashckpt_proto.storage import Folder
 
 NOT_OURS = SaveId(0, 0)
 _METADATA_BYTES = 1 << 31
+_LOOKED_AT = 100
 
 
 class Candidate(NamedTuple):
@@ -25,9 +27,7 @@ class Candidate(NamedTuple):
     complete: bool = True
     in_memory: bool = False  # some of it, on some node
     whole: bool = False  # all of it is in the job's memory
-    folder: str | None = (
-        None  # its name in the run's folder, if it is committed; empty for that folder itself
-    )
+    folder: str | None = None  # its name in the run's folder once committed; empty for that folder itself
     run_id: str = ""
     problem: str = ""  # why what is on disk cannot be read
     named: str = ""  # the folder that it named, whether or not it is committed
@@ -44,32 +44,58 @@ class Candidate(NamedTuple):
         return cls(SaveId(*fields[0]), *fields[1:])
 
 
-def report(slots: Iterable[pb.OfferedSlot]) -> list[list[Any]]:
-    """What a rank tells rank 0 of its node's memory."""
-    return [
-        [*SaveId.of(s), s.step, s.world_size, s.rank, complete, claims(s), s.run_id, s.folder, committed]
-        for s, complete, committed in ((slot.seal, slot.complete, slot.committed) for slot in slots)
-    ]
+class SlotReport(NamedTuple):
+    """What a rank tells rank 0 of one slot in its node's memory. It travels as a JSON list."""
+
+    attempt: int
+    sequence: int
+    step: int
+    world_size: int
+    rank: int
+    claims: dict[str, str]
+    run_id: str
+    named: str
+    complete: bool  # as far as that node knows
+    committed: bool
 
 
-def in_memory(reports: Iterable[list[list[Any]]], run: Folder | None = None) -> list[Candidate]:
+def report(slots: Iterable[pb.OfferedSlot]) -> list[SlotReport]:
+    def one(slot: pb.OfferedSlot) -> SlotReport:
+        s = slot.seal
+        sealed = s.step, s.world_size, s.rank, claims(s), s.run_id, s.folder
+        return SlotReport(s.attempt, s.sequence, *sealed, slot.complete, slot.committed)
+
+    return list(map(one, slots))
+
+
+def in_memory(reports: Iterable[Iterable[Sequence[Any]]], run: Folder | None = None) -> list[Candidate]:
     """With `run`, a rank's index on disk also shows that it sealed: its node may be gone."""
-    saves: dict[SaveId, list[list[Any]]] = {}
-    for slots in reports:
-        for attempt, sequence, *slot in slots:
-            saves.setdefault(SaveId(attempt, sequence), []).append(slot)
-    found = []
-    for save, held in saves.items():
-        steps, world_sizes, ranks, known_complete, statements, run_ids, named, committed = zip(*held)
-        whole = len(set(ranks)) == world_sizes[0] and judge(statements) is None
-        candidate = Candidate(save, steps[0], world_sizes[0], whole or any(known_complete), True, whole)
-        candidate = candidate._replace(run_id=run_ids[0], named=named[0], was_committed=any(committed))
-        if run and not candidate.complete and judge(statements) is None:
-            with suppress(OSError):  # listing the saves on disk says so
-                written = StepFolder.list(run.child(candidate.home)).ranks(save, names.INDEX)
-                candidate = candidate._replace(complete=len({*ranks, *written}) == world_sizes[0])
-        found.append(candidate)
-    return found
+    saves: dict[SaveId, list[SlotReport]] = {}
+    for slot in map(SlotReport._make, chain.from_iterable(reports)):
+        saves.setdefault(SaveId(slot.attempt, slot.sequence), []).append(slot)
+    return [_held(save, slots, run) for save, slots in saves.items()]
+
+
+def _held(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Candidate:
+    first, ranks = slots[0], {slot.rank for slot in slots}
+    agreed = judge(slot.claims for slot in slots) is None
+    whole = agreed and len(ranks) == first.world_size
+    candidate = Candidate(
+        save,
+        first.step,
+        first.world_size,
+        complete=whole or any(slot.complete for slot in slots),
+        in_memory=True,
+        whole=whole,
+        run_id=first.run_id,
+        named=first.named,
+        was_committed=any(slot.committed for slot in slots),
+    )
+    if run and agreed and not candidate.complete:
+        with suppress(OSError):  # listing the saves on disk says so
+            written = StepFolder.list(run.child(candidate.home)).ranks(save, names.INDEX)
+            return candidate._replace(complete=len({*ranks, *written}) == first.world_size)
+    return candidate
 
 
 def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
@@ -83,6 +109,18 @@ def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
         return [unless_overwritten(c, listed[c.folder]) for c in found if c and c.folder]
     except OSError as error:
         raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
+
+
+def strays(run: Folder) -> list[str]:
+    """Folders that hold a checkpoint, whatever their names. For a hint, so it looks at only so many."""
+    found = []
+    with suppress(OSError):
+        for name in sorted(run.list())[:_LOOKED_AT]:
+            with suppress(OSError):
+                step = StepFolder.list(run.child(name))
+                if step.committed or (not step.files and foreign.metadata_files(step.others)):
+                    found.append(name)
+    return found
 
 
 def unless_overwritten(candidate: Candidate, step: StepFolder) -> Candidate:

@@ -47,7 +47,7 @@ def is_numbered(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name.partition("/")[0]))
 
 
-def step_in(name: str) -> int | None:
-    """The number in a folder's name: 500 for `checkpoint-500`, and for `epoch=1-step=500/weights`."""
+def last_number(name: str) -> int | None:
+    """The step in a framework's name for a folder: 500 in `epoch=1-step=500/weights`."""
     numbers = _DIGITS.findall(name.partition("/")[0])
     return int(numbers[-1]) if numbers else None

@@ -17,7 +17,7 @@ from flashckpt import collector
 from flashckpt.options import MEMORY, StorageType, copy_threads
 from flashckpt.run.membership import Membership
 from flashckpt.save.arrange.layout import Layout
-from flashckpt.save.arrange.outline import Outline
+from flashckpt.save.arrange.outline import Outline, with_room
 from flashckpt.save.arrange.sharing import Seat
 from flashckpt.save.arrange.snapshot import Snapshot
 from flashckpt.save.copy import pinning
@@ -29,6 +29,7 @@ from flashckpt.save.copy.warming import Warmer, growth
 from flashckpt.save.follow.handle import SaveHandle
 from flashckpt.save.follow.tracker import Tracker
 from flashckpt_proto.errors import CheckpointError, SlotLostError
+from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import HEADER_BYTES
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
@@ -46,7 +47,7 @@ class Saver:
         self._engines = Engines(copy_threads(len(member.trainer.node_ranks)))
         self._overlap = Overlap(member.timeout) if overlap else None
         self._mappings = Mappings()
-        self.warmer = Warmer(member, self._mappings)
+        self._warmer = Warmer(member, self._mappings)
         self._layout: Layout | None = None
         self._deferral: Deferral | None = None
         self._copies: weakref.WeakKeyDictionary[Mapping, Copy] = weakref.WeakKeyDictionary()
@@ -55,7 +56,13 @@ class Saver:
     def prepare(self, state: Any) -> None:
         outline = self._outline(state, self._new_seal(0, 0, MEMORY, ""))
         self._watch(outline)
-        self.warmer.start(outline.capacity + growth(outline), outline.layout.accelerator)
+        self._warmer.start(outline.capacity + growth(outline), outline.layout.accelerator)
+
+    def prepare_for(self, restored: Index, device: torch.device | None) -> None:
+        """The next save will be much like the one that was restored."""
+        seal = restored.seal
+        needed = seal.origin + seal.size + len(restored.data)
+        self._warmer.start(with_room(needed, seal.size - seal.values_offset), device)
 
     @collector.paused()
     def save(
@@ -84,10 +91,15 @@ class Saver:
         if self._overlap:
             self._overlap.land()
 
+    def wait(self) -> None:
+        """For all that goes on in the background."""
+        self.land()
+        self._warmer.wait()
+
     def close(self) -> None:
         if self._overlap:
             self._overlap.close()
-        self.warmer.close()
+        self._warmer.close()
         self._copies.clear()
         self._engines.close()
         self._mappings.close()
@@ -114,10 +126,6 @@ class Saver:
         snapshot = Snapshot(state, allow_pickle=self._allow_pickle)
         if self._layout is None or not self._layout.fits(snapshot):
             self._layout = Layout(snapshot, self._seat, self._replicated)
-        elif not all(snapshot.addresses) and not all(
-            snapshot.addresses[p.source] for p in self._layout.pieces
-        ):
-            snapshot.check_sources()
         return Outline(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
 
     @torch.no_grad()
@@ -199,8 +207,8 @@ class Saver:
                     if (tries := tries + 1) == _TRIES:
                         raise
                     mapping = self._move(outline, mapping)
-        if outline.needed > self.warmer.capacity:
-            self.warmer.start(outline.capacity, outline.layout.accelerator)
+        if outline.needed > self._warmer.capacity:
+            self._warmer.start(outline.capacity, outline.layout.accelerator)
         return progress
 
     def _move(self, outline: Outline, lost: Mapping) -> Mapping:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from flashckpt.state import optimizers, values
 from flashckpt.state.loaders import LoaderState, is_stateful_loader
 from flashckpt.state.modules import ModuleState
-from flashckpt.state.sharding.shards import Ranks, Sharded
+from flashckpt.state.sharding.cuts import Ranks, Sharded
 from flashckpt_proto.errors import UnsupportedValueError, UsageError
 from flashckpt_proto.formats.tree import MAX_DEPTH, KeyPath, dotted
 

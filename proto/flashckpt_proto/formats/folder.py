@@ -67,6 +67,13 @@ def save_folders(run: Folder) -> dict[str, StepFolder]:
     return found
 
 
+def newest_committed(run: Folder) -> SaveId:
+    """Below every save's id if there is none."""
+    return max(
+        (step.committed for step in save_folders(run).values() if step.committed), default=SaveId(0, 0)
+    )
+
+
 def read_manifest(folder: Folder, save: SaveId) -> Manifest:
     name = names.save_file(save, names.MANIFEST)
     found = Manifest.decode(folder.path(name), _read(folder, name, manifest.MAX_BYTES))

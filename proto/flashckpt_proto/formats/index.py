@@ -67,13 +67,19 @@ class PackedLayout:
             _tail(pieces),
         )
 
-    def draft(self, seal: pb.Seal, values: Table) -> tuple[bytes, int]:
-        """The draft, and the size of the finished index."""
+    def size(self, seal: pb.Seal, values: Table) -> int:
+        """Of the finished index."""
+        return HEAD.size + sum(self._lengths(seal, values)) + 8
+
+    def draft(self, seal: pb.Seal, values: Table) -> bytes:
+        head = HEAD.pack(_MAGIC, VERSION, self.columns, *self._lengths(seal, values))
         sections = [seal.SerializeToString(), self.schema, self.pieces, self.partners, values.tobytes()]
+        return b"".join([head, *sections])
+
+    def _lengths(self, seal: pb.Seal, values: Table) -> list[int]:
         checksums = 8 * (self.piece_spans - (self.tail - seal.size) // BLOCK_BYTES)
-        head = HEAD.pack(_MAGIC, VERSION, self.columns, *map(len, sections), checksums)
-        draft = b"".join([head, *sections])
-        return draft, len(draft) + checksums + 8
+        fixed = map(len, (self.schema, self.pieces, self.partners))
+        return [seal.ByteSize(), *fixed, values.nbytes, checksums]
 
 
 def total_size(name: str, head: Buffer) -> int:

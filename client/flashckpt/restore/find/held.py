@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from flashckpt.restore.find.parts import Opener, own_memory
 from flashckpt.restore.find.peers import Dialer, PeerSource
@@ -47,7 +46,7 @@ class Held:
             source = sources.setdefault(rank, PeerSource(self._dialer, [], save, rank, size))
             source.addresses.append(member.addresses[node])
 
-    def report(self) -> list[list[Any]]:
+    def report(self) -> list[catalog.SlotReport]:
         self._slots = list(self._member.offer(hold=True).slots)
         leads = self._member.group.rank == self._member.trainer.node_ranks[0]
         return catalog.report(self._slots) if leads else []

@@ -129,16 +129,21 @@ def own_memory(slots: Iterable[pb.OfferedSlot], save: SaveId) -> dict[int, Opene
     return {slot.seal.rank: partial(_open_slot, slot) for slot in slots if SaveId.of(slot.seal) == save}
 
 
-def _open_slot(slot: pb.OfferedSlot) -> Part:
-    source = FileSource(slot.file.path, slot.seal.origin)
+def index_behind(source: Source, size: int) -> Index:
+    """In any memory, a part's index follows its data file of `size` bytes."""
     try:
         head = bytearray(indexes.HEAD.size)
-        source.read_into(slot.seal.size, [memoryview(head)])
+        source.read_into(size, [memoryview(head)])
         data = bytearray(indexes.total_size(source.name, head))
-        source.read_into(slot.seal.size, [memoryview(data)])
+        source.read_into(size, [memoryview(data)])
     except OSError as error:
-        raise DamagedError(f"Cannot read {source.name}: {error.strerror}") from error
-    index = Index(source.name, data)
+        raise DamagedError(f"Cannot read {source.name}: {error.strerror or error}") from error
+    return Index(source.name, data)
+
+
+def _open_slot(slot: pb.OfferedSlot) -> Part:
+    source = FileSource(slot.file.path, slot.seal.origin)
+    index = index_behind(source, slot.seal.size)
     if index.seal != slot.seal:
         raise DamagedError(f"{source.name} no longer holds step {slot.seal.step}")
     return Part(index, source, "memory")

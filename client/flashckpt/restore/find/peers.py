@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from flashckpt.restore.find.parts import Part
+from flashckpt.restore.find.parts import Part, index_behind
 from flashckpt_proto.errors import DamagedError, PeerError
-from flashckpt_proto.formats import index as indexes
-from flashckpt_proto.formats.index import Index
 from flashckpt_proto.peers.connection import Connection, reason
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.rpc.peer_pb2 import PeerMessage, PeerRead
@@ -84,14 +82,7 @@ class PeerSource:
         return self.nbytes
 
     def open(self) -> Part:
-        try:
-            head = bytearray(indexes.HEAD.size)
-            self.read_into(self.nbytes, [memoryview(head)])
-            data = bytearray(indexes.total_size(self.name, head))
-            self.read_into(self.nbytes, [memoryview(data)])
-        except OSError as error:
-            raise DamagedError(f"Cannot read {self.name}: {error}") from error
-        index = Index(self.name, data)
+        index = index_behind(self, self.nbytes)
         if (SaveId.of(index.seal), index.seal.rank) != (self.save, self.rank):
             raise DamagedError(f"{self.name} belongs to another save or rank")
         return Part(index, self, "peer")

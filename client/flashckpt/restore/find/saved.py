@@ -4,118 +4,28 @@ At the same world size a rank needs only its own part and its partners', so that
 that they cannot answer raises NeedEveryone, and the plan is made again over all parts.
 """
 
-from collections.abc import Iterator
-from functools import cached_property
-from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from flashckpt.restore.find.holdings import (
+    Holders,
+    Holding,
+    StoredPiece,
+    StoredTensor,
+    notes_at,
+)
 from flashckpt.restore.find.parts import PLACES, Part, Parts
 from flashckpt.state import values
+from flashckpt.state.optimizers import PARTIAL
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, MismatchError
 from flashckpt_proto.formats import index, tree
-from flashckpt_proto.formats.families import Family, families
-from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES, TensorType
-from flashckpt_proto.formats.tree import Branch, KeyPath, Node
+from flashckpt_proto.formats.families import families
+from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES
+from flashckpt_proto.formats.tree import KeyPath
 
 
 class NeedEveryone(Exception):
     pass
-
-
-class StoredPiece(NamedTuple):
-    part: Part
-    row: int
-    columns: list[int]
-    box: Box
-
-
-class Holding:
-    """The parts that have one schema."""
-
-    def __init__(self, family: Family, parts: list[Part]) -> None:
-        self.family, self.schema, self.parts = family, family.schema, parts
-
-    @cached_property
-    def _table(self) -> index.Table:
-        stack = self.family.stack
-        return np.column_stack([stack.pieces, stack.member, stack.row])
-
-    @cached_property
-    def digests(self) -> index.Table:
-        """One for each piece of the stack, from its blocks' checksums."""
-        digests = []
-        for part in self.parts:
-            first = part.index.spans.first
-            sums = part.index.checksums[: first[-1]]
-            block = np.arange(len(sums)) - np.repeat(first[:-1], np.diff(first))
-            mixed = sums * np.where(block, 2 * block + 1, 0).astype(np.uint64)  # block 0 is the frame
-            digests.append(np.add.reduceat(mixed, first[:-1]) if len(sums) else mixed)
-        stack = self.family.stack
-        starts = np.cumsum([0, *map(len, digests)])
-        found: index.Table = np.concatenate(digests).view(np.int64)[starts[stack.member] + stack.row]
-        return found
-
-    @cached_property
-    def wholes(self) -> dict[int, StoredPiece]:
-        """The first part's own tensors that are one piece each, by their number."""
-        part, kinds = self.parts[0], self.schema.tensors
-        own = {id(kind): kind for kind in kinds if kind.group is None}
-        boxes = {key: Box.whole(kind.shape) for key, kind in own.items()}
-        sizes = {key: kind.nbytes for key, kind in own.items()}
-        wanted = np.array([sizes.get(id(kind), 0) for kind in kinds], np.int64)
-        wanted[list(self.schema.aliases)] = 0
-        table = part.index.pieces
-        whole = (table[:, index.NBYTES] == wanted[table[:, index.TENSOR]]) & (table[:, index.FRAME] >= 0)
-        numbers, rows = table[whole, index.TENSOR].tolist(), np.flatnonzero(whole).tolist()
-        fields = zip(
-            repeat(part), rows, table[whole, : index.BOX].tolist(), [boxes[id(kinds[n])] for n in numbers]
-        )
-        return dict(zip(numbers, map(tuple.__new__, repeat(StoredPiece), fields)))  # no Python call for each
-
-    def pieces(self, number: int, member: int | None, box: Box) -> Iterator[StoredPiece]:
-        """Those in reach. Of many, only those that meet `box`."""
-        table, ndim = self._table[self.family.rows(number)], len(box.sizes)
-        sizes_at = (table.shape[1] - 2 + index.BOX) // 2
-        if len(table) > 8:
-            offsets, sizes = table[:, index.BOX : index.BOX + ndim], table[:, sizes_at : sizes_at + ndim]
-            meets = ((offsets < np.add(*box)) & (offsets + sizes > box.offsets)).all(axis=1)
-            table = table[meets if member is None else meets & (table[:, -2] == member)]
-        for row in table.tolist():
-            part = self.parts[row[-2]]
-            if (member is None or member == row[-2]) and (row[index.FRAME] >= 0 or part.place != "disk"):
-                held = Box(tuple(row[index.BOX : index.BOX + ndim]), tuple(row[sizes_at : sizes_at + ndim]))
-                yield StoredPiece(part, row[-1], row, held)
-
-
-Holders = list[tuple[Holding, Node]]  # who has a path, and what they have there; the reader's own part first
-
-
-class StoredTensor(NamedTuple):
-    """One version of a tensor."""
-
-    type: TensorType
-    holders: list[tuple[Holding, int]]
-    member: int | None  # of the one holding, if the tensor is one rank's own
-
-    @property
-    def identity(self) -> tuple[Holding, int]:
-        """The same for tied tensors."""
-        holding, number = self.holders[0]
-        return holding, holding.schema.aliases.get(number, number)
-
-    def fingerprint(self) -> list[list[int]]:
-        """Equal for tensors that have equal bytes and were cut in the same way."""
-        found = []
-        for holding, number in self.holders:
-            rows, stack = holding.family.rows(number), holding.family.stack
-            pieces = stack.pieces[rows]
-            kept = pieces[:, index.FRAME] >= 0 if self.member is None else stack.member[rows] == self.member
-            boxes = index.boxes(pieces, len(self.type.shape))
-            found += np.column_stack([*boxes, holding.digests[rows]])[kept].tolist()
-        return sorted(found)
 
 
 class Saved:
@@ -152,8 +62,7 @@ class Saved:
         return False
 
     def children(self, holders: Holders) -> dict[tree.Key, Holders]:
-        first = holders[0][1]
-        if isinstance(first, Branch) and first.notes and first.notes.get("partial"):
+        if notes_at(holders).get(PARTIAL):
             self.need_everyone()
         return tree.merged_children(holders)
 

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
+from flashckpt.restore.find.holdings import Holders, StoredPiece, StoredTensor
 from flashckpt.restore.find.parts import Part, Parts
-from flashckpt.restore.find.saved import Holders, Saved, StoredPiece, StoredTensor
+from flashckpt.restore.find.saved import Saved
 from flashckpt.restore.foreign import crc, formats
 from flashckpt.restore.foreign.contents import Chunk, Deferred, Reader
 from flashckpt.restore.foreign.indexing import Indexed

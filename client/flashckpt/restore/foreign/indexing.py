@@ -88,7 +88,7 @@ class Indexed:
         )
         value_table = np.zeros((len(self.values), index.VALUE_COLUMNS), np.int64)
         value_table[:, index.VALUE_OFFSET] = end
-        draft, size = packed.draft(seal, value_table)
+        draft, size = packed.draft(seal, value_table), packed.size(seal, value_table)
         if size > index.MAX_BYTES:
             raise ValueError(f"its index would be over {index.MAX_BYTES} bytes")
         return index.Index(name, draft.ljust(size, b"\0"), draft=True)

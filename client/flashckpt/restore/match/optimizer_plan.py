@@ -4,12 +4,12 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from flashckpt.restore.find.saved import Holders, Saved
+from flashckpt.restore.find.holdings import Holders, branch_at, describe, notes_at
+from flashckpt.restore.find.saved import Saved
 from flashckpt.restore.match.parameter_state import ParameterState
-from flashckpt.restore.match.targets import describe
 from flashckpt.state.optimizers import GROUPS, IDLE, PARAMS, PARTIAL, STATE, Name, OptimizerState
 from flashckpt_proto.formats.parsing import parsing
-from flashckpt_proto.formats.tree import Branch, KeyPath, dotted, merged_children
+from flashckpt_proto.formats.tree import KeyPath, dotted, merged_children
 
 if TYPE_CHECKING:
     from flashckpt.restore.match.plan import Plan
@@ -21,8 +21,8 @@ def plan_optimizer(plan: "Plan", content: OptimizerState, holders: Holders, path
     if STATE not in top or GROUPS not in top:
         return plan.targets.refuse(path, describe(holders), "an optimizer")
     groups = list(saved.children(top[GROUPS]).values())
-    first = top[GROUPS][0][1]
-    if (count := len(first.children if isinstance(first, Branch) else groups)) != len(content.groups):
+    own_groups = branch_at(top[GROUPS])
+    if (count := len(own_groups.children if own_groups else groups)) != len(content.groups):
         return plan.targets.refuse((*path, GROUPS), f"{count} groups", str(len(content.groups)))
     stored, states, settings = _Stored(saved, top[STATE], (*path, STATE)), {}, []
     local, current = set(map(id, content.local_parameters())), content.states()
@@ -62,8 +62,7 @@ class _Stored:
     """The saved state by parameter. It asks for the other ranks' parts only if this rank's has no answer."""
 
     def __init__(self, saved: Saved, holders: Holders, path: KeyPath) -> None:
-        node = holders[0][1]
-        notes = (isinstance(node, Branch) and node.notes) or {}
+        notes = notes_at(holders)
         self._saved, self._partial = saved, bool(notes.get(PARTIAL))
         self._states = merged_children(holders) if self._partial else saved.children(holders)
         with parsing(dotted(path)):

@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from flashckpt.restore.find.saved import Holders
-from flashckpt.restore.match.targets import describe, dtype_of
+from flashckpt.restore.find.holdings import Holders, branch_at, describe, notes_at, tensor_at
+from flashckpt.restore.match.targets import dtype_of
 from flashckpt.state.optimizers import PLACED, STEP
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.sharding.fsdp1 import Flat
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.schema import TensorType
-from flashckpt_proto.formats.tree import Branch, Key, KeyPath, dotted
+from flashckpt_proto.formats.tree import Key, KeyPath, dotted
 
 if TYPE_CHECKING:
     from flashckpt.restore.match.plan import Plan
@@ -91,7 +91,7 @@ class ParameterState:
         """What all the members of a flat parameter must agree on, such as the step."""
         plan, kind = self._plan, _tensor_type(found[0])
         plan.claimed.update(paths)
-        shaped = kind.shape if kind else isinstance(found[0][0][1], Branch)
+        shaped = kind.shape if kind else branch_at(found[0])
         if shaped and not plan.saved.is_own(found[0]):
             plan.targets.refuse(
                 paths[0], describe(found[0]), "state of a flat range, which it cannot be cut to"
@@ -106,7 +106,7 @@ class ParameterState:
         """Equal for equal values, with no tensor read."""
         if kind := _tensor_type(holders):
             return kind[:2], self._plan.saved.tensor(holders, path).fingerprint()
-        return None if isinstance(holders[0][1], Branch) else repr(self._plan.take(holders, path))
+        return None if branch_at(holders) else repr(self._plan.take(holders, path))
 
     def _take(self, holders: Holders, path: KeyPath) -> Any:
         return self._plan.take(
@@ -122,22 +122,21 @@ class ParameterState:
 
 def _keys(holders: Holders) -> list[Key] | None:
     """None for a state that is not the usual dict."""
-    node = holders[0][1]
-    usual = isinstance(node, Branch) and node.kind == "dict" and all(type(k) is str for k in node.children)
-    return list(node.children) if usual and isinstance(node, Branch) else None
+    branch = branch_at(holders)
+    if branch and branch.kind == "dict" and all(type(key) is str for key in branch.children):
+        return list(branch.children)
+    return None
 
 
 def _placed(holders: Holders, path: KeyPath) -> dict[Key, dtensors.Dims | None]:
-    node = holders[0][1]
-    if not isinstance(node, Branch) or not node.notes:
+    if not (notes := notes_at(holders)):
         return {}
     with parsing(dotted(path)):
-        return dict(node.notes.get(PLACED, {}))
+        return dict(notes.get(PLACED, {}))
 
 
 def _tensor_type(holders: Holders) -> TensorType | None:
-    holding, node = holders[0]
-    kind = holding.schema.tensors[node] if isinstance(node, int) and node >= 0 else None
+    kind = tensor_at(holders)
     return kind if kind and kind.form == "tensor" else None
 
 

@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from flashckpt.restore.find.saved import Holders, Saved
+from flashckpt.restore.find.holdings import Holders, branch_at, describe, notes_at, tensor_at
+from flashckpt.restore.find.saved import Saved
 from flashckpt.restore.match.optimizer_plan import plan_optimizer
 from flashckpt.restore.match.refilling import hides_trained, refill
-from flashckpt.restore.match.targets import Targets, describe
+from flashckpt.restore.match.targets import Targets
 from flashckpt.state import generators, values
 from flashckpt.state.live import MAPPINGS, SEQUENCES, Live, not_a_state
 from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import EXTRA_STATE, ModuleState
-from flashckpt.state.optimizers import OptimizerState
+from flashckpt.state.optimizers import PARTIAL, OptimizerState
 from flashckpt.state.rng import RngState
-from flashckpt.state.sharding.shards import Sharded
+from flashckpt.state.sharding.cuts import Sharded
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.parsing import parsing
@@ -32,7 +33,10 @@ _CONTAINERS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counte
 
 class Plan:
     def __init__(self, saved: Saved, live: Live | None, *, union: bool = False) -> None:
-        """With no live state, `tree` is what was saved; with `union`, the keys of all ranks."""
+        """With no live state, `tree` is what was saved; with `union`, the keys of all ranks.
+
+        What does not fit is gathered in `targets`, whose `check` raises.
+        """
         self.saved = saved
         self.targets = Targets(saved)
         self.missing: list[str] = []
@@ -44,7 +48,6 @@ class Plan:
         self._union = union
         self._live = live or Live(None)
         self.tree = self.take(saved.root, ()) if live is None else self._root(live.state)
-        self.targets.check()
 
     def apply(self) -> None:
         self.targets.mark_changed()
@@ -69,7 +72,7 @@ class Plan:
         if isinstance(node, int):
             return self.saved.value(holders, path) if node < 0 else self.targets.new(holders, path, device)
         children = self.saved.children(holders)
-        whole = node.kind in tree.MAPPINGS and (self._union or (node.notes or {}).get("partial"))
+        whole = node.kind in tree.MAPPINGS and (self._union or notes_at(holders).get(PARTIAL))
         if not self.saved.is_own(holders) and not whole and len(children) > len(node.children):
             self.saved.differing.append(tree.dotted(path))
         items = {
@@ -83,10 +86,9 @@ class Plan:
 
     def match(self, live: Any, holders: Holders, path: KeyPath, *, loose: bool = False) -> Any:
         """What should stand where `live` does. `loose` is for what an object's own `state_dict` gave."""
-        node, kind = holders[0][1], type(live)
+        kind = type(live)
         if isinstance(live, _TENSORS):
-            is_tensor = isinstance(node, int) and node >= 0
-            if loose and type(live) is torch.Tensor and not (is_tensor and live.numel()):
+            if loose and type(live) is torch.Tensor and not (tensor_at(holders) and live.numel()):
                 return self.take(holders, path, live.device)
             self.claimed.add(path)
             return self.targets.fill(live, holders, path)
@@ -117,8 +119,8 @@ class Plan:
         return state
 
     def _container(self, live: Any, holders: Holders, path: KeyPath, loose: bool) -> Any:
-        node, mapping = holders[0][1], type(live) in MAPPINGS
-        if not isinstance(node, Branch) or (node.kind in tree.MAPPINGS) != mapping:
+        node, mapping = branch_at(holders), type(live) in MAPPINGS
+        if node is None or (node.kind in tree.MAPPINGS) != mapping:
             self.targets.refuse(path, describe(holders), f"a {type(live).__name__}")
             return live
         children, changes, gone = self.saved.children(holders), {}, []
@@ -167,8 +169,7 @@ class Plan:
 
     def _array(self, live: "np.ndarray[Any, Any]", holders: Holders, path: KeyPath) -> Any:
         self.claimed.add(path)
-        node = holders[0][1]
-        if isinstance(node, int) and node >= 0:
+        if tensor_at(holders):
             return self.targets.fill_array(live, holders, path, self.actions)
         value = self.take(holders, path)
         if type(value) is not np.ndarray or (value.shape, value.dtype) != (live.shape, live.dtype):

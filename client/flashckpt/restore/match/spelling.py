@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from flashckpt.restore.find.saved import Holding, Saved
+from flashckpt.restore.find.holdings import Holding
+from flashckpt.restore.find.saved import Saved
 from flashckpt.state import values
 from flashckpt.state.live import MAPPINGS, SEQUENCES, Live
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.optimizers import GROUPS, PARAMS, STATE, OptimizerState
-from flashckpt.state.sharding.shards import Sharded
+from flashckpt.state.sharding.cuts import Sharded
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node
 

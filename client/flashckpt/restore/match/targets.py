@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flashckpt.restore.find.saved import Holders, Saved, StoredPiece, StoredTensor
+from flashckpt.restore.find.holdings import Holders, StoredPiece, StoredTensor, describe, tensor_at
+from flashckpt.restore.find.saved import Saved
 from flashckpt.state import tensors
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shards import sharded
 from flashckpt.state.values import dtype_name
-from flashckpt_proto.errors import MismatchError
+from flashckpt_proto.errors import MismatchError, some_of
 from flashckpt_proto.formats.schema import TensorType
-from flashckpt_proto.formats.tree import Branch, KeyPath, dotted
-
-_SHOWN = 10
+from flashckpt_proto.formats.tree import KeyPath, dotted
 
 
 class Read(NamedTuple):
@@ -39,7 +38,7 @@ class Targets:
 
     def check(self) -> None:
         if self._problems:
-            raise MismatchError(f"The checkpoint does not fit the state: {listing(self._problems, '; ')}.")
+            raise MismatchError(f"The checkpoint does not fit the state: {some_of(self._problems, '; ')}.")
 
     def mark_changed(self) -> None:
         """Writing to their memory has told autograd nothing."""
@@ -79,7 +78,7 @@ class Targets:
         if not parts:  # a rank that needs no bytes must not ask for the other ranks' parts
             self._fits(holders, path, dtype_name(live.dtype), shape)
             return live
-        if (stored := self._fitting(holders, path, dtype_name(live.dtype), shape)) is None:
+        if (stored := self.fitting(holders, path, dtype_name(live.dtype), shape)) is None:
             return live
         if (
             not found
@@ -112,7 +111,7 @@ class Targets:
             actions.append(partial(np.copyto, live, value))
         return live if live.flags.writeable else value
 
-    def _fitting(
+    def fitting(
         self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]
     ) -> StoredTensor | None:
         return self._saved.tensor(holders, path) if self._fits(holders, path, dtype, shape) else None
@@ -136,8 +135,7 @@ class Targets:
         return True
 
     def _fits(self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
-        node = holders[0][1]
-        if isinstance(node, int) and node >= 0 and holders[0][0].schema.tensors[node][:2] == (dtype, shape):
+        if (kind := tensor_at(holders)) and (kind.dtype, kind.shape) == (dtype, shape):
             return True
         self.refuse(path, describe(holders), f"{dtype} {list(shape)}")
         return False
@@ -165,16 +163,3 @@ def dtype_of(kind: TensorType) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(kind.dtype), torch.dtype):
         raise MismatchError(f"The checkpoint holds {kind.dtype} tensors, which need a newer torch.")
     return dtype
-
-
-def describe(holders: Holders) -> str:
-    holding, node = holders[0]
-    if isinstance(node, Branch):
-        return f"a {node.kind}"
-    kind = holding.schema.tensors[node] if node >= 0 else None
-    return f"{kind.dtype} {list(kind.shape)}" if kind else "a plain value"
-
-
-def listing(names: list[str], separator: str = ", ") -> str:
-    more = f"{separator}and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return separator.join(names[:_SHOWN]) + more

@@ -11,7 +11,7 @@ from flashckpt import devices
 from flashckpt.save.arrange.sharing import Line, Replicated, Seat, Share
 from flashckpt.save.arrange.snapshot import Entry, Snapshot, refusal
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.shards import Ranks
+from flashckpt.state.sharding.cuts import Ranks
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.formats import index, tree
 from flashckpt_proto.formats.frames import ALIGNMENT, tensor_frame
@@ -60,9 +60,7 @@ class Layout:
         self.lines = owners.lines
         self._ties = owners.ties
         self.pieces: list[Piece] = []
-        self.frames: list[
-            tuple[int, bytes]
-        ] = []  # all that lies between the payloads, by position in the slot
+        self.frames: list[tuple[int, bytes]] = []  # all that lies between the payloads, by position
         self._rows: list[list[int]] = []
         self._width = max((len(tensor.shape) for tensor in owners.types), default=0)
         spare = self._place([share for share in owners.shares if not share.durable], owners, HEADER_BYTES)
@@ -79,6 +77,9 @@ class Layout:
     def fits(self, snapshot: Snapshot) -> bool:
         if snapshot.signature != self.signature:
             return False
+        addresses = snapshot.addresses
+        if not all(addresses) and not all(addresses[piece.source] for piece in self.pieces):
+            return False  # a tensor's memory has been freed, which a new layout refuses by key
         return all(_memory(snapshot, one) == _memory(snapshot, other) for one, other in self._ties)
 
     def is_raw(self, piece: Piece) -> bool:

@@ -21,7 +21,7 @@ class Outline:
         for line in layout.lines:
             self._samples.append(line.sample(snapshot.sources, seal.sequence))
             seal.samples[line.topic] = line.digest([])  # as long as the real one, which waits for the device
-        _, index_size = layout.packed.draft(seal, self._table)
+        index_size = layout.packed.size(seal, self._table)
         if index_size > index.MAX_BYTES:
             raise UnsupportedValueError(
                 f"The state has too many entries: their index is over {index.MAX_BYTES} bytes."
@@ -33,7 +33,7 @@ class Outline:
         """Finishes the seal, and writes the plain values and the index. It does not look at the state."""
         for line, sample in zip(self.layout.lines, self._samples):
             self.seal.samples[line.topic] = line.digest(sample)
-        draft, _ = self.layout.packed.draft(self.seal, self._table)
+        draft = self.layout.packed.draft(self.seal, self._table)
         end = self.seal.origin + self.seal.size
         slot[end - len(self._values) : end] = self._values
         slot[end : end + len(draft)] = draft

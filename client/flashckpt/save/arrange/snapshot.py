@@ -15,7 +15,8 @@ from flashckpt.state.live import MAPPINGS, SCALARS, SEQUENCES, Live, not_a_state
 from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.optimizers import GROUPS, PARAMS, STATE, OptimizerState
-from flashckpt.state.sharding.shards import Cut, Ranks, Sharded, sharded
+from flashckpt.state.sharding.cuts import Cut, Ranks, Sharded
+from flashckpt.state.sharding.shards import sharded
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node

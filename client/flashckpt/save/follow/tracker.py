@@ -10,7 +10,7 @@ from flashckpt.save.follow.handle import Outcomes, SaveHandle
 from flashckpt.save.follow.replication import Ballot, Replication
 from flashckpt.save.follow.tally import Tally
 from flashckpt_proto.errors import CheckpointError, DeadlineError
-from flashckpt_proto.formats.folder import save_folders
+from flashckpt_proto.formats.folder import newest_committed
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SAME_SAVES, SaveId
 
@@ -169,6 +169,4 @@ class Tracker:
 
     def _on_disk(self, save: SaveId) -> bool:
         """Committed, or replaced by a newer commit."""
-        return any(
-            step.committed and step.committed >= save for step in save_folders(self._member.folder).values()
-        )
+        return newest_committed(self._member.folder) >= save

@@ -7,9 +7,7 @@ import torch.distributed as dist
 from flashckpt.state import optional
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.cuts import Cut, Ranks, Sharded, group_ranks
-
-__all__ = ["Cut", "Ranks", "Sharded", "group_ranks", "sharded"]
+from flashckpt.state.sharding.cuts import Cut, Sharded, group_ranks
 
 
 def sharded(value: Any) -> Sharded | None:
