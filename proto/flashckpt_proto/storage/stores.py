@@ -20,7 +20,7 @@ from flashckpt_proto.storage.access import Access
 from flashckpt_proto.storage.objects import Reader
 from flashckpt_proto.storage.retrying import Result, Retries
 
-_LIBRARIES = {"s3": "flashckpt[s3]", "gs": "flashckpt[gs]", "msc": "multi-storage-client[fsspec]"}
+_LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "msc": "multi-storage-client[fsspec]"}
 _REQUEST = 300  # seconds. The libraries time only reads, and a server may stop taking bytes
 _COMPOSED = 32  # the most objects that Google Cloud Storage joins in one request
 
