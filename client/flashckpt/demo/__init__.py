@@ -51,6 +51,7 @@ def main() -> int:
 @contextmanager
 def _private_node() -> Iterator[Path]:
     """The demo has an agent of its own, so that it leaves nothing behind and disturbs no real job."""
+    runtime.shm_dir().mkdir(mode=0o700, parents=True, exist_ok=True)  # as an agent would
     with (
         tempfile.TemporaryDirectory(prefix="flashckpt-demo-") as home,
         tempfile.TemporaryDirectory(prefix="flashckpt-demo-", dir=runtime.shm_dir()) as shm,
