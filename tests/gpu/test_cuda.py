@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState, devices
+from flashckpt.dcp import FlashReader, FlashWriter
 from flashckpt.save.copy import pinning
 from flashckpt.save.copy.overlap import Flight
 from harness.assortment import assortment, blank
@@ -152,6 +153,21 @@ def test_a_resumed_run_equals_an_unbroken_one(folder, fused):
     with Checkpointer(folder) as ckpt:
         ckpt.restore({"model": model, "optimizer": optimizer, "rng": RngState()})
     assert_same((train(model, optimizer, 3, WIDTH), frozen(model, optimizer)), unbroken)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcps_thread_copies_after_the_callers_stream_and_the_reader_fills_the_device(folder):
+    with torch.cuda.stream(torch.cuda.Stream()), Checkpointer(folder) as ckpt:
+        state = {"small": torch.zeros(10, device="cuda"), "large": torch.zeros(10_000_000, device="cuda")}
+        ckpt.prepare(state)
+        ckpt.wait()
+        occupy()
+        torch._foreach_add_(list(state.values()), 1)
+        future = dcp.async_save(state, storage_writer=FlashWriter(ckpt, 1))
+        torch._foreach_add_(list(state.values()), 1)
+        future.result()
+        dcp.load(state, storage_reader=FlashReader(ckpt))
+        assert all(tensor.eq(1).all() for tensor in state.values())
 
 
 def test_device_memory_stays_bounded_for_small_and_strided_tensors(folder):
