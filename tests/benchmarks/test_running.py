@@ -45,3 +45,20 @@ def test_the_comparison_covers_every_target_and_draws_its_chart(tmp_path):
     assert printed.count("| met") + printed.count("| missed") == 23
     assert json.loads((tmp_path / "results.json").read_text())["save-large"]["dcp.async_save"]["stall"] > 0
     assert "flashckpt, overlap" in "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("command", "last_row"),
+    [
+        ("scale.py --small 8 --large 16 --layers 1", ".metadata for stock DCP"),
+        ("sharded.py --heads 1 --rounds 1", "FSDP2"),
+    ],
+)
+def test_a_sharded_benchmark_prints_its_table(command, last_row):
+    """Whether it meets its targets, and so its exit code, is for a quiet machine to say."""
+    done = subprocess.run(
+        [sys.executable, *f"benchmarks/{command}".split()], cwd=ROOT, capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr
+    assert done.stdout.splitlines()[-1].startswith(last_row)
