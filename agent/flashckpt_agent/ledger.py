@@ -19,11 +19,10 @@ from collections.abc import Iterable
 from flashckpt_agent.records import Disk, Peers, Save, Slot
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import SAME_SAVES, SaveId, claims, judge
+from flashckpt_proto.saves import NO_SAVE, SAME_SAVES, SaveId, claims, judge
 
 SLOTS = 2
 _RECORDS = 256  # of saves that have left memory, for trainers that ask late
-_NO_SAVE = SaveId(0, 0)
 
 
 class Ledger:
@@ -31,12 +30,12 @@ class Ledger:
         self.attempt = 0
         self.slots: list[Slot] = []
         self.saves: dict[SaveId, Save] = {}
-        self.newest_complete = _NO_SAVE
+        self.newest_complete = NO_SAVE
         self.trouble = ""  # why saves no longer wait for the peers
         self._node_ranks: frozenset[int] | None = None
         self._wards: frozenset[int] = frozenset()
         self._restorable: SaveId | None = None  # with replicas, the newest whole save of earlier attempts
-        self._newest_committed = _NO_SAVE
+        self._newest_committed = NO_SAVE
         self._reserved: dict[int, SaveId] = {}  # by rank, the last
         self._departed: set[int] = set()
         self._expected: set[int] = set()  # ranks of a newer attempt, which warm slots before they save
@@ -312,7 +311,7 @@ class Ledger:
         for rank in filter(save.lacks, save.seal.node_ranks):
             if rank in self._departed:
                 self.fail(save.id, f"Rank {rank} ended without making this save. {SAME_SAVES}")
-            elif self._reserved.get(rank, _NO_SAVE) > save.id:
+            elif self._reserved.get(rank, NO_SAVE) > save.id:
                 self.fail(save.id, f"Rank {rank} went on without finishing this save.")
 
     def _record(self, save_id: SaveId) -> Save:

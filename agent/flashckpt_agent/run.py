@@ -14,7 +14,7 @@ from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import read_manifest, save_folders
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import SaveId, claims
+from flashckpt_proto.saves import NO_SAVE, SaveId, claims
 from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Run:
         self._crashed_attempt = 0
         self._counters = counters
         self._found: Durable | None = None
-        self._last_failed = SaveId(0, 0)
+        self._last_failed = NO_SAVE
 
     def survey(self) -> None:
         """Finds the newest save that was on disk before, for the reports alone. Called without the lock."""
@@ -132,7 +132,7 @@ class Run:
         busy = any(slot.growing for slot in self.ledger.slots)
         if not (self.trainers or busy or any(save.needs_slots for save in self.ledger.saves.values())):
             # Oldest first, so that a kill on the way never leaves an old save to pass for the newest.
-            for slot in sorted(self.ledger.slots, key=lambda slot: slot.save or SaveId(0, 0)):
+            for slot in sorted(self.ledger.slots, key=lambda slot: slot.save or NO_SAVE):
                 self.slots.discard(slot)
 
     def progress(self, save_id: SaveId) -> pb.Progress:

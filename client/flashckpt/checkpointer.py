@@ -133,13 +133,13 @@ class Checkpointer:
     ) -> Restored | None:
         """Fills `state` in place from the newest save, `step` or `folder`. None in a new run. Collective."""
         name, strict = self._folder_name(folder), options.switch("strict", strict)
-        outcome = self._read(Request(state, True, _step(step), strict, self._allow_pickle, folder=name))
+        outcome = self._resume(Request(state, True, _step(step), strict, self._allow_pickle, folder=name))
         return outcome.restored if outcome else None
 
     def load_checkpoint(self, step: int | None = None, *, folder: _Path | None = None) -> Any:
         """This rank's saved tree, as CPU tensors of its own. `{}` if nothing was saved. Collective."""
         name = self._folder_name(folder)
-        outcome = self._read(Request(None, False, _step(step), True, self._allow_pickle, folder=name))
+        outcome = self._resume(Request(None, False, _step(step), True, self._allow_pickle, folder=name))
         return outcome.plan.tree if outcome else {}
 
     def prepare(self, state: Any) -> None:
@@ -190,7 +190,7 @@ class Checkpointer:
         self._tracker.replication.warn()
         self._outcomes.raise_unreported()
 
-    def _run_reader(self, request: Request) -> Outcome | None:
+    def _read(self, request: Request) -> Outcome | None:
         member = self._member
         with self._turn(), Held(member) as memory:
             self._outcomes.wait(self._outcomes.pending(), for_disk=False)
@@ -199,8 +199,9 @@ class Checkpointer:
             group = member.group
             return Restorer(request, member.folder, group, group.rank, group.size, threads, memory).restore()
 
-    def _read(self, request: Request) -> Outcome | None:
-        member, outcome = self._member, self._run_reader(request)
+    def _resume(self, request: Request) -> Outcome | None:
+        """A read that the job goes on from. The launcher and the agent hear of it, and slots are readied."""
+        member, outcome = self._member, self._read(request)
         if outcome is None:
             liveness.report_resume(None, None)
             if member.group.rank == 0 and (strays := catalog.strays(member.folder)):

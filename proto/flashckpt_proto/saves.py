@@ -33,6 +33,9 @@ class SaveId(NamedTuple):
         return f"{self.attempt}-{self.sequence}"
 
 
+NO_SAVE = SaveId(0, 0)  # below every save's id
+
+
 def run_key(run: pb.Run) -> str:
     """A run is a path and the id stored there, so neither a copy nor a new folder is the same run."""
     return xxhash.xxh3_128_hexdigest(os.fsencode(f"{run.id}\0{run.directory}"))[:24]

@@ -94,7 +94,7 @@ class FlashReader(StorageReader):
         checkpointer = self._checkpointer
         request = Request({}, step=self._step, allow_pickle=checkpointer._allow_pickle, folder=self._folder)
         request = replace(request, extend=extend)
-        outcome = checkpointer._read(request) if resumes else checkpointer._run_reader(request)
+        outcome = checkpointer._resume(request) if resumes else checkpointer._read(request)
         if outcome is None:
             raise AbsentError(f"{checkpointer.directory} has no save yet. Its `steps()` tells beforehand.")
         return outcome.restored

@@ -4,15 +4,15 @@ import json
 import re
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from flashckpt import collector
 from flashckpt.restore.find.choice import Choice
-from flashckpt.restore.find.parts import PLACES, Opener, Parts
+from flashckpt.restore.find.parts import PLACES, Parts
 from flashckpt.restore.find.saved import NeedEveryone, Saved
 from flashckpt.restore.foreign.adapter import ForeignSaved
 from flashckpt.restore.foreign.contents import Reader
@@ -32,8 +32,10 @@ from flashckpt_proto.errors import (
     some_of,
 )
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
-from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
+
+if TYPE_CHECKING:
+    from flashckpt.restore.find.held import Held
 
 _WRAPPER = re.compile(r"(^|\.)(module|_orig_mod)\.")
 
@@ -47,28 +49,6 @@ class Restored:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     folder: str = field(default="", compare=False)  # below the run's; a MEMORY save's may not exist yet
-
-
-class Memory(Protocol):
-    """The saves that are held in memory, as one rank can reach them."""
-
-    def report(self) -> list[catalog.SlotReport]: ...
-
-    def openers(self, save: SaveId) -> Mapping[int, Opener]: ...
-
-    def flush(self) -> None:
-        """Gets what this node holds onto the disk, if it may."""
-
-
-class NoMemory:
-    def report(self) -> list[catalog.SlotReport]:
-        return []
-
-    def openers(self, save: SaveId) -> Mapping[int, Opener]:
-        return {}
-
-    def flush(self) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -100,7 +80,7 @@ class Restorer:
     rank: int
     world_size: int
     threads: int
-    memory: Memory = field(default_factory=NoMemory)
+    memory: "Held | None" = None  # without it, only the disk is read
     stored: Callable[[Folder], list[Candidate]] = catalog.on_disk
 
     def __post_init__(self) -> None:
@@ -119,7 +99,9 @@ class Restorer:
             try:
                 return self._attempt(candidate, use_memory)
             except UnavailableError as error:
-                if not flushed:  # its other parts may be in the memory of the job's other nodes
+                if (
+                    self.memory and not flushed
+                ):  # its other parts may be in the memory of the job's other nodes
                     flushed = True
                     self.group.agree(self._call, self.memory.flush)
                     candidates = self._list()
@@ -145,7 +127,7 @@ class Restorer:
             if first and self.request.template:
                 with torch.no_grad():
                     self._live = Live(self.request.state)
-            return self.memory.report()
+            return self.memory.report() if self.memory else []
 
         def merge(reports: list[Any]) -> list[Candidate]:
             held = catalog.in_memory(reports, self.run)
@@ -160,7 +142,8 @@ class Restorer:
         plans: list[Plan] = []
 
         def make_plan() -> dict[str, list[Any]]:
-            parts = Parts(candidate, self.run, self.memory.openers(candidate.id) if use_memory else {})
+            held = self.memory.openers(candidate.id) if self.memory and use_memory else {}
+            parts = Parts(candidate, self.run, held)
             plans.append(plan := self._plan_foreign(candidate) if candidate.foreign else self._plan(parts))
             if self._spoiled is not None and not self._spoiled.issuperset(plan.missing):
                 raise DamagedError("it lacks keys that a damaged save has partly overwritten")

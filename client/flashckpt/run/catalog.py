@@ -12,10 +12,10 @@ from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, read_manifest, save_folders
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import SaveId, claims, judge
+from flashckpt_proto.saves import NO_SAVE, SaveId, claims, judge
 from flashckpt_proto.storage import Folder
 
-NOT_OURS = SaveId(0, 0)
+NOT_OURS = NO_SAVE  # so another tool's checkpoint is older than any save of ours
 _METADATA_BYTES = 1 << 31
 _LOOKED_AT = 100
 

@@ -17,7 +17,9 @@ from flashckpt_proto.errors import CheckpointError, DeadlineError, UsageError, r
 from flashckpt_proto.saves import SAME_SAVES
 
 Result = TypeVar("Result")
+JOINING = "Checkpointer()"  # the call that ranks are in while they join a run
 _POLL = (0.0002, 0.02)
+_VISIBLE_WITHIN = 70.0
 
 
 class Group:
@@ -95,7 +97,7 @@ class Group:
 
     def _meet(self, store: dist.Store) -> str:
         """A prefix that no earlier Checkpointer or restart has used, though the store may outlive both."""
-        token, what = secrets.token_hex(8), "Checkpointer()"
+        token, what = secrets.token_hex(8), JOINING
         if self.rank:
             store.set(f"hello/{self.rank}", token)
             self._until(what, lambda: store.check([f"welcome/{token}"]), lambda: "rank 0")
@@ -138,6 +140,11 @@ def poll(ready: Callable[[], bool], timeout: float) -> bool:
             return False
         time.sleep(min(max(waited / 10, _POLL[0]), _POLL[1]))
     return True
+
+
+def poll_storage(visible: Callable[[], bool], timeout: float) -> bool:
+    """For another node's new file, which NFS may hide for a minute. It ends well before the ranks' timeout."""
+    return poll(visible, min(timeout / 2, _VISIBLE_WITHIN))
 
 
 def _absent(store: dist.Store, keys: list[str]) -> str:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from flashckpt.run import catalog, pairing
-from flashckpt.run.group import Group, poll
+from flashckpt.run.group import JOINING, Group, poll_storage
 from flashckpt.run.link import AgentLink
 from flashckpt_proto import runtime
 from flashckpt_proto.errors import CheckpointError, UsageError
@@ -22,8 +22,6 @@ from flashckpt_proto.storage.local import LocalFolder
 from flashckpt_proto.storage.objects import ObjectFolder
 
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
-_VISIBLE_WITHIN = 70.0  # NFS may hide another node's new file for a minute
-_CALL = "Checkpointer()"
 
 
 class Membership:
@@ -69,9 +67,9 @@ class Membership:
 
     def _join(self) -> None:
         trainer = self.trainer
-        trainer.run.id = self.group.agree(_CALL, lambda: None, lambda _: self._identify())
+        trainer.run.id = self.group.agree(JOINING, lambda: None, lambda _: self._identify())
         self.reference = pb.TrainerRef(run_key=run_key(trainer.run), token=trainer.token)
-        terms = self.group.agree(_CALL, self._survey, self._claim)
+        terms = self.group.agree(JOINING, self._survey, self._claim)
         self.node_of, self.read_only, trainer.attempt = terms["nodes"], terms["read_only"], terms["attempt"]
         if trainer.attempt and isinstance(self.folder, ObjectFolder):  # a mere reader's must not replace them
             trainer.access = self.folder.store.access
@@ -81,7 +79,7 @@ class Membership:
         trainer.partial.extend(_messages(terms["partial"]))
         for name, save in terms["newest"].items():
             getattr(trainer, name).CopyFrom(SaveId(*save).message())
-        self.group.agree(_CALL, self._enter)
+        self.group.agree(JOINING, self._enter)
         if self._replicas and not self.read_only:
             self.addresses = pairing.pair(
                 trainer, self.folder, self.group, self.node_of, self._replicas, self._open
@@ -144,7 +142,7 @@ class Membership:
             ours = self.trainer.run.id in formats.run_ids(self.folder)
             return ours and self.trainer.attempt in formats.attempts(self.folder)
 
-        if self.trainer.attempt and not poll(visible, min(self.timeout / 2, _VISIBLE_WITHIN)):
+        if self.trainer.attempt and not poll_storage(visible, self.timeout):
             raise UsageError(
                 f"{self.folder.location} is not the folder that rank 0 sees. All ranks must name the same "
                 "one, on storage that all nodes share. For a run of one rank alone, pass "

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from flashckpt import options
-from flashckpt.run.group import Group, poll
+from flashckpt.run.group import JOINING, Group, poll_storage
 from flashckpt_proto.errors import CheckpointWarning, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.peers import wire
@@ -26,9 +26,7 @@ from flashckpt_proto.storage.local import LocalFolder
 SECRET_NAME = "peer-secret"
 _SECRET_VARIABLE = "FLASHCKPT_PEER_SECRET_FILE"
 _SECRET_BYTES = range(16, 4097)
-_VISIBLE_WITHIN = 70.0
 _TIMEOUT = 10.0
-_CALL = "Checkpointer()"
 
 
 def pair(
@@ -65,9 +63,9 @@ def pair(
         )
         tell()
 
-    group.agree(_CALL, lambda: None, lambda _: _make_secret(folder))
-    addresses: list[str] = group.agree(_CALL, listen, lambda reports: _directory(reports, node_of))
-    group.agree(_CALL, meet)
+    group.agree(JOINING, lambda: None, lambda _: _make_secret(folder))
+    addresses: list[str] = group.agree(JOINING, listen, lambda reports: _directory(reports, node_of))
+    group.agree(JOINING, meet)
     return addresses
 
 
@@ -167,7 +165,7 @@ def _make_secret(folder: Folder) -> None:
 def _read_secret(folder: Folder, timeout: float) -> bytes:
     if (path := _named_secret()) is None:
         path = _default_secret(folder)
-        poll(lambda: SECRET_NAME in folder.child(names.RUN_FOLDER).list(), min(timeout / 2, _VISIBLE_WITHIN))
+        poll_storage(lambda: SECRET_NAME in folder.child(names.RUN_FOLDER).list(), timeout)
     # Kubernetes lets the pod's group read a mounted Secret.
     others = 0o027 if _named_secret() else 0o077
     try:

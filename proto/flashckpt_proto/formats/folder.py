@@ -8,7 +8,7 @@ from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import index, manifest, names
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.manifest import Manifest
-from flashckpt_proto.saves import SaveId
+from flashckpt_proto.saves import NO_SAVE, SaveId
 from flashckpt_proto.storage import Folder
 
 
@@ -68,10 +68,7 @@ def save_folders(run: Folder) -> dict[str, StepFolder]:
 
 
 def newest_committed(run: Folder) -> SaveId:
-    """Below every save's id if there is none."""
-    return max(
-        (step.committed for step in save_folders(run).values() if step.committed), default=SaveId(0, 0)
-    )
+    return max((step.committed for step in save_folders(run).values() if step.committed), default=NO_SAVE)
 
 
 def read_manifest(folder: Folder, save: SaveId) -> Manifest:

@@ -56,6 +56,7 @@ class Held:
         return {**remote, **own_memory(self._slots, save)}
 
     def flush(self) -> None:
+        """Gets what this node holds onto the disk, if it may."""
         if self._member.addresses:
             return  # all that the job's agents could write is in reach already
         request = pb.FlushRequest(run_key=self._member.reference.run_key, timeout=self._member.timeout / 2)
