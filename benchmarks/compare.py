@@ -32,7 +32,9 @@ def measure(part: str, root: Path, rounds: int, scale: float) -> dict[str, Any]:
         count, nbytes = (150, round(4e6 * scale)) if variant == "bytes" else (round(1e4 * scale), 16 << 10)
         larger = (count, 10 * nbytes) if variant == "bytes" else (10 * count, nbytes)
         return ours.scaling([(count, nbytes), larger], root, rounds)
-    return ours.loop(workloads.named("large", scale), root, rounds) if kind == "loop" else ours.agent(rounds)
+    if kind == "loop":
+        return ours.loop(workloads.named("large", scale), root, rounds, seconds=scale)
+    return ours.agent(rounds)
 
 
 def parse() -> argparse.Namespace:

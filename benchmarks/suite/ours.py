@@ -99,8 +99,8 @@ def _footprint(work: Workload, folder: Path) -> Figures:
     return {"trainer_bytes": max(samples) - samples[0], "agent_bytes": agent}
 
 
-def loop(work: Workload, root: Path, rounds: int) -> Figures:
-    """Real training steps on one core. They take turns: after no save, an overlapped one, a blocking one."""
+def loop(work: Workload, root: Path, rounds: int, seconds: float) -> Figures:
+    """Real steps of about `seconds` on one core, in turns: after no save, an overlapped or a blocking."""
     model, optimizer = work.state["model"], work.state["optimizer"]
     tokens = torch.randint(model.words.num_embeddings, (1, 32))
 
@@ -112,6 +112,8 @@ def loop(work: Workload, root: Path, rounds: int) -> Figures:
         optimizer.step()
 
     train(None, 0)
+    while min(timed(partial(train, None, 0)) for _ in range(2)) < 0.95 * seconds and tokens.numel() < 1000:
+        tokens = torch.randint(model.words.num_embeddings, (1, tokens.numel() + 8))
     ways = {
         "none": None,
         "overlap": Checkpointer(root / "overlap", overlap=True, rescue=False),

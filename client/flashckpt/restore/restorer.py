@@ -99,9 +99,7 @@ class Restorer:
             try:
                 return self._attempt(candidate, use_memory)
             except UnavailableError as error:
-                if (
-                    self.memory and not flushed
-                ):  # its other parts may be in the memory of the job's other nodes
+                if self.memory and not flushed:  # its other parts may be in other nodes' memory
                     flushed = True
                     self.group.agree(self._call, self.memory.flush)
                     candidates = self._list()

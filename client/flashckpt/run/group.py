@@ -143,7 +143,7 @@ def poll(ready: Callable[[], bool], timeout: float) -> bool:
 
 
 def poll_storage(visible: Callable[[], bool], timeout: float) -> bool:
-    """For another node's new file, which NFS may hide for a minute. It ends well before the ranks' timeout."""
+    """For another node's new file, which NFS may hide for a minute. It ends well within `timeout`."""
     return poll(visible, min(timeout / 2, _VISIBLE_WITHIN))
 
 

@@ -89,8 +89,8 @@ class OptimizerState:
     def states(self) -> dict[int, Any]:
         """By the parameter's identity."""
         if self.packed is None:
-            state = self._local.state
-            return {id(p): state[p] for p in self.parameters if p in state}
+            own = set(map(id, self.parameters))  # a tensor's hash is a call into Python
+            return {id(p): state for p, state in self._local.state.items() if id(p) in own}
         state = self.packed[STATE]
         return {id(p): state[key] for p, key in zip(self.parameters, self._packed_keys()) if key in state}
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats.parsing import VERSION, check_version, parsing
-from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, Schema, TensorType
+from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, Schema
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 Table = NDArray[np.int64]
@@ -202,11 +202,10 @@ def boxes(pieces: Table, dimensions: int | None = None) -> tuple[Table, Table]:
 
 def check_against(schema: Schema, indexes: list[Index]) -> None:
     """Every piece is a box inside its tensor and has that box's size in bytes."""
-    distinct: dict[TensorType, int] = {}
-    type_of = np.array([distinct.setdefault(tensor, len(distinct)) for tensor in schema.tensors], np.int64)
+    distinct, type_of = schema.types
     width = max((len(tensor.shape) for tensor in distinct), default=0)
     shapes = np.ones((len(distinct), width), np.int64)
-    for tensor, number in distinct.items():
+    for number, tensor in enumerate(distinct):
         shapes[number, : len(tensor.shape)] = tensor.shape
     item_sizes = np.array([ITEM_SIZES[tensor.dtype] for tensor in distinct], np.int64)
     for index in indexes:

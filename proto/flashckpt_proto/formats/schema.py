@@ -6,7 +6,11 @@ The ranks of one parallel layout mostly share one schema, so readers parse it on
 import json
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from flashckpt_proto.formats import tree
 
@@ -48,6 +52,13 @@ class Schema:
     tensors: list[TensorType]
     aliases: dict[int, int]  # tied tensors: the number of the one whose pieces hold the bytes
     values: int
+
+    @cached_property
+    def types(self) -> tuple[list[TensorType], NDArray[np.intp]]:
+        """The few types that a decoded schema's tensors share, and each tensor's number among them."""
+        identities = np.fromiter(map(id, self.tensors), np.uint64, len(self.tensors))
+        _, firsts, numbers = np.unique(identities, return_index=True, return_inverse=True)
+        return [self.tensors[first] for first in firsts.tolist()], numbers
 
     def encode(self) -> bytes:
         types: dict[TensorType, int] = {}

@@ -18,8 +18,12 @@ from flashckpt_proto.formats.tree import Branch, Node
 class StoredPiece(NamedTuple):
     part: Part
     row: int
-    columns: list[int]
     box: Box
+
+    @property
+    def columns(self) -> list[int]:
+        found: list[int] = self.part.index.pieces[self.row].tolist()
+        return found
 
 
 class Holding:
@@ -51,19 +55,17 @@ class Holding:
     @cached_property
     def wholes(self) -> dict[int, StoredPiece]:
         """The first part's own tensors that are one piece each, by their number."""
-        part, kinds = self.parts[0], self.schema.tensors
-        own = {id(kind): kind for kind in kinds if kind.group is None}
-        boxes = {key: Box.whole(kind.shape) for key, kind in own.items()}
-        sizes = {key: kind.nbytes for key, kind in own.items()}
-        wanted = np.array([sizes.get(id(kind), 0) for kind in kinds], np.int64)
+        part, (kinds, kind_of) = self.parts[0], self.schema.types
+        boxes = [Box.whole(kind.shape) for kind in kinds]
+        wanted = np.array([kind.nbytes * (kind.group is None) for kind in kinds], np.int64)[kind_of]
         wanted[list(self.schema.aliases)] = 0
         table = part.index.pieces
         whole = (table[:, index.NBYTES] == wanted[table[:, index.TENSOR]]) & (table[:, index.FRAME] >= 0)
-        numbers, rows = table[whole, index.TENSOR].tolist(), np.flatnonzero(whole).tolist()
-        fields = zip(
-            repeat(part), rows, table[whole, : index.BOX].tolist(), [boxes[id(kinds[n])] for n in numbers]
-        )
-        return dict(zip(numbers, map(tuple.__new__, repeat(StoredPiece), fields)))  # no Python call for each
+        numbers, rows = table[whole, index.TENSOR], np.flatnonzero(whole).tolist()
+        its_box = map(boxes.__getitem__, kind_of[numbers].tolist())
+        fields = zip(repeat(part), rows, its_box)
+        # No Python call for each.
+        return dict(zip(numbers.tolist(), map(tuple.__new__, repeat(StoredPiece), fields)))
 
     def pieces(self, number: int, member: int | None, box: Box) -> Iterator[StoredPiece]:
         """Those in reach. Of many, only those that meet `box`."""
@@ -77,7 +79,7 @@ class Holding:
             part = self.parts[row[-2]]
             if (member is None or member == row[-2]) and (row[index.FRAME] >= 0 or part.place != "disk"):
                 held = Box(tuple(row[index.BOX : index.BOX + ndim]), tuple(row[sizes_at : sizes_at + ndim]))
-                yield StoredPiece(part, row[-1], row, held)
+                yield StoredPiece(part, row[-1], held)
 
 
 Holders = list[tuple[Holding, Node]]  # who has a path, and what they have there; the reader's own part first

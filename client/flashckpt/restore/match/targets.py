@@ -125,10 +125,11 @@ class Targets:
             alike = (
                 live.shape == piece.box.sizes and dtype_name(live.dtype) == holding.schema.tensors[node].dtype
             )
-            address = alike and live.is_contiguous() and live.untyped_storage().nbytes() and live.data_ptr()
+            address = alike and live.is_contiguous() and live.data_ptr()
         except RuntimeError:  # it is sparse or nested
             return False
-        if not address or address in self._by_address:
+        # Freed memory is at address 0, and a view of it at its offset. Making a storage object costs more.
+        if not address or address in self._by_address or (live.storage_offset() and tensors.obstacle(live)):
             return False
         self._by_address[address] = (live, holders, path)
         self.reads.append(Read(piece, piece.box, live))

@@ -7,10 +7,11 @@ only the blocks that the box touches are read.
 import mmap
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import torch
 
 from flashckpt import devices
@@ -45,7 +46,7 @@ def read_all(reads: list[Read], threads: int) -> None:
         if device:
             jobs += [partial(Staging.send, batch=b, device=device) for b in batches(part, found, BATCH_BYTES)]
         else:
-            _ask_for_huge_pages(read for read in found if read.piece.columns[NBYTES] >= 2 * _HUGE_PAGE)
+            _ask_for_huge_pages(part, found)
             jobs += [partial(_read_in_place, b) for b in batches(part, found, _BATCH_BYTES[part.place])]
     if any(part.place != "memory" for part, _ in (*whole, *staged)):
         threads = max(threads, _WAITING_THREADS)
@@ -75,9 +76,10 @@ def _run(jobs: list[Job], threads: int, inlets: dict[torch.device, Inlet]) -> No
             helper.result()
 
 
-def _ask_for_huge_pages(reads: Iterable[Read]) -> None:
+def _ask_for_huge_pages(part: Part, reads: list[Read]) -> None:
     """A fresh optimizer's state is new memory, and faulting in small pages takes longer than filling them."""
-    for _, _, target in reads:
+    large = set(np.flatnonzero(part.index.pieces[:, NBYTES] >= 2 * _HUGE_PAGE).tolist())
+    for target in [read.target for read in reads if read.piece.row in large] if large else ():
         skipped = -target.data_ptr() % _HUGE_PAGE
         length = (target.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         madvise()(target.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)

@@ -109,8 +109,9 @@ class Staging:
         batch.fill([view[start:end] for start, end in pairwise(bounds)])
         extents, targets = [], []
         for piece, _, target in batch.reads:
-            payload = piece.columns[PAYLOAD] - batch.offset
-            start, end = max(payload, 0), min(payload + piece.columns[NBYTES], bounds[-1])
+            columns = piece.columns
+            payload = columns[PAYLOAD] - batch.offset
+            start, end = max(payload, 0), min(payload + columns[NBYTES], bounds[-1])
             if start < end:  # else only its frame is in this batch
                 extents.append(slice(start, end))
                 flat = target.as_strided((target.numel(),), (1,)).view(torch.uint8)
