@@ -16,6 +16,7 @@ import torch
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, RngState
+from harness import run_ranks
 from harness.states import assert_same, network, stamped, train
 
 
@@ -273,3 +274,24 @@ def test_random_streams_go_on_from_the_save(folder):
         expected = draw()
         checkpointer.restore(state)
     assert draw() == expected
+
+
+@pytest.mark.parametrize("start", [0, 100_000])
+def test_freed_memory_is_refused_by_key_also_under_a_known_layout(folder, start):
+    def job(_):  # in a process of its own, because the failure would be a segmentation fault
+        whole = torch.ones(200_000)
+        state = {"other": torch.ones(3), "view": whole[start:]}
+        with Checkpointer(folder) as ckpt:
+            ckpt.save_checkpoint(1, state, MEMORY)
+            whole.untyped_storage().resize_(0)
+            with pytest.raises(CheckpointError, match="view: its memory has been freed"):
+                ckpt.save_checkpoint(2, state, MEMORY)
+            with pytest.raises(
+                CheckpointError, match="view cannot be filled, because its memory has been freed"
+            ):
+                ckpt.restore(state)
+            whole.untyped_storage().resize_(whole.nbytes)
+            assert ckpt.restore(state).step == 1
+        return state["view"].eq(1).all().item()
+
+    assert run_ranks(1, job, group=False) == [True]

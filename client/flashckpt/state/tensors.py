@@ -31,9 +31,12 @@ def obstacle(tensor: torch.Tensor) -> str | None:
         return f"its dtype {tensor.dtype} is not supported"
     if tensor.ndim > MAX_DIMENSIONS:
         return f"it has more than {MAX_DIMENSIONS} dimensions"
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        return "its memory has been freed"
-    return None
+    return "its memory has been freed" if is_freed(tensor) else None
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Its address is then 0, or for a view its offset."""
+    return bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
 
 
 def is_piece(array: "np.ndarray[Any, Any]") -> bool:

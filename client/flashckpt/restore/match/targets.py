@@ -128,7 +128,7 @@ class Targets:
             address = alike and live.is_contiguous() and live.data_ptr()
         except RuntimeError:  # it is sparse or nested
             return False
-        # Freed memory is at address 0, and a view of it at its offset. Making a storage object costs more.
+        # Only a view can have an address and no memory, and asking every tensor would cost too much.
         if not address or address in self._by_address or (live.storage_offset() and tensors.obstacle(live)):
             return False
         self._by_address[address] = (live, holders, path)

@@ -1,7 +1,9 @@
 """Where each of a state's bytes goes in a slot. Built once, and kept while the state's signature stays."""
 
 import math
+import operator
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from flashckpt import devices
 from flashckpt.save.arrange.sharing import Line, Replicated, Seat, Share
 from flashckpt.save.arrange.snapshot import Entry, Snapshot, refusal
+from flashckpt.state import tensors
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.cuts import Ranks
 from flashckpt.state.values import dtype_name
@@ -51,6 +54,7 @@ class Layout:
     def __init__(self, snapshot: Snapshot, seat: Seat, replicated: str) -> None:
         snapshot.check_sources()
         self.signature = snapshot.signature
+        self._addresses = snapshot.addresses  # at which the sources are known to have memory
         self.contiguous = snapshot.contiguous
         self.accelerators = list(map(devices.accelerator_of, snapshot.sources))
         self.accelerator = next(filter(None, self.accelerators), None)
@@ -77,9 +81,11 @@ class Layout:
     def fits(self, snapshot: Snapshot) -> bool:
         if snapshot.signature != self.signature:
             return False
-        addresses = snapshot.addresses
-        if not all(addresses) and not all(addresses[piece.source] for piece in self.pieces):
-            return False  # a tensor's memory has been freed, which a new layout refuses by key
+        if snapshot.addresses != self._addresses:
+            moved = compress(snapshot.sources, map(operator.ne, snapshot.addresses, self._addresses))
+            if any(map(tensors.is_freed, moved)):
+                return False  # a new layout refuses that by key
+            self._addresses = snapshot.addresses
         return all(_memory(snapshot, one) == _memory(snapshot, other) for one, other in self._ties)
 
     def is_raw(self, piece: Piece) -> bool:
