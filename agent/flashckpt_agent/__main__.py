@@ -3,9 +3,10 @@
 import argparse
 import logging
 import os
-import signal
 import sys
+from contextlib import suppress
 
+from flashckpt_agent.signals import StopSignals
 from flashckpt_proto import runtime
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.sizes import parse_size
@@ -20,7 +21,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--memory-limit",
         metavar="SIZE",
-        default=os.environ.get("FLASHCKPT_MEMORY_LIMIT"),
         help="the most memory for slots, like 64GiB (default: FLASHCKPT_MEMORY_LIMIT, else what is free)",
     )
     parser.add_argument(
@@ -43,9 +43,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _seconds(text: str) -> float:
-    if not float(text) >= 0:
-        raise argparse.ArgumentTypeError("must not be negative")
-    return float(text)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, such as 900, not {text!r}")
+
+
+def _memory_limit(flag: str | None) -> int | None:
+    setting = "FLASHCKPT_MEMORY_LIMIT" if flag is None else "--memory-limit"
+    text = os.environ.get(setting) if flag is None else flag
+    return parse_size(text, setting) if text else None
 
 
 def main() -> None:
@@ -53,19 +60,16 @@ def main() -> None:
     level = logging.INFO if arguments.verbose else logging.WARNING
     logging.basicConfig(level=level, format="%(asctime)s flashckpt agent %(levelname)s: %(message)s")
     # Before the imports below start threads: those must not take the signals, and BLAS needs none.
-    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM, signal.SIGINT})
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm may warn every process of a job with it
+    stop = StopSignals()
     os.environ.update(OPENBLAS_NUM_THREADS="1", GRPC_ENABLE_FORK_SUPPORT="0")
     sys.setswitchinterval(0.0005)  # a trainer's call must not queue behind a checksum loop
     from flashckpt_agent.daemon import Settings, serve
 
     try:
-        limit = (
-            parse_size(arguments.memory_limit, "FLASHCKPT_MEMORY_LIMIT") if arguments.memory_limit else None
-        )
+        limit = _memory_limit(arguments.memory_limit)
         folders = runtime.runtime_dir(), runtime.shm_dir()
         role = arguments.on_demand, arguments.take_over
-        code = serve(Settings(*folders, limit, arguments.idle_timeout, *role, arguments.metrics))
+        code = serve(Settings(*folders, limit, arguments.idle_timeout, *role, arguments.metrics), stop)
     except CheckpointError as error:
         print(f"flashckpt agent: {error}", file=sys.stderr, flush=True)
         code = 2

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +15,13 @@ from flashckpt_agent.lock import take_lock
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.node import Node
 from flashckpt_agent.service import Service
+from flashckpt_agent.signals import StopSignals
 from flashckpt_proto import runtime
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.rpc.agent_pb2_grpc import add_AgentServicer_to_server
 
 log = logging.getLogger(__name__)
 
-STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _TICK = 0.25
 _LINGER = 5.0  # seconds that an agent started on demand stays with nothing to do
 _CALLS = 512  # at once; most of them wait
@@ -39,8 +38,8 @@ class Settings:
     metrics: str | None = None  # an address
 
 
-def serve(settings: Settings) -> int:
-    """Runs until told to stop. STOP_SIGNALS must be blocked in every thread. Gives the exit code."""
+def serve(settings: Settings, stop: StopSignals) -> int:
+    """Runs until told to stop. Gives the exit code."""
     folder = runtime.open_private(settings.runtime)
     # A second server would take over a live socket path in silence, so the lock comes first.
     lock = take_lock(folder, on_demand=settings.on_demand, take_over=settings.take_over)
@@ -70,7 +69,7 @@ def serve(settings: Settings) -> int:
     server.start()
     log.info("Serving at %s", socket)
 
-    while signal.sigtimedwait(STOP_SIGNALS, _TICK) is None:
+    while not stop.after(_TICK):
         if not _is_named(lock, settings.runtime / runtime.LOCK):
             return _make_way(node)
         node.relink()

@@ -34,9 +34,10 @@ def cli():
             code = commands.dispatch(list(map(str, arguments)))
         return Answer(code, out.getvalue(), err.getvalue())
 
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield run
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

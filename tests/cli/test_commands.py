@@ -50,6 +50,7 @@ def test_a_reader_that_leaves_early_causes_no_traceback(saved):
         process.stdout.readline()
         process.stdout.close()
         assert process.stderr.read() == b""
+    assert process.returncode == 141
 
 
 def test_keys_cannot_steer_the_terminal(cli, saved, monkeypatch):

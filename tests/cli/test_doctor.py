@@ -31,6 +31,13 @@ def test_a_state_must_fit_twice(cli, monkeypatch, size, state, code):
     assert (answer.code, checks(answer)["memory"]["state"]) == (code, state)
 
 
+def test_a_state_must_also_fit_in_a_running_agents_own_limit(cli, node):
+    node.start_agent("--memory-limit", "1MiB")
+    answer = cli("doctor", "--quick", "--state-size", "4MiB", "--json")
+    assert (answer.code, checks(answer)["agent"]["state"]) == (1, "problem")
+    assert cli("doctor", "--quick").code == 0
+
+
 def test_a_small_cgroup_is_named_with_its_fix(cli, monkeypatch):
     monkeypatch.setattr(machine, "cgroup_room", lambda *_: [200 << 20])
     shown = cli("doctor", "--quick").out

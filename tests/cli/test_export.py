@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from flashckpt import Checkpointer
+import flashckpt
+from flashckpt import Checkpointer, CheckpointWarning
 from flashckpt.cli import commands
 from flashckpt.export import exporter, safetensors
 from harness import KILLED, Node, run_ranks
@@ -188,7 +189,7 @@ def test_a_full_disk_leaves_nothing(run, tmp_path, name, capsys):
     assert f"Cannot write {tmp_path / name}: File too large." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_in_mid_write_leaves_no_out(run, tmp_path, number):
     def export(_):
         read_all = exporter.read_all
@@ -199,11 +200,64 @@ def test_a_signal_in_mid_write_leaves_no_out(run, tmp_path, number):
             read_all(*arguments)
 
         exporter.read_all = interrupted
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
         return commands.dispatch(["export", str(run), str(tmp_path / "hub"), "--shard-size", "2MB"])
 
-    assert run_ranks(1, export, group=False) == [143 if number == signal.SIGTERM else KILLED]
+    assert run_ranks(1, export, group=False) == [KILLED if number == signal.SIGKILL else 128 + number]
     assert not (tmp_path / "hub").exists()
     assert number == signal.SIGKILL or os.listdir(tmp_path) == ["run"]
+
+
+def test_a_stages_placeholder_gives_way_to_another_stages_tensors(cli, folder, tmp_path):
+    one, two = torch.ones(2), torch.full((2,), 2.0)
+    stages = [
+        {"head": None, "bias": None, "tail": [], "chunks": [{"a": one}], "loss": 0.5},
+        {"head": {"w": two}, "bias": two + 1, "tail": [two + 2], "chunks": [{}, {"b": two + 3}], "loss": one},
+    ]
+
+    def save(rank):
+        with Checkpointer(folder) as ckpt:
+            ckpt.save_checkpoint(1, stages[rank])
+
+    run_ranks(2, save)
+    joined = {**stages[1], "chunks": [{"a": one}, {"b": two + 3}], "loss": 0.5}
+    with pytest.warns(CheckpointWarning, match=r"rank 0's: loss\.$"):
+        assert_same(flashckpt.load(folder), joined)
+    answer = cli("export", folder, tmp_path / "all.pt", "--json")
+    assert answer.json["tensors"] == 5 and "lowest rank's: loss." in answer.err
+    assert_same(read(tmp_path / "all.pt"), joined)
+    cli("export", folder, tmp_path / "all.safetensors")
+    flat = {"head.w": two, "bias": two + 1, "tail.0": two + 2, "chunks.0.a": one, "chunks.1.b": two + 3}
+    assert_tensors(tmp_path / "all.safetensors", flat)
+    cli("export", folder, tmp_path / "head.safetensors", "--key", "head")
+    assert_tensors(tmp_path / "head.safetensors", {"w": two})
+
+
+def test_a_cast_spares_an_optimizers_count_of_steps(cli, saved, tmp_path):
+    folder = saved({"state": {"w": {"step": torch.tensor(1001.0), "scale": torch.tensor(2.0)}}})
+    for name in ("all.pt", "all.safetensors"):
+        cli("export", folder, tmp_path / name, "--key", "state.w", "--dtype", "bf16")
+        assert_tensors(tmp_path / name, {"step": torch.tensor(1001.0), "scale": torch.tensor(2.0).bfloat16()})
+
+
+@pytest.mark.parametrize(("options", "code"), [([], 0), (["--step", 1], 3)])
+def test_a_save_that_is_pruned_under_it_is_no_damage(cli, folder, tmp_path, monkeypatch, options, code):
+    read_all = exporter.read_all
+    with Checkpointer(folder, keep_last=1) as ckpt:
+        ckpt.save_checkpoint(1, {"w": torch.ones(3)}).wait()
+
+        def overtaken(*arguments):
+            monkeypatch.setattr(exporter, "read_all", read_all)
+            ckpt.save_checkpoint(2, {"w": torch.zeros(3)}).wait()
+            read_all(*arguments)
+
+        monkeypatch.setattr(exporter, "read_all", overtaken)
+        answer = cli("export", folder, out := tmp_path / "w.safetensors", *options)
+    assert answer.code == code
+    if options:
+        assert "no committed save of step 1" in answer.err and not out.exists()
+    else:
+        assert_tensors(out, {"w": torch.zeros(3)})
 
 
 def test_safetensors_needs_far_less_memory_than_the_save(saved, tmp_path):

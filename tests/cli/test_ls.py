@@ -84,6 +84,14 @@ def test_a_folder_that_pytorch_has_written_over_is_foreign(cli, run):
     assert states(cli("ls", run, "--json")) == [(20, "foreign"), (10, "committed")]
 
 
+def test_a_checkpoint_that_the_run_did_not_name_is_listed_but_is_not_its_save(cli, run):
+    shutil.copytree(run / "step-10", run / "best")
+    listed = cli("ls", run, "--json").json
+    assert (listed["newest"], len(listed["steps"]), listed["others"]) == (20, 2, ["best"])
+    assert "not this run's saves: best." in cli("ls", run).out
+    assert cli("verify", run / "best").code == 0
+
+
 def test_a_wrong_path_is_explained(cli, run):
     assert "ends with white space" in cli("ls", f"{run}\r").err
     assert cli("ls", run / "typo") == (3, "", f"flashckpt: {run}/typo is empty or does not exist.\n")

@@ -10,7 +10,13 @@ from flashckpt.launcher.arguments import parse
 def test_every_torchrun_flag_means_the_same_in_each_spelling():
     stock = get_args_parser()
     for action in stock._actions:
-        for flag in set(action.option_strings) - {"-h", "--help", "--run-path", "--run_path"}:
+        for flag in set(action.option_strings) - {
+            "-h",
+            "--help",
+            "--print-completion",
+            "--run-path",
+            "--run_path",
+        }:
             value = "SIGHUP" if action.dest == "signals_to_handle" else (action.choices or ["1"])[0]
             argv = [flag, "train.py"] if action.nargs == 0 else [flag, value, "train.py"]
             assert vars(stock.parse_args(argv)).items() <= vars(parse(argv)).items(), flag

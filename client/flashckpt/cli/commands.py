@@ -1,6 +1,7 @@
 """The subcommands and their options. Each imports its module when it runs, so that all start fast."""
 
 import io
+import signal
 import sys
 from typing import Annotated
 
@@ -22,12 +23,17 @@ app = typer.Typer(
 
 Source = Annotated[str, typer.Argument(help="A run folder, or one step folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-Step = Annotated[int | None, typer.Option(min=0, metavar="N", help="This step instead of the newest save.")]
+Step = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="This step instead of the newest on disk.")
+]
 
 
 def dispatch(arguments: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _unwind)
     try:
         app(arguments, prog_name="flashckpt")
     except SystemExit as done:
@@ -39,6 +45,11 @@ def dispatch(arguments: list[str]) -> int:
         output.complain(f"{error.filename}: {error.strerror}" if error.filename else error)
         return Exit.FAILED
     return Exit.OK
+
+
+def _unwind(number: int, _: object) -> None:
+    """So that an export's draft, the doctor's sample and the demo's job go with the command."""
+    sys.exit(128 + number)
 
 
 def _print_version(asked: bool) -> None:

@@ -58,7 +58,7 @@ class Catalog:
         if saves:
             shown = ", ".join(str(entry.step) for entry in saves[-10:])
             message += f" It has {'..., ' if len(saves) > 10 else ''}{shown}."
-        elif not passed:
+        if not passed:
             message += " `flashckpt status` shows the saves that are only in memory."
         raise AbsentError(message)
 

@@ -1,15 +1,21 @@
 """`flashckpt export`: checks all that it can before it loads torch."""
 
-import signal
-import sys
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from flashckpt.cli import output
 from flashckpt.cli.entries import read_catalog
 from flashckpt.cli.output import Exit, counted
 from flashckpt.export.destination import Destination, Format
-from flashckpt_proto.errors import CheckpointError, UsageError
+from flashckpt_proto.errors import CheckpointError, DamagedError, UnsupportedValueError, UsageError
+from flashckpt_proto.formats.folder import StepFolder
+from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.sizes import parse_size, show_size
+from flashckpt_proto.storage import Folder
+
+if TYPE_CHECKING:
+    from flashckpt.export.exporter import Summary
 
 _DTYPES = {
     "bfloat16": ("bf16",),
@@ -18,6 +24,7 @@ _DTYPES = {
     "float64": ("fp64", "f64", "double"),
 }
 _SHARD_SIZE = "5GB"
+_TRIES = 3
 
 
 def report(
@@ -40,16 +47,20 @@ def report(
             "--omit-tied is for safetensors. A .pt file holds tied weights once, under all their names."
         )
     shard_bytes = parse_size(_SHARD_SIZE if shard_size is None else shard_size, "--shard-size")
-    folder, manifest = read_catalog(source).choose(step)
+    read_catalog(source).choose(step)
     try:
         from flashckpt.export.exporter import Options, export
     except ModuleNotFoundError as error:  # the agent's image has no torch
         raise CheckpointError(f"An export needs {error.name}, which is not installed here.") from error
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     options = Options(key.rstrip("."), dtype, shard_bytes, omit_tied, allow_pickle)
     try:
-        summary = export(folder, manifest, destination, options, partial(output.progress, "Exporting"))
+        write = partial(
+            export, out=destination, options=options, progress=partial(output.progress, "Exporting")
+        )
+        folder, manifest, summary = _of_the_newest(source, step, write)
+    except UnsupportedValueError as error:
+        raise UnsupportedValueError(str(error).replace("allow_pickle=True", "--allow-pickle")) from error
     except OSError as error:
         raise CheckpointError(f"Cannot write {destination.path}: {error.strerror or error}.") from error
     for warning in summary.warnings:
@@ -68,6 +79,22 @@ def report(
         amount = f"{counted(summary.tensors, 'tensor')} ({show_size(summary.nbytes)})"
         output.show(output.line(f"Wrote {amount} from {folder.location} to {destination.path}"))
     return Exit.OK
+
+
+def _of_the_newest(
+    source: str, step: int | None, write: Callable[[Folder, Manifest], "Summary"]
+) -> tuple[Folder, Manifest, "Summary"]:
+    """A running job may prune or replace the save while it is read. Then the choice is made again."""
+    for _ in range(_TRIES):
+        folder, manifest = read_catalog(source).choose(step)
+        try:
+            return folder, manifest, write(folder, manifest)
+        except DamagedError:
+            if StepFolder.list(folder).committed == manifest.id:
+                raise
+    raise CheckpointError(
+        f"{_TRIES} saves of {source} were pruned while they were read. Have the job keep more of them."
+    )
 
 
 def _parse_dtype(text: str) -> str:

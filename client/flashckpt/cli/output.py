@@ -2,6 +2,8 @@
 
 import enum
 import json
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,16 +66,28 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[Text]
 
 def show(*lines: Text) -> None:
     console = Console(soft_wrap=True)
-    for text in lines:
-        if console.is_terminal and (text.style or text.spans):
-            console.print(text)
-        else:
-            print(text.plain)  # far faster, which shows with 50,000 keys
-    sys.stdout.flush()
+    with _until_the_reader_leaves():
+        for text in lines:
+            if console.is_terminal and (text.style or text.spans):
+                console.print(text)
+            else:
+                print(text.plain)  # far faster, which shows with 50,000 keys
+        sys.stdout.flush()
 
 
 def show_json(document: object, *, indent: int | None = 2) -> None:
-    print(json.dumps(document, indent=indent), flush=True)
+    with _until_the_reader_leaves():
+        print(json.dumps(document, indent=indent), flush=True)
+
+
+@contextmanager
+def _until_the_reader_leaves() -> Iterator[None]:
+    """After `| head` the exit code would be 1, which here means damage."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def complain(message: object) -> None:

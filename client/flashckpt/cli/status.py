@@ -13,6 +13,7 @@ from rich.text import Text
 from flashckpt.cli import output
 from flashckpt.cli.output import Exit, counted
 from flashckpt.run.link import AgentLink
+from flashckpt_proto.errors import DeadlineError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.runtime import runtime_dir
 from flashckpt_proto.sizes import show_size
@@ -48,8 +49,11 @@ def _changes(interval: float) -> Iterator[pb.StatusReply | None]:
     yield (shown := link.status())
     while True:
         time.sleep(interval)
-        if (reply := link.status()) != shown:
-            yield (shown := reply)
+        try:
+            if (reply := link.status()) != shown:
+                yield (shown := reply)
+        except DeadlineError as error:  # it may come back
+            output.complain(error)
 
 
 def _step(run: pb.RunStatus, field: Literal["memory_step", "peer_step", "disk_step"]) -> int | None:

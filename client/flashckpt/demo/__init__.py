@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,14 +28,15 @@ def main() -> int:
         expected = list(_train(None))[-1]["weights"]
         print("2. The same run, saving to memory after every step.", flush=True)
         events, killed_at, recovery = [], None, None
-        for event in _train(home / "run"):
-            events.append(event)
-            if killed_at is None and event.get("step") == KILL_AFTER:
-                print(f"   kill -9 {event['victim']} (rank 1), after step {KILL_AFTER}", flush=True)
-                killed_at = time.monotonic()
-                os.kill(event["victim"], signal.SIGKILL)
-            elif killed_at and recovery is None and "step" in event and event["source"]:
-                recovery = event["time"] - killed_at
+        with closing(_train(home / "run")) as job:  # it must end before its folders go
+            for event in job:
+                events.append(event)
+                if killed_at is None and event.get("step") == KILL_AFTER:
+                    print(f"   kill -9 {event['victim']} (rank 1), after step {KILL_AFTER}", flush=True)
+                    killed_at = time.monotonic()
+                    os.kill(event["victim"], signal.SIGKILL)
+                elif killed_at and recovery is None and "step" in event and event["source"]:
+                    recovery = event["time"] - killed_at
     if recovery is None:
         raise CheckpointError("The demo's job ended before it could be killed and resumed.")
     saves, last = [event for event in events if "step" in event], events[-1]
@@ -65,7 +66,7 @@ def _private_node() -> Iterator[Path]:
                     os.kill(status.pid, signal.SIGKILL)
 
 
-def _train(folder: Path | None) -> Iterator[dict[str, Any]]:
+def _train(folder: Path | None) -> Generator[dict[str, Any], None, None]:
     """Runs the job under the launcher, and gives what its rank 0 reports."""
     options = ["--standby", "--max-restarts=1"] if folder else []
     command = [sys.executable, "-m", "flashckpt", "run", "--nproc-per-node=2", "--standalone", *options]
@@ -82,6 +83,7 @@ def _train(folder: Path | None) -> Iterator[dict[str, Any]]:
                     yield json.loads(line.removeprefix(EVENT))
         except BaseException:
             launcher.terminate()
+            launcher.communicate()  # after Ctrl-C, Popen would not wait
             raise
     if launcher.returncode:
         raise CheckpointError(f"The demo's job failed:\n{''.join(output[-40:])}")

@@ -20,6 +20,7 @@ from flashckpt.restore.match.targets import Targets
 from flashckpt.restore.read.reading import read_all
 from flashckpt.run.catalog import Candidate
 from flashckpt.state.live import Live
+from flashckpt.state.optimizers import STEP
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.manifest import Manifest
@@ -92,9 +93,8 @@ class _Exporter:
             if leaf.is_tensor:
                 stored = self._saved.tensor(leaf.holders, leaf.path)
                 if not (once and stored.identity in seen):
-                    entries.append(
-                        (Entry(leaf.name, self._dtype(stored.type.dtype), stored.type.shape), leaf)
-                    )
+                    dtype = self._dtype(leaf.name, stored.type.dtype, stored.type.shape)
+                    entries.append((Entry(leaf.name, dtype, stored.type.shape), leaf))
                 seen.add(stored.identity)
         return entries
 
@@ -147,7 +147,7 @@ class _Exporter:
                 raise counting.error or error from None
 
     def _cast_tree(self, name: str, node: Any, done: dict[object, torch.Tensor]) -> Any:
-        if isinstance(node, torch.Tensor) and self._dtype(dtype_name(node.dtype)) != dtype_name(node.dtype):
+        if isinstance(node, torch.Tensor) and self._dtype_for(name, node) != node.dtype:
             if (memory := (node.data_ptr(), node.shape)) not in done:
                 done[memory] = self._cast(name[1:], node.detach())
             return torch.nn.Parameter(done[memory]) if isinstance(node, torch.nn.Parameter) else done[memory]
@@ -158,11 +158,16 @@ class _Exporter:
                 node[key] = self._cast_tree(f"{name}.{key}", node[key], done)
         return node
 
-    def _dtype(self, saved: str) -> str:
-        return self._options.dtype if self._options.dtype and saved in _CASTABLE else saved
+    def _dtype(self, name: str, saved: str, shape: tuple[int, ...]) -> str:
+        counts = not shape and name.rpartition(".")[2] == STEP  # an optimizer's: bf16 would round 257
+        return self._options.dtype if self._options.dtype and saved in _CASTABLE and not counts else saved
+
+    def _dtype_for(self, name: str, tensor: torch.Tensor) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self._dtype(name, dtype_name(tensor.dtype), tensor.shape))
+        return dtype
 
     def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        cast = tensor.to(getattr(torch, self._dtype(dtype_name(tensor.dtype))))
+        cast = tensor.to(self._dtype_for(name, tensor))
         # Looking at the extremes needs no memory. Only if one is not finite is every element compared.
         suspect = cast is not tensor and cast.numel() and not torch.stack(cast.aminmax()).isfinite().all()
         if suspect and cast.isinf().sum() > tensor.isinf().sum():

@@ -25,7 +25,7 @@ class Chosen(NamedTuple):
 
 def select(saved: Saved, key: str) -> list[Chosen]:
     if not key:
-        return [Chosen("", saved.root, ())]
+        return [_chosen(saved, "", saved.root, ())]
     chosen = list(_below(saved, saved.root, (), key))
     if not chosen:
         tops = dict.fromkeys(str(top).partition(".")[0] for top in saved.children(saved.root))
@@ -48,13 +48,17 @@ def leaves(saved: Saved, chosen: Chosen) -> Iterator[Chosen]:
         return
     for key, holders in saved.children(chosen.holders).items():
         name = f"{chosen.name}.{key}" if chosen.name else str(key)
-        yield from leaves(saved, Chosen(name, holders, (*chosen.path, key)))
+        yield from leaves(saved, _chosen(saved, name, holders, (*chosen.path, key)))
 
 
 def _below(saved: Saved, holders: Holders, path: KeyPath, key: str) -> Iterator[Chosen]:
     for child, found in saved.children(holders).items():
         label = str(child)
         if f"{label}.".startswith(f"{key}."):
-            yield Chosen(label[len(key) + 1 :], found, (*path, child))
+            yield _chosen(saved, label[len(key) + 1 :], found, (*path, child))
         elif key.startswith(f"{label}."):
             yield from _below(saved, found, (*path, child), key[len(label) + 1 :])
+
+
+def _chosen(saved: Saved, name: str, holders: Holders, path: KeyPath) -> Chosen:
+    return Chosen(name, saved.settle(holders, path, union=True), path)

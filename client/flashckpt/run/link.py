@@ -169,8 +169,12 @@ class AgentLink:
             trailers: Any = error.trailing_metadata() or ()
             return rebuild(dict(trailers).get(runtime.ERROR_KIND, ""), error.details() or "")
         if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, *_LOST):
-            return DeadlineError(f"The agent did not answer {method} in {timeout:g} s. Its log is {log}.")
-        return CheckpointError(f"The agent failed in {method}: {error.details()}. Its log is {log}.")
+            return DeadlineError(
+                f"The agent did not answer {method} in {timeout:g} s. If a job started it, its log is {log}."
+            )
+        return CheckpointError(
+            f"The agent failed in {method}: {error.details()}. If a job started it, its log is {log}."
+        )
 
 
 class _Connection:

@@ -34,7 +34,7 @@ def _checks(
 ) -> Iterator[tuple[str, Callable[[], Finding]]]:
     folder = None if directory is None else open_folder(directory)
     yield "runtime", machine.runtime_folder
-    yield "agent", machine.agent
+    yield "agent", lambda: machine.agent(state_bytes)
     yield "shm", lambda: machine.shared_memory(state_bytes)
     yield "memory", lambda: machine.memory(state_bytes)
     yield "huge-pages", machine.huge_pages

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ def runtime_folder() -> Finding:
     return Finding("ok", str(folder))
 
 
-def agent() -> Finding:
+def agent(state_bytes: int | None) -> Finding:
+    """A running one has limits of its own, such as its container's."""
     reply = AgentLink().status()
     if reply is None:
         return Finding("ok", "none is running; a job starts one")
@@ -49,7 +51,11 @@ def agent() -> Finding:
         detail = f"the agent keeps its slots in {reply.shm_dir}, which is not there for this process"
         return Finding("problem", detail, "Mount that volume at the same path in both containers.")
     detail = f"pid {reply.pid} uses {show_size(reply.used)} of {show_size(reply.budget)} in {reply.shm_dir}"
-    return Finding("ok", detail, figures={"used": reply.used, "budget": reply.budget})
+    figures: dict[str, float] = {"used": reply.used, "budget": reply.budget}
+    if state_bytes is None:
+        return Finding("ok", detail, figures=figures)
+    fix = "Start the agent with a higher --memory-limit, or give its container more memory or a larger tmpfs."
+    return replace(_room(detail, reply.budget - reply.used, state_bytes, fix), figures=figures)
 
 
 def shared_memory(state_bytes: int | None) -> Finding:

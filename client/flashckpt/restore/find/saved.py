@@ -11,7 +11,9 @@ from flashckpt.restore.find.holdings import (
     Holding,
     StoredPiece,
     StoredTensor,
+    branch_at,
     notes_at,
+    tensor_at,
 )
 from flashckpt.restore.find.parts import PLACES, Part, Parts
 from flashckpt.state import values
@@ -21,7 +23,9 @@ from flashckpt_proto.errors import DamagedError, MismatchError
 from flashckpt_proto.formats import index, tree
 from flashckpt_proto.formats.families import families
 from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES
-from flashckpt_proto.formats.tree import KeyPath
+from flashckpt_proto.formats.tree import KeyPath, Node
+
+_PLACEHOLDERS: tuple[object, ...] = (None, [], ())
 
 
 class NeedEveryone(Exception):
@@ -66,6 +70,25 @@ class Saved:
             self.need_everyone()
         return tree.merged_children(holders)
 
+    def settle(self, holders: Holders, path: KeyPath, *, union: bool) -> Holders:
+        """Whose version to take whole, where ranks have different kinds of thing at one path.
+
+        For the `union` of all ranks, a pipeline stage's `None` or `[]` gives way to what another stage has.
+        """
+        if len(holders) == 1 or len(set(map(_kind, holders))) == 1:
+            return holders
+        if union:
+            holders = [holder for holder in holders if not self._is_placeholder(holder)]
+        alike = [holder for holder in holders if _kind(holder) == _kind(holders[0])]
+        if len(alike) < len(holders) and not self.is_own(holders):
+            self.differing.append(tree.dotted(path))
+        return alike if union else holders
+
+    def _is_placeholder(self, holder: tuple[Holding, Node]) -> bool:
+        blanks = [values.encode(blank, allow_pickle=False) for blank in _PLACEHOLDERS]
+        versions = self.versions([holder])
+        return bool(versions) and all(part.value(number) in blanks for part, number in versions)
+
     def value(self, holders: Holders, path: KeyPath) -> Any:
         holding, node = holders[0]
         assert isinstance(node, int)
@@ -102,8 +125,8 @@ class Saved:
         if not own and not _all_equal(chosen, tensors, path):
             if kind.trained or kind.nbytes >= SMALL_BYTES:
                 raise MismatchError(
-                    f"{tree.dotted(path)} differed between the ranks that saved it, so it has no one value "
-                    "for other ranks. Restore on the same ranks, or make it a DTensor."
+                    f"{tree.dotted(path)} differed between the ranks that saved it, so it has no one value. "
+                    "Only the same ranks can restore it, unless it is saved as a DTensor."
                 )
             self.differing.append(tree.dotted(path))
         return chosen
@@ -126,6 +149,12 @@ class Saved:
                 f"No rank saved {tree.dotted(path)} from {left[0].offsets}, sizes {left[0].sizes}"
             )
         return found
+
+
+def _kind(holder: tuple[Holding, Node]) -> str:
+    if branch := branch_at([holder]):
+        return "mapping" if branch.kind in tree.MAPPINGS else "sequence"
+    return "tensor" if tensor_at([holder]) else "value"
 
 
 def _version(first: tuple[Holding, int], tensors: list[tuple[Holding, int]], path: KeyPath) -> StoredTensor:

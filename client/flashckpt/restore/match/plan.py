@@ -68,11 +68,12 @@ class Plan:
     def take(self, holders: Holders, path: KeyPath, device: torch.device | None = None) -> Any:
         """What was saved, as new objects."""
         self.claimed.add(path)
+        holders = self.saved.settle(holders, path, union=self._union)
         node = holders[0][1]
         if isinstance(node, int):
             return self.saved.value(holders, path) if node < 0 else self.targets.new(holders, path, device)
         children = self.saved.children(holders)
-        whole = node.kind in tree.MAPPINGS and (self._union or notes_at(holders).get(PARTIAL))
+        whole = self._union or notes_at(holders).get(PARTIAL)
         if not self.saved.is_own(holders) and not whole and len(children) > len(node.children):
             self.saved.differing.append(tree.dotted(path))
         items = {
