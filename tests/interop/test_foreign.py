@@ -7,11 +7,13 @@ import pathlib
 import random
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -265,3 +267,29 @@ def test_a_checksum_is_the_same_in_any_order_of_reading():
     for expected, verdict in ((zlib.crc32(data), True), (1, False)):
         tally = crc.Tally(len(data), expected)
         assert [tally.add(a, [data[a:b]]) for a, b in parts] == [True, True, True, verdict]
+
+
+def test_lists_of_empty_dicts_that_dcp_drops_are_no_mismatch(tmp_path):
+    def fresh(value):
+        optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=1.0)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(pow, 0.5))
+        return {"scheduler": scheduler, "items": [{"a": torch.full((2,), value)}, {}]}
+
+    (saved := fresh(1.0))["scheduler"].last_epoch = 7
+    dcp.save(saved, checkpoint_id=tmp_path / "stock")
+    flashckpt.load(tmp_path / "stock", state := fresh(0.0))
+    assert_same(state["items"], saved["items"])
+    assert state["scheduler"].state_dict() == saved["scheduler"].state_dict()
+
+
+def test_a_file_from_dcps_converter_gets_its_integer_keys_back(tmp_path):
+    def fresh(milestone):
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [milestone])
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    dcp.save(fresh(2), checkpoint_id=tmp_path / "stock")
+    dcp_to_torch_save(tmp_path / "stock", tmp_path / "all.pt")
+    flashckpt.load(tmp_path / "all.pt", state := fresh(5))
+    assert state["scheduler"].milestones == {2: 1}

@@ -230,6 +230,13 @@ class Restorer:
                 CheckpointWarning,
                 6,
             )
+        if plan.bare_optimizers and plan.targets.any_sharded:
+            warnings.warn(
+                f"{some_of(plan.bare_optimizers)} is a fresh optimizer's state_dict(), so its state comes as "
+                "whole tensors, which do not fit sharded parameters. Put the optimizer itself in the state.",
+                CheckpointWarning,
+                6,
+            )
         if differing := list(dict.fromkeys(plan.saved.differing)):
             warnings.warn(
                 f"These differed between the {candidate.world_size} ranks that saved them, and rank "

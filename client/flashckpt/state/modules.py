@@ -28,9 +28,8 @@ class ModuleState:
         )
         self._any_wrapper = tuple(kind for kind, _ in self._wrappers)
         self._checkpointed = optional.classes(optional.CHECKPOINTED)
-        self._muted = (
-            [inner for inner in module.modules() if isinstance(inner, self._fsdp)] if self._fsdp else []
-        )
+        modules = list(module.modules()) if self._fsdp else []
+        self._muted = [inner for inner in modules if isinstance(inner, self._fsdp)]
         self._units: list[fsdp1.Unit] = []
         self._flattened: dict[int, list[tuple[str, fsdp1.Member, Sharded]]] = {}  # by their module's identity
         self._views: dict[str, tuple[Sharded, bool]] = {}  # and whether `state_dict` has such a key
@@ -42,6 +41,8 @@ class ModuleState:
         with fsdp1.muted(self._muted):
             self._entries = self._module.state_dict(keep_vars=True) if plain else self._module.state_dict()
         self._visit(module, None, "")
+        if fsdp1.any_managed(modules):
+            fsdp1.check_whole(module, self._units)
         renames = any(theirs != ours for theirs, ours in self._prefixes.items())
         self._keys = list(map(self._rename, self._entries) if renames else self._entries)
         self.entries: dict[str, Any] = OrderedDict(zip(self._keys, self._entries.values()))

@@ -15,9 +15,10 @@ from flashckpt_proto.formats.tree import KeyPath, dotted
 
 Name = str | int
 STATE, GROUPS, PARAMS, STEP = "state", "param_groups", "params", "step"
-# Notes on the tree. On `state`: that other ranks keep the rest, and which parameters here have none.
+# Notes on the tree. On `state`: that other ranks keep the rest, which parameters here have none, and that
+# their order is not the plain model's.
 # On one parameter's state: how the entries are spread that are not spread like the parameter.
-PARTIAL, IDLE, PLACED = "partial", "idle", "placed"
+PARTIAL, IDLE, REORDERED, PLACED = "partial", "idle", "reordered", "placed"
 
 
 class NamedState(NamedTuple):
@@ -62,6 +63,11 @@ class OptimizerState:
             prefix = f"{dotted(path)}." if len(found) > 1 else ""
             self._names.update((key, prefix + module.names[key]) for key in held)
 
+    @property
+    def reordered(self) -> bool:
+        """FSDP1 lists its flat parameters unit by unit, so a position says nothing of another layout's."""
+        return sum(not flat.original for flat in self.flats.values()) > 1
+
     def names(self, parameters: Sequence[torch.Tensor]) -> list[Name]:
         """A flat parameter has those of all that went into it."""
         return list(map(self._names.__getitem__, self._identities(parameters)))
@@ -84,7 +90,8 @@ class OptimizerState:
             else:
                 notes = _placed(parameter, states[key]) if isinstance(parameter, dtensor) else None
                 found.append(NamedState(self._names[key], key, states[key], notes))
-        return found, {PARTIAL: True, IDLE: self.names(idle)} if self.partial else None
+        notes = {PARTIAL: True, IDLE: self.names(idle)} if self.partial else {}
+        return found, {**notes, REORDERED: True} if self.reordered else notes or None
 
     def states(self) -> dict[int, Any]:
         """By the parameter's identity."""

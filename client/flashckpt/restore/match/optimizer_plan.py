@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 from flashckpt.restore.find.holdings import Holders, branch_at, describe, notes_at
 from flashckpt.restore.find.saved import Saved
 from flashckpt.restore.match.parameter_state import ParameterState
-from flashckpt.state.optimizers import GROUPS, IDLE, PARAMS, PARTIAL, STATE, Name, OptimizerState
+from flashckpt.state.optimizers import GROUPS, IDLE, PARAMS, PARTIAL, REORDERED, STATE, Name, OptimizerState
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.tree import KeyPath, dotted, merged_children
 
 if TYPE_CHECKING:
     from flashckpt.restore.match.plan import Plan
+
+_LABELS = "param_names"  # of the live parameters, which need not be those that were saved together
 
 
 def plan_optimizer(plan: "Plan", content: OptimizerState, holders: Holders, path: KeyPath) -> None:
@@ -33,10 +35,16 @@ def plan_optimizer(plan: "Plan", content: OptimizerState, holders: Holders, path
             {
                 key: plan.match(live.get(key), found, (*where, key), loose=True)  # type: ignore[arg-type]
                 for key, found in group.items()
-                if key != PARAMS
+                if key != PARAMS and not (key == _LABELS and key in live)
             }
         )
-        all_names, own = _saved_names(plan, content.names(parameters), group.get(PARAMS, []), where)
+        wanted, by_position = content.names(parameters), not (content.reordered or stored.reordered)
+        all_names, own = _saved_names(plan, wanted, group.get(PARAMS, []), where, by_position=by_position)
+        if own and not own.issuperset(all_names):  # a stage has moved, and settings stay with the rank
+            differing = (
+                key for key in settings[-1] if key != _LABELS and len(saved.versions(group[key])) > 1
+            )
+            saved.differing += [dotted((*where, key)) for key in differing]
         remaining = iter(all_names)
         for parameter in parameters:
             flat = content.flats.get(id(parameter))
@@ -64,6 +72,7 @@ class _Stored:
     def __init__(self, saved: Saved, holders: Holders, path: KeyPath) -> None:
         notes = notes_at(holders)
         self._saved, self._partial = saved, bool(notes.get(PARTIAL))
+        self.reordered = bool(notes.get(REORDERED))
         self._states = merged_children(holders) if self._partial else saved.children(holders)
         with parsing(dotted(path)):
             self._idle = set(notes.get(IDLE, ()))
@@ -79,7 +88,7 @@ class _Stored:
 
 
 def _saved_names(
-    plan: "Plan", names: list[Name], holders: Holders, where: KeyPath
+    plan: "Plan", names: list[Name], holders: Holders, where: KeyPath, *, by_position: bool
 ) -> tuple[list[Name], set[Name]]:
     """What the checkpoint calls each parameter of a group, and which names were in this rank's own group."""
     saved, path = plan.saved, (*where, PARAMS)
@@ -90,7 +99,14 @@ def _saved_names(
     if not own.issuperset(names):
         saved.need_everyone()
     # Where either side has no names, because its modules were not in the state, position is all there is.
-    if len(lists[0]) == len(names) and (own or len(lists) == 1):
+    one_sided = len(lists[0]) == len(names) and list(map(type, lists[0])) != list(map(type, names))
+    if one_sided and not by_position:
+        plan.targets.reject(
+            path,
+            "can be matched only by position, and FSDP1 has an order of its own. Put the model in the state "
+            "beside its optimizer, to save and to restore",
+        )
+    elif len(lists[0]) == len(names) and (own or len(lists) == 1):
         names = [old if int in (type(old), type(new)) else new for old, new in zip(lists[0], names)]
     elif int in map(type, (*names, *lists[0])):
         theirs = (

@@ -19,7 +19,7 @@ from flashckpt.state import generators, values
 from flashckpt.state.live import MAPPINGS, SEQUENCES, Live, not_a_state
 from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import EXTRA_STATE, ModuleState
-from flashckpt.state.optimizers import PARTIAL, OptimizerState
+from flashckpt.state.optimizers import GROUPS, PARTIAL, STATE, OptimizerState
 from flashckpt.state.rng import RngState
 from flashckpt.state.sharding.cuts import Sharded
 from flashckpt_proto.errors import UsageError
@@ -41,6 +41,7 @@ class Plan:
         self.targets = Targets(saved)
         self.missing: list[str] = []
         self.replaced: list[str] = []  # values inside which a live module or optimizer stays unfilled
+        self.bare_optimizers: list[str] = []  # a fresh one's `state_dict()`, whose state is taken whole
         self.claimed: set[KeyPath] = set()  # each with all that is below it
         self.actions: list[Callable[[], object]] = []
         self._last: list[Callable[[], object]] = []
@@ -98,6 +99,8 @@ class Plan:
             return live
         if kind is np.ndarray and not loose:
             return self._array(live, holders, path)
+        if _is_fresh_optimizer(live) and _has_tensors(holders[0][1]):
+            self.bare_optimizers.append(tree.dotted(path))
         filled = kind in MAPPINGS and live and not loose
         kinds = _TENSORS if loose else (*_TENSORS, *generators.KINDS)
         if filled or ((kind in MAPPINGS or kind in SEQUENCES) and self._live.holds(live, kinds)):
@@ -207,6 +210,10 @@ def _changed_copy(container: Any, changes: dict[Any, Any], gone: list[Any]) -> A
     for key in reversed(gone):
         del result[key]
     return tuple(result) if type(container) is tuple else result
+
+
+def _is_fresh_optimizer(live: Any) -> bool:
+    return type(live) is dict and GROUPS in live and type(live.get(STATE)) is dict and not live[STATE]
 
 
 def _has_tensors(node: tree.Node) -> bool:

@@ -65,39 +65,41 @@ class _Speller:
         inside = _inside(self._live, value) or {}
         keyed = {self._key(key): item for key, item in inside.items()}
         kind, children, notes = branch.kind, dict(branch.children), branch.notes
-        if self._flattened and isinstance(content, OptimizerState):
-            children = _regrouped(children, [STATE, GROUPS])
+        if isinstance(content, OptimizerState):
+            children = _regrouped(children, [STATE, GROUPS]) if self._flattened else children
             children.setdefault(STATE, Branch("dict", {}))
         elif self._flattened and kind in tree.MAPPINGS:
-            children = self._unflattened(children, keyed)
+            children = _respelled(_regrouped(children, [str(key) for key in keyed]), keyed)
+            children |= self._vanished(children, keyed)
             if type(content) in MAPPINGS:
                 kind = MAPPINGS[type(content)]
                 notes = {"factory": values.factory_name(content) or ""} if kind == "defaultdict" else notes
+        elif self._flattened and type(content) is list:
+            tail = self._vanished(children, keyed)
+            while len(children) in tail:
+                children[len(children)] = tail[len(children)]
+        elif kind in tree.MAPPINGS and all(type(key) is str for key in children):
+            children = _respelled(children, keyed)  # `dcp_to_torch_save` leaves them as DCP spelled them
         if isinstance(content, ModuleState):
             children = _unwrapped(children, content.entries)
-        if self._flattened and self._is_numbered_optimizer(children):
+        if self._is_numbered_optimizer(children):
             children[STATE] = _with_numbers(children[STATE])
         for key, child in children.items():
             if isinstance(child, Branch):
                 children[key] = self.branch(child, keyed.get(key))
         return Branch(kind, children, notes)
 
-    def _unflattened(self, children: Children, keyed: dict[Key, Any]) -> Children:
-        spelled = {str(key): key for key in keyed if type(key) is not str and str(key) not in keyed}
-        children = _regrouped(children, [str(key) for key in keyed])
-        if keyed and all(type(key) is int for key in keyed):  # so are those that the state has not got yet
-            spelled = {str(key): _number(key) for key in children}
-        children = {spelled.get(str(key), key): child for key, child in children.items()}
-        for key, item in keyed.items():
-            if key not in children and self._vanishes(item):
-                children[key] = Branch("dict", {})
-        return children
+    def _vanished(self, children: Children, keyed: Mapping[Key, Any]) -> Children:
+        """The absent keys for which DCP would have saved nothing."""
+        found = {key: self._hollow(item) for key, item in keyed.items() if key not in children}
+        return {key: branch for key, branch in found.items() if branch is not None}
 
-    def _vanishes(self, value: Any) -> bool:
-        """Whether DCP would have saved nothing for it."""
+    def _hollow(self, value: Any) -> Branch | None:
+        """An empty stand-in, if `value` is nothing but dicts and lists of them."""
         inside = _inside(self._live, value)
-        mapping = inside is not None and type(value) not in SEQUENCES
-        return mapping and all(map(self._vanishes, (inside or {}).values()))
+        if inside is None or type(value) is tuple or len(below := self._vanished({}, inside)) < len(inside):
+            return None
+        return Branch("list", below) if type(value) is list else Branch("dict", {})
 
     def _is_numbered_optimizer(self, children: Children) -> bool:
         groups = children.get(GROUPS)
@@ -118,6 +120,14 @@ class _Speller:
             return values.to_key(key, allow_pickle=self._saved.allow_pickle)
         except ValueError:  # the plan will refuse it
             return str(key)
+
+
+def _respelled(children: Children, keyed: dict[Key, Any]) -> Children:
+    """Gives back their types to the keys that have become strings."""
+    spelled = {str(key): key for key in keyed if type(key) is not str and str(key) not in keyed}
+    if keyed and all(type(key) is int for key in keyed):  # so are those that the state has not got yet
+        spelled = {str(key): _number(key) for key in children}
+    return {spelled.get(str(key), key): child for key, child in children.items()}
 
 
 def _number(key: Key) -> Key:

@@ -27,6 +27,7 @@ class Read(NamedTuple):
 class Targets:
     def __init__(self, saved: Saved) -> None:
         self.reads: list[Read] = []
+        self.any_sharded = False
         self._saved = saved
         self._problems: list[str] = []
         self._new: dict[Any, Any] = {}
@@ -34,7 +35,10 @@ class Targets:
         self._own = saved.holdings[0] if saved.same_world else None
 
     def refuse(self, path: KeyPath, saved: str, live: str) -> None:
-        self._problems.append(f"{dotted(path)} is {saved} in the checkpoint and {live} here")
+        self.reject(path, f"is {saved} in the checkpoint and {live} here")
+
+    def reject(self, path: KeyPath, reason: str) -> None:
+        self._problems.append(f"{dotted(path)} {reason}")
 
     def check(self) -> None:
         if self._problems:
@@ -67,12 +71,13 @@ class Targets:
         try:
             found = None if type(live) in tensors.PLAIN else sharded(live)
         except ValueError as error:
-            self._problems.append(f"{dotted(path)} cannot be filled, because {error}")
+            self.reject(path, f"cannot be filled, because {error}")
             return live
         parts = found.parts if found else [live]
+        self.any_sharded |= found is not None
         for part in parts:
             if reason := tensors.obstacle(part):
-                self._problems.append(f"{dotted(path)} cannot be filled, because {reason}")
+                self.reject(path, f"cannot be filled, because {reason}")
                 return live
         shape = found.cut.shape if found else tuple(live.shape)
         if not parts:  # a rank that needs no bytes must not ask for the other ranks' parts

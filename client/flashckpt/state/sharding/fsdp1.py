@@ -68,7 +68,7 @@ class Unit:
 
     def __init__(self, wrapper: Any, name: str) -> None:
         self._handle = wrapper._handle
-        self._flat = flat = self._handle.flat_param
+        self.flat = flat = self._handle.flat_param
         if self._handle._training_state.name == "SUMMON_FULL_PARAMS":
             raise _refusal(name, "is inside `summon_full_params`. Leave that first")
         if self._handle not in _MEMBERS:
@@ -84,21 +84,21 @@ class Unit:
     def places(self) -> Iterator[tuple[nn.Module, str, Member, Sharded]]:
         """Each module's parameter, by name. A tied one has several places."""
         found = {}
-        for (name, module, _), member, value in zip(self._flat._param_infos, self._members, self._values):
+        for (name, module, _), member, value in zip(self.flat._param_infos, self._members, self._values):
             found[module, name] = member, value
             yield module, name, member, value
-        for name, module, _, first_name, first_module, _ in self._flat._shared_param_infos:
+        for name, module, _, first_name, first_module, _ in self.flat._shared_param_infos:
             yield module, name, *found[first_module, first_name]
 
     def flats(self) -> dict[int, Flat]:
         """By the identity of what an optimizer may have."""
-        if self._flat._params is None:
+        if self.flat._params is None:
             offsets = [member.offset for member in self._members]
-            return {id(self._flat): Flat(self._members, offsets, tuple(self._shard.shape), False)}
+            return {id(self.flat): Flat(self._members, offsets, tuple(self._shard.shape), False)}
         whole = not self._handle.uses_sharded_strategy
         return {
             id(parameter): Flat([member], [0], member.cut.shape if whole else (member.count,), True)
-            for parameter, member in zip(self._flat._params, self._members)
+            for parameter, member in zip(self.flat._params, self._members)
         }
 
     def settle(self) -> None:
@@ -106,7 +106,7 @@ class Unit:
         for member, value in self._strays:
             for ours, theirs in zip(member.view(self._shard, member.offset).parts, value.parts):
                 ours.copy_(theirs)
-        if hasattr(self._flat, "_local_shard"):
+        if hasattr(self.flat, "_local_shard"):
             self._handle.reshard(self._handle.uses_sharded_strategy)
             self._handle._prefetched = False
 
@@ -120,7 +120,7 @@ class Unit:
         return member.view(self._shard, member.offset)
 
     def _is_gathered(self) -> bool:
-        return bool(self._handle._skipped_use_sharded_views or self._flat.shape != self._shard.shape)
+        return bool(self._handle._skipped_use_sharded_views or self.flat.shape != self._shard.shape)
 
 
 _MEMBERS: "weakref.WeakKeyDictionary[Any, list[Member]]" = weakref.WeakKeyDictionary()
@@ -129,6 +129,32 @@ _SPREADS: "weakref.WeakKeyDictionary[Any, dict[Any, _Spread]]" = weakref.WeakKey
 
 def has_parameters(wrapper: Any) -> bool:
     return wrapper._handle is not None
+
+
+def any_managed(modules: Sequence[nn.Module]) -> bool:
+    """Both FSDPs mark the modules that they wrap."""
+    return any("_is_fsdp_managed_module" in vars(module) for module in modules)
+
+
+def check_whole(module: nn.Module, units: Sequence[Unit]) -> None:
+    """Refuses a module from inside a wrapper, as `fsdp.module` is. Only the wrapper has its parameters."""
+    known = {id(p) for unit in units for p in (unit.flat, *(unit.flat._params or ()))}
+    strays, originals = [], {}
+    for prefix, inner in module.named_modules():
+        views = vars(inner) if torch.Tensor in map(type, vars(inner).values()) else {}
+        for name, value in (*inner._parameters.items(), *views.items()):
+            base = value._base if type(value) is torch.Tensor else value
+            if isinstance(base, torch.Tensor) and id(base) not in known:
+                if "_is_flat_param" in vars(base):
+                    strays.append(f"{prefix}.{name}")
+                elif "_fsdp_flattened" in vars(base):
+                    originals[f"{prefix}.{name}"] = base.ndim
+    # Originals have their own shapes, and are whole, under NO_SHARD and in `summon_full_params`.
+    if strays := strays or (list(originals) if set(originals.values()) == {1} else []):
+        raise UnsupportedValueError(
+            f"{strays[0].lstrip('.')} of a {type(module).__name__} belongs to an FSDP wrapper around that "
+            "module. Put the wrapper in the state, not its `.module` or a part of it."
+        )
 
 
 def buffer_dtypes(wrapper: Any) -> dict[int, torch.dtype]:
