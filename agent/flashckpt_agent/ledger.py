@@ -153,6 +153,7 @@ class Ledger:
         """Asks for a save on disk. False if this node no longer holds it."""
         save = self.saves.get(save_id)
         if save is not None and save.requested and save.disk not in (Disk.NONE, Disk.FAILED):
+            save.disk_error = ""  # of an earlier try, which a rescue is repeating
             return True
         if save is None or not self.in_memory(save):
             return False
