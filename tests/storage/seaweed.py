@@ -141,11 +141,12 @@ class Relay:
             while True:
                 client, server = self._listener.accept()[0], socket.socket()
                 self._sockets += (client, server)
+                for each in (client, server):  # now: once a pump runs, it may close them and end this loop
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if server.connect_ex(("127.0.0.1", self._target)):
                     _end(client)
                     continue
                 for pair in ((client, server, True), (server, client, False)):
-                    pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
     def _pump(self, source, sink, upward):
