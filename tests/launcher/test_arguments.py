@@ -14,6 +14,7 @@ def test_every_torchrun_flag_means_the_same_in_each_spelling():
             "-h",
             "--help",
             "--print-completion",
+            "--print_completion",
             "--run-path",
             "--run_path",
         }:
