@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from flashckpt.run.catalog import NOT_OURS, examine, unless_overwritten
+from flashckpt.run.catalog import NOT_OURS, children_where, examine, unless_overwritten
 from flashckpt_proto.errors import AbsentError, CheckpointError, DamagedError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, read_manifest, run_ids, save_folders
@@ -120,13 +120,6 @@ def _nothing_in(folder: Folder, children: list[str]) -> CheckpointError:
     if not children:
         stray = " Its name ends with white space." if folder.location[-1].isspace() else ""
         return AbsentError(f"{folder.location} is empty or does not exist.{stray}")
-    runs = [name for name in sorted(children)[:100] if _is_run(folder.child(name))]
+    runs = children_where(folder, run_ids)
     advice = f" These folders in it are runs: {', '.join(runs[:10])}." if runs else ""
     return AbsentError(f"{folder.location} is neither a run folder nor a step folder.{advice}")
-
-
-def _is_run(folder: Folder) -> bool:
-    try:
-        return bool(run_ids(folder))
-    except OSError:
-        return False

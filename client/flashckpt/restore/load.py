@@ -18,7 +18,6 @@ from flashckpt_proto.storage import Folder, open_folder
 from flashckpt_proto.storage.objects import ObjectFolder
 
 _TIMEOUT = 600.0
-_LOOKED_AT = 100  # folders, for a hint
 
 
 def load(
@@ -55,14 +54,11 @@ def _advice(folder: Folder) -> str:
     with suppress(OSError):
         if run_ids(folder):
             return " A MEMORY save is read by a Checkpointer, until a rescue or close() puts it on disk."
-    children, found = sorted(folder.list()), []
-    for name in children[:_LOOKED_AT]:
-        with suppress(OSError):
-            if run_ids(child := folder.child(name)) or StepFolder.list(child).committed:
-                found.append(name)
-    if found:
+    if found := catalog.children_where(
+        folder, lambda child: run_ids(child) or StepFolder.list(child).committed
+    ):
         return f" Name one of these folders in it: {some_of(found)}."
-    return "" if children else " It is empty or does not exist."
+    return "" if folder.list() else " It is empty or does not exist."
 
 
 def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[catalog.Candidate]]]:

@@ -1,6 +1,6 @@
 """The saves that a run has, in memory and on disk, newest first."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -111,16 +111,25 @@ def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
         raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
 
 
-def strays(run: Folder) -> list[str]:
-    """Folders that hold a checkpoint, whatever their names. For a hint, so it looks at only so many."""
+def children_where(parent: Folder, wanted: Callable[[Folder], object]) -> list[str]:
+    """For a hint, so it looks at only so many, and passes over what cannot be read."""
     found = []
     with suppress(OSError):
-        for name in sorted(run.list())[:_LOOKED_AT]:
+        for name in sorted(parent.list())[:_LOOKED_AT]:
             with suppress(OSError):
-                step = StepFolder.list(run.child(name))
-                if step.committed or (not step.files and foreign.metadata_files(step.others)):
+                if wanted(parent.child(name)):
                     found.append(name)
     return found
+
+
+def strays(run: Folder) -> list[str]:
+    """Folders that hold a checkpoint, whatever their names."""
+
+    def holds_one(folder: Folder) -> object:
+        step = StepFolder.list(folder)
+        return step.committed or (not step.files and foreign.metadata_files(step.others))
+
+    return children_where(run, holds_one)
 
 
 def unless_overwritten(candidate: Candidate, step: StepFolder) -> Candidate:
