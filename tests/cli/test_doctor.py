@@ -1,10 +1,14 @@
 import os
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from flashckpt.cli import commands
 from flashckpt.cli.doctor import machine, measure
+from flashckpt_proto.storage.local import LocalFolder
+from harness import run_ranks
 
 
 def checks(answer):
@@ -20,6 +24,21 @@ def test_it_measures_and_leaves_nothing_behind(cli, node, tmp_path, monkeypatch)
         and found["copy"]["figures"]["warm_rate"] > 0 < found["disk"]["figures"]["write_rate"]
     )
     assert not [*tmp_path.iterdir(), *node.segments()] and not node.runtime.exists()
+
+
+def test_a_signal_takes_the_disk_sample_with_it(tmp_path):
+    def doctor(_):
+        write = LocalFolder.write
+
+        def interrupted(*arguments):
+            write(*arguments)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        LocalFolder.write, measure._SAMPLE_BYTES = interrupted, 1 << 20
+        return commands.dispatch(["doctor", str(tmp_path)])
+
+    assert run_ranks(1, doctor, group=False) == [128 + signal.SIGTERM]
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,16 @@
 import errno
 import json
+import os
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from flashckpt import MEMORY, Checkpointer, CheckpointError
+from flashckpt.cli import output, status
+from flashckpt.run import link
 from harness import until
 from harness.states import stamped
 
@@ -59,3 +64,15 @@ def test_watching_follows_agents_as_they_come_and_go(node):
             assert None in pids
         finally:
             watcher.terminate()
+
+
+def test_watching_outlasts_an_agent_that_stalls(node, monkeypatch, capsys):
+    agent, changes = node.start_agent(), status._changes(0.01)
+    assert next(changes).pid == agent.pid
+    monkeypatch.setattr(link, "_GRACE", 0.2)
+    complain = output.complain
+    monkeypatch.setattr(output, "complain", lambda error: (complain(error), node.kill_agent()))
+    os.kill(agent.pid, signal.SIGSTOP)
+    until(lambda: psutil.Process(agent.pid).status() == psutil.STATUS_STOPPED)
+    assert next(changes) is None
+    assert "Status" in capsys.readouterr().err

@@ -47,6 +47,8 @@ def check_fsdp1(rank, original):
     assert root._modules[fsdp1.WRAPPED] is net
     assert list(net._parameters) == ([] if original else [fsdp1.FLAT_PARAMETER])
     assert (flat._params is not None) == original
+    assert fsdp1.any_managed([net.embed]) and "_is_flat_param" in vars(flat)
+    assert all("_fsdp_flattened" in vars(parameter) for parameter in flat._params or ())
     assert [info[:2] for info in flat._param_infos] == [("weight", net.embed)]
     assert [info[:2] + info[3:5] for info in flat._shared_param_infos] == [
         ("weight", net.head, "weight", net.embed)
