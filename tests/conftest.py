@@ -1,8 +1,13 @@
+import gc
 import sys
 
 import pytest
 
 from harness import Node
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk the objects of all the imported frameworks
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import sys
 from contextlib import closing
 
 import psutil
+import pytest
 
 from flashckpt.run.link import AgentLink
 from harness import until
@@ -20,6 +21,7 @@ def test_the_demo_resumes_from_memory_with_equal_weights_and_leaves_nothing(node
     shm.rmdir()
 
 
+@pytest.mark.long
 def test_a_terminated_demo_takes_its_job_agent_and_folders_with_it(node, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TMPDIR", str(scratch := tmp_path_factory.mktemp("t")))
     with subprocess.Popen([sys.executable, "-m", "flashckpt", "demo"], stdout=subprocess.DEVNULL) as demo:

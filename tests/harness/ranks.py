@@ -1,6 +1,7 @@
 """Runs a function as the ranks of a gloo job. They are forked from a server that has imported torch."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -145,6 +146,7 @@ def _main(rank, size, port, environment, folder, call):
 
     from flashckpt import CheckpointWarning
 
+    gc.freeze()  # a collection would walk, and so copy, all that the fork shares
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
