@@ -31,16 +31,16 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import Parts
-from flashckpt.restore.find.saved import Saved
 from flashckpt.restore.match.plan import Plan
-from flashckpt.run import catalog
-from flashckpt.save.arrange import records
-from flashckpt.save.arrange.layout import Layout
-from flashckpt.save.arrange.outline import Outline
-from flashckpt.save.arrange.sharing import Seat
-from flashckpt.save.arrange.snapshot import Snapshot
-from flashckpt.state.live import Live
+from flashckpt.save.planner import value_records
+from flashckpt.save.planner.layout import Layout
+from flashckpt.save.planner.partitioner import RankTopology
+from flashckpt.save.planner.save_plan import SavePlan
+from flashckpt.save.planner.snapshot import Snapshot
+from flashckpt.session import catalog
+from flashckpt.state.state_dicts import StateDictCache
 from flashckpt_agent.disk.commit import Commit
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_proto.formats import index, names
@@ -96,17 +96,17 @@ def median_time(
 def save(root: Path, world: int, layers: int) -> dict[str, float]:
     run = open_folder(root)
     seal = pb.Seal(run_id=create_run_id(run), attempt=1, storage=pb.DISK, world_size=world, time=time.time())
-    seat = Seat(0, list(range(world)), [rank // NODE_RANKS for rank in range(world)])
+    seat = RankTopology(0, list(range(world)), [rank // NODE_RANKS for rank in range(world)])
     with playing(world, layers) as state:
         for parameter in state["model"].parameters():
             moments = {key: torch.empty_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
             state["optimizer"].state[parameter] = {"step": torch.ones(()), **moments}
         layout = Layout(Snapshot(state, allow_pickle=False), seat, "auto")
 
-        def steady() -> Outline:
+        def steady() -> SavePlan:
             snapshot = Snapshot(state, allow_pickle=False)
             assert layout.fits(snapshot)
-            return Outline(snapshot, layout, seal, allow_pickle=False)
+            return SavePlan(snapshot, layout, seal, allow_pickle=False)
 
         took = median_time(steady, 41)
         for step in (1, 2):
@@ -115,10 +115,10 @@ def save(root: Path, world: int, layers: int) -> dict[str, float]:
     return {"steady": took, "pieces": len(layout.pieces) * world}
 
 
-def write_parts(folder: Path, outline: Outline) -> None:
+def write_parts(folder: Path, outline: SavePlan) -> None:
     """What the agents of all nodes would have left in the folder, but for the tensors' bytes."""
     packed, seal = outline.layout.packed, outline.seal
-    values, table = records.encode(outline.snapshot, seal.values_offset, allow_pickle=False)
+    values, table = value_records.encode(outline.snapshot, seal.values_offset, allow_pickle=False)
     pieces = np.frombuffer(zlib.decompress(packed.pieces), "<i8").reshape(-1, packed.columns).copy()
     offsets, sizes = index.boxes(pieces)
     is_shard = np.array([bool(piece.shape) for piece in outline.layout.pieces])
@@ -161,8 +161,8 @@ def plan(root: Path, world: int, layers: int, name: str, rounds: int) -> dict[st
     with playing(world, layers) as state:
 
         def work() -> None:
-            saved = Saved(Parts(candidate, run, {}), 0, world, everyone=False, allow_pickle=False)
-            made = Plan(saved, Live(state))
+            saved = CheckpointReader(Parts(candidate, run, {}), 0, world, everyone=False, allow_pickle=False)
+            made = Plan(saved, StateDictCache(state))
             assert made.targets.reads and not (made.missing or made.unclaimed(0, world))
 
         return {name: median_time(work, rounds)}

@@ -27,7 +27,7 @@ def node(tmp_path_factory, monkeypatch):
         for name in ("FLASHCKPT_MEMORY_LIMIT", "FLASHCKPT_THREADS", "FLASHCKPT_JOB"):
             monkeypatch.delenv(name, raising=False)
         yield node
-        if exiting := sys.modules.get("flashckpt.exiting"):
+        if exiting := sys.modules.get("flashckpt.exit_hooks"):
             for wait in list(exiting._waits):  # Checkpointers that the test left open
                 wait.__self__._leave()
 

@@ -19,7 +19,7 @@ from collections.abc import Iterable
 from flashckpt_agent.records import Disk, Peers, Save, Slot
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import NO_SAVE, SAME_SAVES, SaveId, claims, judge
+from flashckpt_proto.saves import NO_SAVE, SAME_SAVES, SaveId, claims, find_conflict
 
 SLOTS = 2
 _RECORDS = 256  # of saves that have left memory, for trainers that ask late
@@ -100,7 +100,7 @@ class Ledger:
         save.requested |= seal.storage == pb.DISK
         if seal.replicas and save.peers is Peers.NONE:
             save.peers = Peers.PENDING
-        if conflict := judge(map(claims, save.seals.values())):
+        if conflict := find_conflict(map(claims, save.seals.values())):
             self.fail(save.id, conflict)
         self._check_absent(save)
         if save.node_sealed and not save.error:
@@ -231,7 +231,7 @@ class Ledger:
         kept = (save for save in self.saves.values() if save.kept and save.peers is Peers.REPLICATED)
         return max(kept, key=lambda save: save.id, default=None)
 
-    def shed(self, rank: int) -> bool:
+    def drop_replication(self, rank: int) -> bool:
         """Rule 8, for a rank that can get no slot. True if anything has changed."""
         own = self._of(rank)
         waiting = self._waiting_for_peers(own)

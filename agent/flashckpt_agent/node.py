@@ -14,12 +14,12 @@ from pathlib import Path
 
 from flashckpt_agent import leases
 from flashckpt_agent.counters import Counters
-from flashckpt_agent.couriers.keyring import Keyring
 from flashckpt_agent.disk.commit import FolderGoneError, check_run
 from flashckpt_agent.memory.segments import Segment, Segments
+from flashckpt_agent.object_store_worker.keyring import Keyring
 from flashckpt_agent.records import Slot
 from flashckpt_agent.run import Run
-from flashckpt_agent.scheduling import stand_back
+from flashckpt_agent.scheduling import lower_priority
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -40,7 +40,7 @@ class Node:
         self.keyring = Keyring(runtime)
         self._runtime = runtime
         self._hashers = ThreadPoolExecutor(
-            max(1, min(8, len(os.sched_getaffinity(0)) // 2)), "checksum", stand_back
+            max(1, min(8, len(os.sched_getaffinity(0)) // 2)), "checksum", lower_priority
         )
 
     def adopt(self) -> None:

@@ -18,7 +18,7 @@ from flashckpt_proto.saves import NO_SAVE, SaveId, claims
 from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
-    from flashckpt_agent.peers.station import Station
+    from flashckpt_agent.peers.replication_service import ReplicationService
 
 
 class Durable(NamedTuple):
@@ -36,7 +36,7 @@ class Run:
         self.slots = Slots(store, lock)
         self.ledger = self.slots.ledger
         self.persister = Persister(self.slots, folder, lambda: self.policy, counters)
-        self.station: Station | None = None
+        self.station: ReplicationService | None = None
         self.jobs = {policy.job}
         self.idle_since = time.monotonic()
         self.known_since = time.time()
@@ -82,10 +82,12 @@ class Run:
         """Takes a trainer's terms for the peers. Gives the address of the peer port, if it asks for one."""
         if not trainer.HasField("peering"):
             return ""
-        from flashckpt_agent.peers.station import Station  # most agents are spared its start-up time
+        from flashckpt_agent.peers.replication_service import (
+            ReplicationService,  # most agents are spared its start-up time
+        )
 
         self.trainers[trainer.token] = trainer
-        self.station = self.station or Station(self.slots, self.trainers)
+        self.station = self.station or ReplicationService(self.slots, self.trainers)
         return self.station.listen(trainer.peering)
 
     def join(self, trainer: pb.Trainer) -> None:

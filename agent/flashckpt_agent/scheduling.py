@@ -10,7 +10,7 @@ import psutil
 _LOWEST_IO_LEVEL = 7
 
 
-def stand_back() -> None:
+def lower_priority() -> None:
     """This thread, and those that it starts, no longer preempt a trainer, and get the disk after a loader.
 
     It is not niced: a thread that is starved while it holds the GIL would stall every trainer's call.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from flashckpt import DISK, MEMORY, Checkpointer
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from suite import workloads
 from suite.contenders import BareCopy
 from suite.processes import Failed, agent_pid, apart, memory, private_node
@@ -33,8 +33,8 @@ def timed(function: Callable[[], object]) -> float:
 def settle(ckpt: Checkpointer) -> None:
     """Waits until the agent has taken its checksums, as it would have during a training step."""
     ckpt.wait()
-    ckpt._member.offer(hold=True)
-    ckpt._member.call("Release", ckpt._member.reference)
+    ckpt._session.offer(hold=True)
+    ckpt._session.call("Release", ckpt._session.reference)
 
 
 def in_memory(work: Workload, root: Path, rounds: int) -> Figures:
@@ -161,7 +161,7 @@ def _path_times(work: Workload, folder: Path, rounds: int) -> Figures:
 def agent(rounds: int) -> Figures:
     starts, sizes = [], []
     for _ in range(3 * rounds):
-        link, started = AgentLink(), time.perf_counter()
+        link, started = AgentClient(), time.perf_counter()
         with subprocess.Popen([sys.executable, "-m", "flashckpt_agent"]) as process:
             while link.status() is None and process.poll() is None:
                 time.sleep(0.002)

@@ -110,9 +110,9 @@ def private_node(parent: Path) -> Iterator[Path]:
 
 
 def agent_pid() -> dict[str, Any]:
-    from flashckpt.run.link import AgentLink
+    from flashckpt.session.agent_client import AgentClient
 
-    status = AgentLink().status()
+    status = AgentClient().status()
     return {"pid": status.pid if status else 0}
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from flashckpt.checkpointer import Checkpointer
     from flashckpt.restore.load import load
     from flashckpt.restore.restorer import Restored
-    from flashckpt.save.follow.handle import SaveHandle
+    from flashckpt.save.completion.handle import SaveHandle
     from flashckpt.state.rng import RngState
 
 __all__ = [
@@ -36,7 +36,7 @@ _HOMES = {
     "Checkpointer": "checkpointer",
     "Restored": "restore.restorer",
     "RngState": "state.rng",
-    "SaveHandle": "save.follow.handle",
+    "SaveHandle": "save.completion.handle",
     "load": "restore.load",
 }
 

@@ -10,16 +10,16 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from flashckpt import collector, exiting, liveness, options
+from flashckpt import exit_hooks, gc_pause, liveness, options
 from flashckpt.options import DISK, MEMORY, Local, StorageType
-from flashckpt.restore.find.held import Held
+from flashckpt.restore.find.pinned_saves import PinnedSaves
 from flashckpt.restore.restorer import Outcome, Request, Restored, Restorer
-from flashckpt.run import catalog, folders
-from flashckpt.run.group import Group
-from flashckpt.run.membership import Membership
-from flashckpt.save.follow.handle import SaveHandle
-from flashckpt.save.follow.tracker import Tracker
+from flashckpt.save.completion.handle import SaveHandle
+from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
+from flashckpt.session import catalog, folders
+from flashckpt.session.group import Group
+from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -85,10 +85,10 @@ class Checkpointer:
         self._allow_pickle = options.switch("allow_pickle", allow_pickle)
         overlap = options.switch("overlap", overlap)
         replicas = options.whole_number("replicas", replicas, 0)
-        self._member = Membership(folder, policy, Group(process_group, policy.timeout), replicas)
-        self._tracker = Tracker(self._member)
+        self._session = RunSession(folder, policy, Group(process_group, policy.timeout), replicas)
+        self._tracker = Tracker(self._session)
         self._saver = Saver(
-            self._member, self._tracker, replicated, allow_pickle=self._allow_pickle, overlap=overlap
+            self._session, self._tracker, replicated, allow_pickle=self._allow_pickle, overlap=overlap
         )
         self._outcomes = self._tracker.outcomes
         self._sequence = 0
@@ -97,7 +97,7 @@ class Checkpointer:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._user: int | None = None
-        exiting.register(self._wait_at_exit)
+        exit_hooks.register(self._wait_at_exit)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -117,17 +117,17 @@ class Checkpointer:
         Raises if an earlier save has failed in the background, after this one has been made.
         """
         step, storage = options.whole_number("step", step, 0), options.storage_type(storage)
-        name = "" if folder is None else folders.save_folder(self._member.folder, folder, step)
+        name = "" if folder is None else folders.save_folder(self._session.folder, folder, step)
         with self._turn():
-            if self._member.read_only:
-                raise CheckpointError(f"Cannot save to {self.directory}: {self._member.read_only}.")
+            if self._session.read_only:
+                raise CheckpointError(f"Cannot save to {self.directory}: {self._session.read_only}.")
             self._sequence += 1
             handle = self._saver.save(state, self._sequence, step, storage, name)
         self._tracker.replication.warn()
         self._outcomes.raise_unreported(but=handle)
         return handle
 
-    @collector.paused()  # until the plan has been dropped, or its objects would all be looked at
+    @gc_pause.paused()  # until the plan has been dropped, or its objects would all be looked at
     def restore(
         self, state: Any, step: int | None = None, *, strict: bool = True, folder: _Path | None = None
     ) -> Restored | None:
@@ -160,11 +160,11 @@ class Checkpointer:
         """The steps on disk and the newest in this node's memory, in ascending order."""
         self._check_process()
         steps = {
-            candidate.step for candidate in catalog.on_disk(self._member.folder) if not candidate.problem
+            candidate.step for candidate in catalog.on_disk(self._session.folder) if not candidate.problem
         }
         if not self._closed:
-            self._saver.land()
-            held = [slot.seal for slot in self._member.offer(hold=False).slots if slot.complete]
+            self._saver.wait_sealed()
+            held = [slot.seal for slot in self._session.offer(hold=False).slots if slot.complete]
             steps.update(seal.step for seal in sorted(held, key=SaveId.of)[-1:])
         return sorted(steps)
 
@@ -184,27 +184,27 @@ class Checkpointer:
                 self._persist_newest()
                 self._saver.close()
                 self._tracker.close()
-                self._member.call("Close", self._member.reference)
+                self._session.call("Close", self._session.reference)
         finally:
             self._leave()
         self._tracker.replication.warn()
         self._outcomes.raise_unreported()
 
     def _read(self, request: Request) -> Outcome | None:
-        member = self._member
-        with self._turn(), Held(member) as memory:
+        session = self._session
+        with self._turn(), PinnedSaves(session) as memory:
             self._outcomes.wait(self._outcomes.pending(), for_disk=False)
             memory.locate()
-            threads = options.copy_threads(len(member.trainer.node_ranks))
-            group = member.group
-            return Restorer(request, member.folder, group, group.rank, group.size, threads, memory).restore()
+            threads = options.copy_threads(len(session.trainer.node_ranks))
+            group = session.group
+            return Restorer(request, session.folder, group, group.rank, group.size, threads, memory).restore()
 
     def _resume(self, request: Request) -> Outcome | None:
         """A read that the job goes on from. The launcher and the agent hear of it, and slots are readied."""
-        member, outcome = self._member, self._read(request)
+        session, outcome = self._session, self._read(request)
         if outcome is None:
             liveness.report_resume(None, None)
-            if member.group.rank == 0 and (strays := catalog.strays(member.folder)):
+            if session.group.rank == 0 and (strays := catalog.strays(session.folder)):
                 warnings.warn(
                     f"{self.directory} has no save of its own, so this is a fresh start, but there are "
                     f"checkpoints in it: {some_of(strays)}. To resume from one, pass its name as folder=.",
@@ -213,20 +213,20 @@ class Checkpointer:
                 )
             return None
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
-        member.call("Restored", pb.RestoredRequest(source=outcome.restored.source))
+        session.call("Restored", pb.RestoredRequest(source=outcome.restored.source))
         self._restored = outcome.candidate if request.step is None and not request.folder else None
-        if not (self._sequence or member.read_only) and outcome.plan.saved.same_world:
+        if not (self._sequence or session.read_only) and outcome.plan.saved.same_world:
             reads = outcome.plan.targets.reads if torch.accelerator.is_available() else ()
             device = next((read.target.device for read in reads if not read.target.is_cpu), None)
             self._saver.prepare_for(outcome.plan.saved.own_part.index, device)
         return outcome
 
     def _folder_name(self, folder: _Path | None) -> str | None:
-        return None if folder is None else folders.save_folder(self._member.folder, folder)
+        return None if folder is None else folders.save_folder(self._session.folder, folder)
 
     def _persist_newest(self) -> None:
-        trainer, newest = self._member.trainer, self._outcomes.newest_complete
-        if not trainer.run.rescue or self._member.read_only:
+        trainer, newest = self._session.trainer, self._outcomes.newest_complete
+        if not trainer.run.rescue or self._session.read_only:
             return
         if newest is not None and (newest.storage is MEMORY or newest.error):
             self._persist(SaveId(trainer.attempt, newest._sequence), newest.step)
@@ -235,16 +235,16 @@ class Checkpointer:
                 self._persist(self._restored.id, self._restored.step)
 
     def _persist(self, save: SaveId, step: int) -> None:
-        self._member.call("Persist", pb.PersistRequest(trainer=self._member.reference, save=save.message()))
+        self._session.call("Persist", pb.PersistRequest(trainer=self._session.reference, save=save.message()))
         self._tracker.follow(save, step, DISK, None).wait()
 
     def _leave(self) -> None:
         self._closed = True
-        exiting.unregister(self._wait_at_exit)
+        exit_hooks.unregister(self._wait_at_exit)
         self._tracker.stop_voting()
         with suppress(DeadlineError):  # an overlapped save whose call has returned should still be sealed
-            self._saver.land()
-        self._member.leave()
+            self._saver.wait_sealed()
+        self._session.leave()
         self._saver.close()
 
     def _wait_at_exit(self) -> None:

@@ -53,7 +53,7 @@ def contradiction(topic: str, one: str, other: str) -> str:
     return f"Tensors that should be equal on {topic} differ, so the save was dropped. {UNSHARE}"
 
 
-def judge(statements: Iterable[Mapping[str, str]]) -> str | None:
+def find_conflict(statements: Iterable[Mapping[str, str]]) -> str | None:
     """Why these ranks' claims are not one save, or None if they are."""
     agreed: dict[str, str] = {}
     for statement in statements:

@@ -10,7 +10,7 @@ import pytest
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.commit import Commit
 from flashckpt_agent.ledger import Ledger
@@ -75,7 +75,7 @@ def test_a_close_that_cannot_write_an_earlier_jobs_save_says_so(folder, node):
         checkpointer.save_checkpoint(1, stamped(1), MEMORY).wait()
         node.fail_disk(errno.EIO)
         raise KeyError
-    until(lambda: AgentLink().status().runs[0].last_error)
+    until(lambda: AgentClient().status().runs[0].last_error)
     with pytest.raises(CheckpointError, match="Step 1 was not written"):
         Checkpointer(folder).close()
     assert node.segments()
@@ -117,7 +117,7 @@ def test_a_flush_does_not_wait_for_a_rescue_that_the_other_nodes_have_passed_ove
         if rank == 0:
             checkpointer.save_checkpoint(2, stamped(2, rank), MEMORY)
             checkpointer._tracker.stop_voting()
-            checkpointer._member.link.close()  # or it would start another agent
+            checkpointer._session.link.close()  # or it would start another agent
             machines[0].kill_agent()
         die()
 
@@ -147,7 +147,7 @@ def test_a_retry_does_not_fail_on_the_marker_of_the_first_try(folder, nodes):
         with pytest.raises(CheckpointError, match="Step 1 was not written"):
             checkpointer.save_checkpoint(1, stamped(1, rank), DISK).wait()
         if rank == 0:
-            call = checkpointer._member.call
+            call = checkpointer._session.call
 
             def noting(method, request):
                 reply = call(method, request)
@@ -155,7 +155,7 @@ def test_a_retry_does_not_fail_on_the_marker_of_the_first_try(folder, nodes):
                     (folder / "looked").touch()  # its retry has failed, or is at rest
                 return reply
 
-            checkpointer._member.call = noting
+            checkpointer._session.call = noting
         else:
             until((folder / "looked").exists)
             machines[1].release_disk()

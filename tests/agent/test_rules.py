@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from flashckpt.run import catalog
+from flashckpt.session import catalog
 from flashckpt_agent import node as nodes
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.metadata import signature

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from harness import until
 from harness.states import stamped
 
@@ -18,7 +18,7 @@ main()
 
 
 def suspend(agent):
-    until(lambda: AgentLink().status())
+    until(lambda: AgentClient().status())
     agent.send_signal(signal.SIGSTOP)
     until(lambda: psutil.Process(agent.pid).status() == psutil.STATUS_STOPPED)
     time.sleep(0.5)  # it takes a pause that outlasts a tick of its loop
@@ -29,7 +29,7 @@ def test_a_suspended_agent_goes_on(node):
     agent = node.start_agent()
     for _ in range(3):
         suspend(agent)
-    assert AgentLink().status().pid == agent.pid
+    assert AgentClient().status().pid == agent.pid
 
 
 @pytest.mark.parametrize("under_nohup", [False, True])
@@ -41,6 +41,6 @@ def test_a_hang_up_is_a_stop_with_a_rescue_except_under_nohup(node, folder, unde
         agent.send_signal(signal.SIGHUP)
         if under_nohup:
             suspend(agent)
-            assert AgentLink().status().pid == agent.pid and not (folder / "step-1").exists()
+            assert AgentClient().status().pid == agent.pid and not (folder / "step-1").exists()
         else:
             assert agent.wait() == 0 and list(folder.glob("step-1/*.manifest.json"))

@@ -10,7 +10,7 @@ import pytest
 
 from flashckpt import MEMORY, Checkpointer, CheckpointError
 from flashckpt.cli import output, status
-from flashckpt.run import link
+from flashckpt.session import agent_client
 from harness import until
 from harness.states import stamped
 
@@ -69,7 +69,7 @@ def test_watching_follows_agents_as_they_come_and_go(node):
 def test_watching_outlasts_an_agent_that_stalls(node, monkeypatch, capsys):
     agent, changes = node.start_agent(), status._changes(0.01)
     assert next(changes).pid == agent.pid
-    monkeypatch.setattr(link, "_GRACE", 0.2)
+    monkeypatch.setattr(agent_client, "_GRACE", 0.2)
     complain = output.complain
     monkeypatch.setattr(output, "complain", lambda error: (complain(error), node.kill_agent()))
     os.kill(agent.pid, signal.SIGSTOP)

@@ -15,7 +15,7 @@ import torch
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto import runtime
 from harness import KILLED, Job, die, run_ranks, until
 from harness.states import assert_same, stamped
@@ -112,7 +112,7 @@ def test_four_clients_over_a_stale_socket_get_one_agent(folder, node):
         until(lambda: len(os.listdir(folder)) == 4)
         with Checkpointer(folder / str(rank)) as checkpointer:
             checkpointer.save_checkpoint(1, stamped(1, rank))
-            return AgentLink().ensure()
+            return AgentClient().ensure()
 
     with Job(4, job, group=False) as running:
         assert len(set(running.results())) == 1
@@ -154,7 +154,7 @@ def test_a_deleted_folder_starts_afresh_and_no_rescue_brings_it_back(folder, nod
         die()
 
     run_ranks(1, job, group=False)
-    until(lambda: any(run.last_error for run in AgentLink().status().runs))
+    until(lambda: any(run.last_error for run in AgentClient().status().runs))
     assert not folder.exists()
     assert resume(folder) is None
     node.kill_agent(signal.SIGTERM)
@@ -169,7 +169,7 @@ def test_a_slow_rescue_does_not_replace_a_newer_save_of_its_step(folder, node, n
     node.wait_until_disk_is_held()
     run_ranks(nodes(1), lambda _: Checkpointer(folder).save_checkpoint(20, stamped(-20)).wait(), group=False)
     node.release_disk()
-    until(lambda: not AgentLink().status().runs[0].pending_steps)
+    until(lambda: not AgentClient().status().runs[0].pending_steps)
     assert_same(flashckpt.load(folder), stamped(-20))
     assert len(list(folder.glob("step-20/*"))) == 4
 
@@ -273,7 +273,7 @@ def test_two_hundred_saves_without_gc_leak_nothing(folder, node):
     def job(_):
         gc.disable()
         with Checkpointer(folder, keep_last=1) as checkpointer:
-            processes = [psutil.Process(), psutil.Process(AgentLink().ensure())]
+            processes = [psutil.Process(), psutil.Process(AgentClient().ensure())]
             usage = []
             for step in range(1, 251):
                 state = stamped(step, size=250_000)

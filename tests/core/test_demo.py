@@ -6,7 +6,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from harness import until
 from harness.nodes import ended
 
@@ -31,7 +31,7 @@ def test_a_terminated_demo_takes_its_job_agent_and_folders_with_it(node, monkeyp
             (home,) = scratch.glob("flashckpt-demo-*")
             with monkeypatch.context() as private:
                 private.setenv("FLASHCKPT_RUNTIME_DIR", str(home / "runtime"))
-                with closing(AgentLink()) as link:
+                with closing(AgentClient()) as link:
                     agent = until(link.status).pid
         finally:
             demo.terminate()

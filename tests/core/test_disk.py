@@ -10,7 +10,7 @@ import torch
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto.storage.local import FileSource, LocalFolder
 from harness import die, run_ranks, until
 from harness.states import assert_same, network, stamped, train
@@ -150,7 +150,7 @@ def test_a_close_that_cannot_write_raises_and_keeps_the_memory(folder, node):
         checkpointer.save_checkpoint(1, stamped(1), MEMORY)
     with Checkpointer(folder) as checkpointer:
         assert_same(checkpointer.load_checkpoint(), stamped(1))
-        until(lambda: (run := AgentLink().status().runs[0]).trainers == 1 and not run.pending_steps)
+        until(lambda: (run := AgentClient().status().runs[0]).trainers == 1 and not run.pending_steps)
         node.release_disk()  # only now, or the rescue that is under way could still meet the fault
     assert checkpointer.steps() == [1]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import flashckpt
-from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, exiting
+from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, exit_hooks
 from harness import run_ranks, until
 from harness.states import assert_same, stamped
 
@@ -40,7 +40,7 @@ def test_a_rank_whose_partner_never_comes_still_raises_its_own_error(folder):
     def job(rank):
         checkpointer = Checkpointer(folder)
         if rank:
-            checkpointer._member.group.timeout = 0.01
+            checkpointer._session.group.timeout = 0.01
             with pytest.raises(KeyError, match="shard"):
                 checkpointer.restore({"loader": Stateful(raising(KeyError("shard")))})
 
@@ -126,7 +126,11 @@ def test_no_thread_is_inside_the_store_when_a_script_ends_with_a_save_pending(fo
     def job(rank):
         checkpointer = Checkpointer(folder, rescue=False)
         if rank == 0:
-            tally, inside, go_on = checkpointer._tracker._tally, threading.Event(), threading.Event()
+            tally, inside, go_on = (
+                checkpointer._tracker._completion_vote,
+                threading.Event(),
+                threading.Event(),
+            )
             vote, order = tally._vote, []
 
             def slow_vote(*arguments):
@@ -138,7 +142,7 @@ def test_no_thread_is_inside_the_store_when_a_script_ends_with_a_save_pending(fo
             tally._vote = slow_vote
             checkpointer.save_checkpoint(1, stamped(1), MEMORY)
             assert inside.wait(60)
-            exiting._finish()
+            exit_hooks._finish()
             assert order == ["vote"]
         torch.distributed.barrier()
 

@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState
-from flashckpt.save.follow.tally import Tally
+from flashckpt.save.completion.vote import CompletionVote
 from harness import KILLED, die, run_ranks, until
 from harness.states import assert_same, network, stamped, train
 
@@ -137,7 +137,7 @@ def test_a_save_whose_verdict_never_came_is_found_half_on_disk_and_half_in_memor
     staying.fail_disk(errno.EIO)
 
     def first(rank):
-        Tally.verdict = lambda *_, **__: None
+        CompletionVote.verdict = lambda *_, **__: None
         Checkpointer(folder).save_checkpoint(1, stamped(1, rank), MEMORY)
         die()
 

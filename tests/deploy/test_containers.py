@@ -9,7 +9,7 @@ import pytest
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer, CheckpointError
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from harness import KILLED, die, run_ranks, until
 from harness.states import assert_same, stamped
 
@@ -17,7 +17,7 @@ _UNSHARE = ["unshare", "--map-current-user", "--keep-caps", "--pid", "--mount-pr
 
 
 def status():
-    link = AgentLink()
+    link = AgentClient()
     try:
         return link.status()
     finally:

@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState, devices
 from flashckpt.dcp import FlashReader, FlashWriter
-from flashckpt.save.copy import pinning
-from flashckpt.save.copy.overlap import Flight
+from flashckpt.save.staging import pinning
+from flashckpt.save.staging.overlap import AsyncCopy
 from harness.assortment import assortment, blank
 from harness.overlap import frozen
 from harness.states import assert_same, network, train
@@ -33,14 +33,14 @@ def trainee(seed=0, **options):
 
 @pytest.fixture
 def late_copies(monkeypatch):
-    fly = Flight.fly
+    run = AsyncCopy.run
 
     def late(flight, copy, *arguments):
         with devices.using(copy.lanes[0].stream):
             occupy()
-        fly(flight, copy, *arguments)
+        run(flight, copy, *arguments)
 
-    monkeypatch.setattr(Flight, "fly", late)
+    monkeypatch.setattr(AsyncCopy, "run", late)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

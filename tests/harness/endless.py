@@ -8,11 +8,11 @@ import time
 import torch.distributed as dist
 
 from flashckpt import DISK, MEMORY
-from harness.oracle import Witness
+from harness.oracle import MutationDetector
 
 
 def train(rank, folder, history):
-    witness = Witness(rank, folder, history, keep_last=2, timeout=100)
+    witness = MutationDetector(rank, folder, history, keep_last=2, timeout=100)
     pace = random.Random(witness.attempt * 10 + rank)  # no barrier, so that the ranks drift apart
     for step in itertools.count(witness.restore() + 1):
         time.sleep(pace.uniform(0, 0.01))

@@ -22,13 +22,13 @@ def state_of(step, attempt, rank):
     return {"step": step, "attempt": attempt, **tensors}
 
 
-class Witness:
+class MutationDetector:
     """A rank that writes down what it restores and seals, in a file that outlives it."""
 
     def __init__(self, rank, folder, history, **options):
         self.rank = rank
         self.checkpointer = Checkpointer(folder, **options)
-        self.attempt = self.checkpointer._member.trainer.attempt
+        self.attempt = self.checkpointer._session.trainer.attempt
         self._file = Path(history, f"{self.attempt}.{rank}")
 
     def restore(self):
@@ -71,7 +71,7 @@ def completed(history, attempt, ranks):
     return min(max(steps, default=0) for steps in sealed)
 
 
-def judge(history, ranks):
+def find_conflict(history, ranks):
     """Holds every restore against the oracle, and gives how many there were."""
     floor = restores = 0
     for attempt in attempts(history):

@@ -3,8 +3,8 @@
 import copy
 import threading
 
-from flashckpt.save.copy.overlap import Flight
-from flashckpt.save.follow.handle import Outcomes
+from flashckpt.save.completion.handle import Outcomes
+from flashckpt.save.staging.overlap import AsyncCopy
 
 
 class HeldCopies:
@@ -17,7 +17,7 @@ class HeldCopies:
         self.started = 0
         self._go = threading.Semaphore(0)
         self._held = 0
-        start, fly, wait, join = Flight.__init__, Flight.fly, Flight._wait, threading.Thread.join
+        start, run, wait, join = AsyncCopy.__init__, AsyncCopy.run, AsyncCopy._wait, threading.Thread.join
         outcome = Outcomes.wait
 
         def counted(*arguments):
@@ -27,7 +27,7 @@ class HeldCopies:
         def held(*arguments):
             assert self._go.acquire(timeout=60), "nothing waited for this copy"
             self.started += 1
-            fly(*arguments)
+            run(*arguments)
 
         def waiting(*arguments):
             self.release()
@@ -44,9 +44,9 @@ class HeldCopies:
             outcome(outcomes, handles, timeout, **options)
 
         patch(Outcomes, "wait", awaiting)
-        patch(Flight, "__init__", counted)
-        patch(Flight, "fly", held)
-        patch(Flight, "_wait", waiting)
+        patch(AsyncCopy, "__init__", counted)
+        patch(AsyncCopy, "run", held)
+        patch(AsyncCopy, "_wait", waiting)
         patch(threading.Thread, "join", joining)
 
     @property

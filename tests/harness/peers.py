@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto.formats import slot
 from harness import die, until
 from harness.states import assert_same, stamped
@@ -30,7 +30,7 @@ def restore(rank, folder, replicas=1, then=()):
 
 def status():
     """Of the calling rank's node."""
-    return AgentLink().status()
+    return AgentClient().status()
 
 
 def until_replicated(step):

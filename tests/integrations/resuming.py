@@ -6,7 +6,7 @@ import multiprocessing.forkserver
 import os
 from unittest.mock import patch
 
-from flashckpt.run import catalog
+from flashckpt.session import catalog
 from flashckpt_proto.storage import open_folder
 from harness import KILLED, Job, until
 

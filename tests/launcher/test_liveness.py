@@ -6,7 +6,7 @@ import pytest
 from flashckpt import DISK, CheckpointError, liveness
 from flashckpt.launcher.report import Restart, say
 from flashckpt.liveness import LivenessFile, Resume
-from flashckpt.save.follow.handle import Outcomes
+from flashckpt.save.completion.handle import Outcomes
 
 
 def test_heartbeats_and_the_first_found_save_reach_the_launcher(tmp_path, monkeypatch):

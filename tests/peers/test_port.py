@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from flashckpt import MEMORY, Checkpointer
 from flashckpt.restore.find.peers import Dialer
-from flashckpt.run.group import Group
+from flashckpt.session.group import Group
 from flashckpt_agent.peers.port import MAX_STRANGERS, Port
 from flashckpt_proto.errors import PeerError, UsageError
 from flashckpt_proto.peers import wire
@@ -77,7 +77,7 @@ def test_bad_callers_get_nothing_and_the_agent_keeps_serving(nodes, folder):
         checkpointer = Checkpointer(folder, replicas=1, rescue=False)
         checkpointer.save_checkpoint(1, stamped(1, rank), MEMORY).wait()
         checkpointer.wait()
-        before, trainer = status(), checkpointer._member.trainer
+        before, trainer = status(), checkpointer._session.trainer
         (address,) = listening(before.pid)
         assert address[0] == "127.0.0.1"
         if rank == 0:
@@ -164,7 +164,7 @@ def test_the_port_opens_only_when_asked_for_and_the_secret_stays_in_its_file(nod
                 0o600
             }
             slots = b"".join(path.read_bytes() for path in pair[rank].segments())
-            return checkpointer._member.trainer.peering.key, slots + repr(told).encode()
+            return checkpointer._session.trainer.peering.key, slots + repr(told).encode()
 
     pair = nodes(2)
     results = run_ranks(pair, run)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.save.follow.tally import Tally
+from flashckpt.save.completion.vote import CompletionVote
 from harness import Job, die, run_ranks, until
 from harness.peers import restore, status
 from harness.states import assert_same, stamped
@@ -67,7 +67,7 @@ def test_a_save_that_all_sealed_is_committed_though_no_agent_knew_it(nodes, fold
     def run(rank):
         checkpointer = Checkpointer(folder, replicas=replicas)
         checkpointer.save_checkpoint(1, stamped(1, rank), MEMORY).wait()
-        Tally.verdict = lambda *_: None  # the store goes with the launchers
+        CompletionVote.verdict = lambda *_: None  # the store goes with the launchers
         checkpointer.save_checkpoint(2, stamped(2, rank), MEMORY)
         dist.barrier()
         assert status().runs[0].memory_step == 1

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointWarning
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from harness import KILLED, run_ranks
 from harness.peers import flip, replicas_of, restore, save_and_die, status, until_replicated
 from harness.states import assert_same, network, stamped, train
@@ -88,7 +88,7 @@ def test_new_agents_adopt_the_replicas_and_the_job_goes_on_through_them(nodes, f
         dist.barrier()
         before = status()
         pair[rank].kill_agent()
-        AgentLink().ensure()
+        AgentClient().ensure()
         after = status()
         assert (after.used, after.runs[0].peer_step) == (
             sum(s.stat().st_size for s in pair[rank].segments()),

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from flashckpt.run import catalog, pairing
+from flashckpt.session import catalog, peer_setup
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.records import Peers
 from flashckpt_proto.formats import slot as header
@@ -74,7 +74,7 @@ class Cluster(RuleBasedStateMachine):
         self.sealed, self.reserved = [0] * self.world, {}
         self.arriving, self.votes, self.verdicts = {}, {}, {}
         held = catalog.in_memory(catalog.report(agent.offer()) for agent in agents)
-        newest = pairing.fallbacks(
+        newest = peer_setup.fallbacks(
             {save.id: save.world_size for save in held if save.whole},
             [[[*save, rank] for save, rank in agent.parts()] for agent in agents],
         )
@@ -132,7 +132,7 @@ class Cluster(RuleBasedStateMachine):
             ledger.reserve(slot := slot or agent.add(rank), save)
             agent.write(slot, header.State.RESERVED, seal)
             self.reserved[rank] = True
-        elif ledger.shed(rank) and "no memory" in ledger.trouble:
+        elif ledger.drop_replication(rank) and "no memory" in ledger.trouble:
             assert self.room < AMPLE
             self.replicated = None
         agent.publish()

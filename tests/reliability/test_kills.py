@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 import flashckpt
 from flashckpt import DISK, MEMORY
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from harness import KILLED, hooks, run_ranks, until
-from harness.oracle import Witness, judge, state_of
+from harness.oracle import MutationDetector, find_conflict, state_of
 
 SLOTS = "flashckpt_agent.memory.slots:Slots"
 FOLDER = "flashckpt_proto.storage.local:LocalFolder"
@@ -36,11 +36,11 @@ IN_AGENT = {
     "close: one slot freed": (f"{SLOTS}.discard", "", "after"),
 }
 IN_TRAINER = {
-    "save: before the copy": ("flashckpt.save.copy.passes._move_large", "", "before"),
-    "save: in the copy": ("flashckpt.save.copy.passes._move_large", "", "after"),
-    "save: before the seal": ("flashckpt.run.link:AgentLink.call", "Seal", "before"),
-    "save: after the seal": ("flashckpt.run.link:AgentLink.call", "Seal", "after"),
-    "close: after the request": ("flashckpt.run.link:AgentLink.call", "Persist", "after"),
+    "save: before the copy": ("flashckpt.save.staging.slot_copy._move_large", "", "before"),
+    "save: in the copy": ("flashckpt.save.staging.slot_copy._move_large", "", "after"),
+    "save: before the seal": ("flashckpt.session.agent_client:AgentClient.call", "Seal", "before"),
+    "save: after the seal": ("flashckpt.session.agent_client:AgentClient.call", "Seal", "after"),
+    "close: after the request": ("flashckpt.session.agent_client:AgentClient.call", "Persist", "after"),
 }
 IN_NEW_AGENT = {
     "adopt: one slot": (f"{SLOTS}.adopt", "", "after"),
@@ -50,7 +50,7 @@ IN_NEW_AGENT = {
 }
 IN_RESTORE = {
     "restore: attempt claimed": (f"{FOLDER}.claim", "attempt", "after"),
-    "restore: slots held": ("flashckpt.restore.find.held:Held.report", "", "after"),
+    "restore: slots held": ("flashckpt.restore.find.pinned_saves:PinnedSaves.report", "", "after"),
     "restore: in the read": ("flashckpt.restore.find.parts:Part.read", "", "after"),
     "restore: before applying": ("flashckpt.restore.match.plan:Plan.apply", "", "before"),
 }
@@ -67,7 +67,7 @@ class Story:
         self.history.mkdir()
 
     def witness(self, rank):
-        return Witness(rank, self.folder, self.history, keep_last=1, timeout=60)
+        return MutationDetector(rank, self.folder, self.history, keep_last=1, timeout=60)
 
     def arm(self, rank, *, ranks_too, agent=None):
         pids = [None, None]
@@ -84,7 +84,7 @@ class Story:
         witness.checkpointer.wait()
         if step and rank == 1:
             hooks.kill_at(*step, self.control)
-        self.arm(rank, ranks_too=ranks_too, agent=step and AgentLink().ensure())
+        self.arm(rank, ranks_too=ranks_too, agent=step and AgentClient().ensure())
         witness.save(3, DISK).wait()
         witness.save(4, MEMORY)
         witness.checkpointer.close()
@@ -98,7 +98,7 @@ class Story:
             witness.save(1, DISK).wait()
             witness.save(2, MEMORY)
             witness.checkpointer.wait()  # or its warming would start a new agent
-            self.arm(rank, ranks_too=True, agent=AgentLink().ensure())
+            self.arm(rank, ranks_too=True, agent=AgentClient().ensure())
             if rank == 0:
                 hooks.kill_now(self.control)
             signal.pause()
@@ -118,7 +118,7 @@ class Story:
 
         assert (self.control / "reached").exists()
         run_ranks(2, job)
-        assert judge(self.history, 2) == 1
+        assert find_conflict(self.history, 2) == 1
         assert flashckpt.load(self.folder, {"step": 0}).step == 9
         assert not node.segments()
         assert len(list(self.folder.glob("step-*/*.distcp"))) <= 4  # the newest save, and one rescue

@@ -5,7 +5,7 @@ import math
 import torch
 
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.cuts import Cut, Sharded
+from flashckpt.state.sharding.shard_spec import Sharded, ShardSpec
 
 
 def counting(shape):
@@ -33,5 +33,5 @@ def random_partition(rng, box, depth=4):
 def holding(whole, boxes, rank, world_size):
     """`whole`, as a rank that has copies of these boxes of it."""
     everyone = tuple(range(world_size))
-    cut = Cut(tuple(whole.shape), tuple(boxes), everyone, (rank,), everyone)
+    cut = ShardSpec(tuple(whole.shape), tuple(boxes), everyone, (rank,), everyone)
     return Sharded(cut, whole.dtype, [box.of(whole).clone() for box in boxes])

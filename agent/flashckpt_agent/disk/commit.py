@@ -28,7 +28,7 @@ from flashckpt_proto.formats.folder import (
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import SaveId, claims, judge
+from flashckpt_proto.saves import SaveId, claims, find_conflict
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import LocalFolder
 
@@ -202,7 +202,7 @@ class Commit:
         first = read_index(self.folder, self.seal.run_id, save, 0)
         rest = (read_index(self.folder, self.seal.run_id, save, r) for r in range(1, first.seal.world_size))
         indexes = [first, *rest]
-        if conflict := judge(claims(index.seal) for index in indexes):
+        if conflict := find_conflict(claims(index.seal) for index in indexes):
             raise CheckpointError(conflict)
         return indexes
 

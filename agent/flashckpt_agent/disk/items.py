@@ -7,12 +7,12 @@ import numpy as np
 
 from flashckpt_proto.errors import MismatchError
 from flashckpt_proto.formats import coverage, tree
-from flashckpt_proto.formats.families import Family, families
 from flashckpt_proto.formats.index import FRAME, FRAME_END, Index, Table, boxes
 from flashckpt_proto.formats.schema import NOBODY, Group, TensorType
+from flashckpt_proto.formats.schema_groups import SchemaGroup, families
 from flashckpt_proto.saves import SAME_SAVES
 
-Holders = list[tuple[Family, tree.Node]]
+Holders = list[tuple[SchemaGroup, tree.Node]]
 StockPath = tuple[str | int, ...]
 
 
@@ -41,7 +41,7 @@ class ValueItem(NamedTuple):
 class _Durable:
     """The pieces of one family that are in its data files."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: SchemaGroup) -> None:
         stack = family.stack
         ranks, frames = np.array([index.seal.rank for index in family.indexes]), stack.pieces[:, FRAME]
         self.places = np.column_stack([ranks[stack.member], frames, stack.pieces[:, FRAME_END] - frames])
@@ -76,7 +76,9 @@ def _walk(holders: Holders, path: StockPath) -> Iterator[tuple[StockPath, Holder
         yield from _walk(children[key], (*path, name))
 
 
-def _check_coverage(key: str, tensors: list[tuple[Family, int]], durable: dict[Family, _Durable]) -> None:
+def _check_coverage(
+    key: str, tensors: list[tuple[SchemaGroup, int]], durable: dict[SchemaGroup, _Durable]
+) -> None:
     left: dict[Group, int] = {}
     types: dict[Group, TensorType] = {}
     for family, number in tensors:
@@ -90,7 +92,7 @@ def _check_coverage(key: str, tensors: list[tuple[Family, int]], durable: dict[F
         raise MismatchError(f"The ranks' pieces of {key} leave a gap or overlap. {SAME_SAVES}")
 
 
-def _chunks(tensors: list[tuple[Family, int]], durable: dict[Family, _Durable]) -> Chunks:
+def _chunks(tensors: list[tuple[SchemaGroup, int]], durable: dict[SchemaGroup, _Durable]) -> Chunks:
     lowest, first = tensors[0]
     kind, found = lowest.schema.tensors[first], []
     for family, number in tensors if kind.group else tensors[:1]:

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from flashckpt_agent.disk.items import TensorItem, ValueItem, items
-from flashckpt_agent.disk.stencils import INTEGER, RECALL, fill
+from flashckpt_agent.disk.pickle_templates import INTEGER, RECALL, fill
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats import opcodes as op
 from flashckpt_proto.formats.index import VALUE_FRAME_BYTES, VALUE_OFFSET, Index

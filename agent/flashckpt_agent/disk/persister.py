@@ -17,7 +17,7 @@ from flashckpt_agent.disk.retention import Retention
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.records import Disk, Save, Slot
-from flashckpt_agent.scheduling import stand_back
+from flashckpt_agent.scheduling import lower_priority
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -81,7 +81,7 @@ class Persister:
         )
 
     def _work(self) -> None:
-        stand_back()
+        lower_priority()
         with self._slots.changed:
             while (save := self._slots.ledger.next_write()) or self._parked:
                 if save:

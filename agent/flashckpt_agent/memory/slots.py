@@ -265,7 +265,7 @@ class Slots:
                 ousted
                 or self.ledger.choose(trainer.rank, save) is not None
                 or self._may_add(trainer.rank) != could
-                or self.ledger.shed(trainer.rank)
+                or self.ledger.drop_replication(trainer.rank)
             )
 
         could = self._may_add(trainer.rank)

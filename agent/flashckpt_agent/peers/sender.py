@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.peers.passage import carry
+from flashckpt_agent.peers.checksummed_stream import carry
 from flashckpt_agent.records import Peers, Save, Slot
 from flashckpt_proto.errors import CheckpointError, DamagedError, PeerError
 from flashckpt_proto.formats.index import Index

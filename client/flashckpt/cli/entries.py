@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from flashckpt.run.catalog import NOT_OURS, children_where, examine, unless_overwritten
+from flashckpt.session.catalog import NOT_OURS, children_where, examine, unless_overwritten
 from flashckpt_proto.errors import AbsentError, CheckpointError, DamagedError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, read_manifest, run_ids, save_folders

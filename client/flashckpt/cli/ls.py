@@ -3,7 +3,7 @@
 from flashckpt.cli import output
 from flashckpt.cli.entries import Entry, read_catalog
 from flashckpt.cli.output import Exit
-from flashckpt.run.catalog import strays
+from flashckpt.session.catalog import strays
 from flashckpt_proto.errors import some_of
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.sizes import show_size

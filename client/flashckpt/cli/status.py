@@ -12,7 +12,7 @@ from rich.text import Text
 
 from flashckpt.cli import output
 from flashckpt.cli.output import Exit, counted
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto.errors import DeadlineError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.runtime import runtime_dir
@@ -20,7 +20,7 @@ from flashckpt_proto.sizes import show_size
 
 
 def report(as_json: bool) -> Exit:
-    reply = AgentLink().status()
+    reply = AgentClient().status()
     if as_json:
         output.show_json(_document(reply))
     else:
@@ -45,7 +45,7 @@ def watch(interval: float, as_json: bool) -> Exit:
 
 
 def _changes(interval: float) -> Iterator[pb.StatusReply | None]:
-    link = AgentLink()
+    link = AgentClient()
     yield (shown := link.status())
     while True:
         time.sleep(interval)

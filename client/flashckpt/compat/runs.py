@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.options import Local
-from flashckpt.run import folders
-from flashckpt.run.group import Group, initialized
-from flashckpt.state.sharding.cuts import Ranks
+from flashckpt.session import folders
+from flashckpt.session.group import Group, initialized
+from flashckpt.state.sharding.shard_spec import Ranks
 from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import run_ids

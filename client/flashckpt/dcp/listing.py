@@ -13,8 +13,8 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from flashckpt.restore.find.holdings import Holders, branch_at, tensor_at
-from flashckpt.restore.find.saved import Saved
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
+from flashckpt.restore.find.rank_groups import RankGroups, branch_at, tensor_at
 from flashckpt.restore.match.targets import dtype_of
 from flashckpt.state.flat import FlatPath
 from flashckpt.state.sharding.boxes import Box
@@ -29,13 +29,15 @@ class Leaf(NamedTuple):
     is_tensor: bool
 
 
-def leaves(saved: Saved) -> dict[str, Leaf]:
+def leaves(saved: CheckpointReader) -> dict[str, Leaf]:
     saved.need_everyone()
     found = list(_walk(saved, saved.root, (), ()))
     return dict(zip(map(tree.dotted, tree.flat_paths([leaf.flat_path for leaf in found])), found))
 
 
-def holders_of(saved: Saved, path: KeyPath, known: dict[KeyPath, dict[tree.Key, Holders]]) -> Holders:
+def holders_of(
+    saved: CheckpointReader, path: KeyPath, known: dict[KeyPath, dict[tree.Key, RankGroups]]
+) -> RankGroups:
     """Empty if the save has nothing there. `known` keeps the containers that have been looked into."""
     if not path:
         return saved.root
@@ -45,8 +47,8 @@ def holders_of(saved: Saved, path: KeyPath, known: dict[KeyPath, dict[tree.Key, 
     return known[path[:-1]].get(path[-1], [])
 
 
-def metadata(saved: Saved, found: dict[str, Leaf]) -> Metadata:
-    known: dict[KeyPath, dict[tree.Key, Holders]] = {}
+def metadata(saved: CheckpointReader, found: dict[str, Leaf]) -> Metadata:
+    known: dict[KeyPath, dict[tree.Key, RankGroups]] = {}
     described: dict[str, STORAGE_TYPES] = {
         key: _tensor(saved, holders_of(saved, leaf.path, known), leaf.path)
         if leaf.is_tensor
@@ -56,7 +58,7 @@ def metadata(saved: Saved, found: dict[str, Leaf]) -> Metadata:
     return Metadata(described, planner_data={key: leaf.flat_path for key, leaf in found.items()})
 
 
-def _walk(saved: Saved, holders: Holders, flat_path: FlatPath, path: KeyPath) -> Iterator[Leaf]:
+def _walk(saved: CheckpointReader, holders: RankGroups, flat_path: FlatPath, path: KeyPath) -> Iterator[Leaf]:
     """To DCP's planners a tuple or a NumPy array is one plain value."""
     node, kind = branch_at(holders), tensor_at(holders)
     if node is None or (node.kind == "tuple" and path):
@@ -67,7 +69,7 @@ def _walk(saved: Saved, holders: Holders, flat_path: FlatPath, path: KeyPath) ->
         yield from _walk(saved, child, (*flat_path, name), (*path, key))
 
 
-def _tensor(saved: Saved, holders: Holders, path: KeyPath) -> TensorStorageMetadata:
+def _tensor(saved: CheckpointReader, holders: RankGroups, path: KeyPath) -> TensorStorageMetadata:
     kind = tensor_at(holders)
     assert kind is not None
     boxes = [whole := Box.whole(kind.shape)]

@@ -22,11 +22,11 @@ from torch.distributed.checkpoint.planner import (
 )
 
 from flashckpt.restore.foreign import archive
-from flashckpt.run.group import Group
-from flashckpt.save.arrange.snapshot import refusal
+from flashckpt.save.planner.snapshot import refusal
+from flashckpt.session.group import Group
 from flashckpt.state.flat import RAW, Flattened, Whole, nest, path_for
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.cuts import Cut, Sharded
+from flashckpt.state.sharding.shard_spec import Sharded, ShardSpec
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import DamagedError, UnsupportedValueError, UsageError
 from flashckpt_proto.formats.schema import SMALL_BYTES
@@ -88,7 +88,7 @@ class _Resolver:
         if kind.item_type == WriteItemType.TENSOR.name and math.prod(shape) * dtype.itemsize < SMALL_BYTES:
             return self._tensor(items[0] if items else _whole_item(key, dtype, torch.Size(shape)), dtype)
         held = [(box, item) for item in items if (box := _box(item)).volume]
-        cut = Cut(shape, tuple(box for box, _ in held), self._ranks, self._me, self._ranks)
+        cut = ShardSpec(shape, tuple(box for box, _ in held), self._ranks, self._me, self._ranks)
         return Sharded(cut, dtype, [self._tensor(item, dtype) for _, item in held])
 
     def _tensor(self, item: WriteItem, dtype: torch.dtype) -> torch.Tensor:

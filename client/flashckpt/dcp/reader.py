@@ -19,7 +19,7 @@ from torch.futures import Future
 from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.dcp import listing
-from flashckpt.restore.find.holdings import Holders
+from flashckpt.restore.find.rank_groups import RankGroups
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.targets import Read
 from flashckpt.restore.read.reading import read_all
@@ -106,7 +106,7 @@ class _Loading:
     def __init__(self, reader: FlashReader, plan: Plan, planner: LoadPlanner) -> None:
         self._leaves, self._described = reader._leaves, reader._metadata.state_dict_metadata
         self._plan, self._planner = plan, planner
-        self._known: dict[KeyPath, dict[Key, Holders]] = {}
+        self._known: dict[KeyPath, dict[Key, RankGroups]] = {}
         self._cast: dict[str, None] = {}
         # Another planner may hand out a buffer that it means to use again once it has been committed.
         self._in_place = type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor
@@ -132,7 +132,7 @@ class _Loading:
             data.seek(0)
         self._planner.load_bytes(item, data)
 
-    def _add_tensor(self, item: ReadItem, holders: Holders, path: KeyPath) -> None:
+    def _add_tensor(self, item: ReadItem, holders: RankGroups, path: KeyPath) -> None:
         kind, targets = self._described[item.storage_index.fqn], self._plan.targets
         assert isinstance(kind, TensorStorageMetadata)
         dtype, corner = kind.properties.dtype, item.storage_index.offset or [0] * len(kind.size)

@@ -18,7 +18,7 @@ from flashckpt import devices, options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.dcp.planned import planned_state
 from flashckpt.options import DISK, StorageType
-from flashckpt.save.follow.handle import SaveHandle
+from flashckpt.save.completion.handle import SaveHandle
 from flashckpt_proto.errors import DeadlineError, UsageError
 
 
@@ -43,7 +43,7 @@ class FlashWriter(StorageWriter, AsyncStager):
         self.storage = options.storage_type(storage)
         self.handle: SaveHandle | None = None
         self._checkpointer, self._folder = checkpointer, folder
-        self._group = checkpointer._member.group
+        self._group = checkpointer._session.group
         self._caller = threading.current_thread()
         self._worker: threading.Thread | None = None
         self._captured = threading.Event()

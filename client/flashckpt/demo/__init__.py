@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto import runtime
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.sizes import show_size
@@ -61,7 +61,7 @@ def _private_node() -> Iterator[Path]:
         try:
             yield Path(home)
         finally:
-            with closing(AgentLink()) as link:
+            with closing(AgentClient()) as link:
                 if status := link.status():
                     os.kill(status.pid, signal.SIGKILL)
 

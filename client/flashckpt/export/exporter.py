@@ -13,14 +13,14 @@ from flashckpt.export.destination import Destination, Format
 from flashckpt.export.safetensors import Entry
 from flashckpt.export.selection import Chosen, leaves, select
 from flashckpt.options import copy_threads
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import Parts
-from flashckpt.restore.find.saved import Saved
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.targets import Targets
 from flashckpt.restore.read.reading import read_all
-from flashckpt.run.catalog import Candidate
-from flashckpt.state.live import Live
+from flashckpt.session.catalog import Candidate
 from flashckpt.state.optimizers import STEP
+from flashckpt.state.state_dicts import StateDictCache
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.manifest import Manifest
@@ -55,12 +55,14 @@ def export(
 ) -> Summary:
     """Never falls back to an older save: damage is an error."""
     candidate = Candidate(manifest.id, manifest.step, manifest.world_size, folder="", run_id=manifest.run_id)
-    saved = Saved(Parts(candidate, folder, {}), 0, 1, everyone=True, allow_pickle=options.allow_pickle)
+    saved = CheckpointReader(
+        Parts(candidate, folder, {}), 0, 1, everyone=True, allow_pickle=options.allow_pickle
+    )
     return _Exporter(saved, options).write(out, {"step": str(manifest.step)}, progress)
 
 
 class _Exporter:
-    def __init__(self, saved: Saved, options: Options) -> None:
+    def __init__(self, saved: CheckpointReader, options: Options) -> None:
         self._saved, self._options = saved, options
         self._chosen = select(saved, options.key)
         self._leaves = [leaf for chosen in self._chosen for leaf in leaves(saved, chosen)]
@@ -131,7 +133,9 @@ class _Exporter:
 
     def _write_torch(self, draft: Path, advance: Advance) -> None:
         """torch.save needs the whole tree in memory. It keeps plain values, nesting and ties."""
-        plan = Plan(self._saved, Live({}), union=True)  # of an empty state, so it reads only what is taken
+        plan = Plan(
+            self._saved, StateDictCache({}), union=True
+        )  # of an empty state, so it reads only what is taken
         taken = {chosen.name: plan.take(chosen.holders, chosen.path) for chosen in self._chosen}
         if len(taken) < len(self._chosen):
             raise UsageError(f"Two entries under {self._options.key!r} have one name. Choose a shorter key.")

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from flashckpt.restore.find.holdings import Holders, branch_at, tensor_at
-from flashckpt.restore.find.saved import Saved
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
+from flashckpt.restore.find.rank_groups import RankGroups, branch_at, tensor_at
 from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.tree import KeyPath
 
 
 class Chosen(NamedTuple):
     name: str  # what is left of its dotted path after the key; empty if the key names just this
-    holders: Holders
+    holders: RankGroups
     path: KeyPath
 
     @property
@@ -23,7 +23,7 @@ class Chosen(NamedTuple):
         return tensor_at(self.holders) is not None
 
 
-def select(saved: Saved, key: str) -> list[Chosen]:
+def select(saved: CheckpointReader, key: str) -> list[Chosen]:
     if not key:
         return [_chosen(saved, "", saved.root, ())]
     chosen = list(_below(saved, saved.root, (), key))
@@ -41,7 +41,7 @@ def select(saved: Saved, key: str) -> list[Chosen]:
     return chosen
 
 
-def leaves(saved: Saved, chosen: Chosen) -> Iterator[Chosen]:
+def leaves(saved: CheckpointReader, chosen: Chosen) -> Iterator[Chosen]:
     """With the keys of all ranks, as the stages of a pipeline each have their own."""
     if not chosen.is_branch:
         yield chosen._replace(name=chosen.name or str(chosen.path[-1]))
@@ -51,7 +51,7 @@ def leaves(saved: Saved, chosen: Chosen) -> Iterator[Chosen]:
         yield from leaves(saved, _chosen(saved, name, holders, (*chosen.path, key)))
 
 
-def _below(saved: Saved, holders: Holders, path: KeyPath, key: str) -> Iterator[Chosen]:
+def _below(saved: CheckpointReader, holders: RankGroups, path: KeyPath, key: str) -> Iterator[Chosen]:
     for child, found in saved.children(holders).items():
         label = str(child)
         if f"{label}.".startswith(f"{key}."):
@@ -60,5 +60,5 @@ def _below(saved: Saved, holders: Holders, path: KeyPath, key: str) -> Iterator[
             yield from _below(saved, found, (*path, child), key[len(label) + 1 :])
 
 
-def _chosen(saved: Saved, name: str, holders: Holders, path: KeyPath) -> Chosen:
+def _chosen(saved: CheckpointReader, name: str, holders: RankGroups, path: KeyPath) -> Chosen:
     return Chosen(name, saved.settle(holders, path, union=True), path)

@@ -14,7 +14,7 @@ from flashckpt.integrations import settings
 from flashckpt.integrations.accelerate_loaders import Tracked, track
 from flashckpt.options import DISK, MEMORY, StorageType
 from flashckpt.restore.restorer import Restored
-from flashckpt.run import folders
+from flashckpt.session import folders
 from flashckpt.state.rng import RngState
 from flashckpt_proto.errors import AbsentError, MismatchError, UsageError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
-from flashckpt.integrations import draws, position, settings
+from flashckpt.integrations import loader_rng, position, settings
 from flashckpt.integrations.position import Position
 from flashckpt.state.loaders import load
 
@@ -78,7 +78,7 @@ class Tracked:
             "epoch": self.iteration + self._finished,
             "length": _length(self),
             "position": {**vars(self.position), "batches": self.batches_done},
-            "generators": draws.of_loaders(loaders),
+            "generators": loader_rng.of_loaders(loaders),
             "workers": position.have_workers(loaders),
             "state": self.dl_state_dict if self._has_own_state else None,
         }
@@ -100,14 +100,14 @@ class Tracked:
             self._load_state(saved["state"])
         elif not self._resuming:
             position.start_workers(loaders, saved["workers"])
-        draws.set_loaders(loaders, saved["generators"])
+        loader_rng.set_loaders(loaders, saved["generators"])
 
     def _load_state(self, state: dict[str, Any]) -> None:
         self.dl_state_dict = state
         if not self._resuming and state.get("_iterator_finished"):
             # Asking builds the finished iterator now, so that the next epoch draws only its own seed.
             load(self.base_dataloader, state)
-            with draws.kept():
+            with loader_rng.kept():
                 self.base_dataloader.state_dict()
 
 

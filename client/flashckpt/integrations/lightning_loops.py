@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 
-from flashckpt.integrations import draws, position, settings
+from flashckpt.integrations import loader_rng, position, settings
 from flashckpt.integrations.position import Position
 from flashckpt.state.loaders import load
 
@@ -45,7 +45,7 @@ class Loops:
             "position": vars(self._position),
             "length": self._fit.max_batches,
             "states": self._states if self._position.batches and self._reads_ahead else self._loader_states(),
-            "generators": [draws.of_loaders(loaders), draws.of_loaders(others)],
+            "generators": [loader_rng.of_loaders(loaders), loader_rng.of_loaders(others)],
             "workers": position.have_workers(others),
             "reloaded": self._fit._last_train_dl_reload_epoch,
         }
@@ -134,7 +134,7 @@ class Loops:
     def _set_draws(self, saved: dict[str, Any]) -> None:
         position.start_workers(self._validation_loaders, saved["workers"])
         for loaders, generators in zip((self._loaders, self._validation_loaders), saved["generators"]):
-            draws.set_loaders(loaders, generators)
+            loader_rng.set_loaders(loaders, generators)
         self._set_rng()
 
     def _use_up(self, states: list[Any] | None) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from flashckpt.integrations import draws
+from flashckpt.integrations import loader_rng
 from flashckpt.state.loaders import is_stateful_loader, load
 
 _RELOADED = 2
@@ -26,20 +26,20 @@ class Position:
     """Its fields are plain values: `vars` of it is what a save holds."""
 
     batches: int = 0  # handed out in this epoch; none between epochs
-    generators: draws.Own = field(default_factory=list)  # at the epoch's start
+    generators: loader_rng.Own = field(default_factory=list)  # at the epoch's start
     workers: list[bool] = field(default_factory=list)  # likewise: whose had stayed from an earlier epoch
-    before_start: draws.Global | None = None
-    before_first: draws.Global | None = None
-    before_last: draws.Global | None = None
+    before_start: loader_rng.Global | None = None
+    before_first: loader_rng.Global | None = None
+    before_last: loader_rng.Global | None = None
 
     def start(self, loaders: Sequence[Any]) -> None:
         """Call this just before the iterator is made."""
-        self.batches, self.generators, self.workers = 0, draws.of_loaders(loaders), have_workers(loaders)
-        self.before_start = draws.of_process()
+        self.batches, self.generators, self.workers = 0, loader_rng.of_loaders(loaders), have_workers(loaders)
+        self.before_start = loader_rng.of_process()
 
     def fetching(self) -> None:
         """Call this just before each batch is taken, and count the batch afterwards."""
-        self.before_last = draws.of_process()
+        self.before_last = loader_rng.of_process()
         if not self.batches:
             self.before_first = self.before_last
 
@@ -50,8 +50,8 @@ class Position:
         assert self.before_first and self.before_last
         indexed = by_index and len(loaders) == 1 and _has_indices(loaders[0])
         skipped = max(0, self.batches - _RELOADED) if indexed else 0
-        now = draws.of_loaders(loaders)
-        with draws.kept(), _skipping(loaders[0], skipped) as sampler:
+        now = loader_rng.of_loaders(loaders)
+        with loader_rng.kept(), _skipping(loaders[0], skipped) as sampler:
             for loader in loaders:
                 if isinstance(loader, DataLoader):
                     loader._iterator = None  # persistent workers would keep the sampler that they have
@@ -59,20 +59,20 @@ class Position:
             sampler.count = skipped
             self._rewind(loaders)
             iterator = iterate()
-            draws.set_process(self.before_first)
+            loader_rng.set_process(self.before_first)
             with suppress(StopIteration):  # the data has become shorter
                 for number in range(skipped + 1, self.batches + 1):
                     if number == self.batches:
-                        draws.set_process(self.before_last)
+                        loader_rng.set_process(self.before_last)
                     next(iterator)
-        draws.set_loaders(loaders, now)
+        loader_rng.set_loaders(loaders, now)
         return iterator
 
     def resume(
         self, loaders: Sequence[Any], states: Sequence[Any], iterate: Callable[[], Iterator[Any]]
     ) -> Iterator[Any]:
         """Like `replay`, for loaders that `has_own_state` is true of."""
-        with draws.kept(), ExitStack() as stack:
+        with loader_rng.kept(), ExitStack() as stack:
             self._rewind(loaders)
             for loader, state, had_workers in zip(loaders, states, self.workers, strict=True):
                 load(loader, state, draw=True)
@@ -83,8 +83,8 @@ class Position:
 
     def _rewind(self, loaders: Sequence[Any]) -> None:
         assert self.before_start
-        draws.set_loaders(loaders, self.generators)
-        draws.set_process(self.before_start)
+        loader_rng.set_loaders(loaders, self.generators)
+        loader_rng.set_process(self.before_start)
 
 
 def has_own_state(loader: Any) -> bool:
@@ -109,7 +109,7 @@ def have_workers(loaders: Sequence[Any]) -> list[bool]:
 
 def start_workers(loaders: Sequence[Any], wanted: Sequence[bool]) -> None:
     """Persistent workers draw their seed in their first epoch only. Set loaders' generators afterwards."""
-    with draws.kept():
+    with loader_rng.kept():
         for loader, had, has in zip(loaders, wanted, have_workers(loaders)):
             if had and not has:
                 iter(loader)

@@ -8,7 +8,7 @@ from typing import Any
 
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.restore.restorer import Restored
-from flashckpt.run import folders
+from flashckpt.session import folders
 from flashckpt_proto.errors import AbsentError, CheckpointWarning, UsageError
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder

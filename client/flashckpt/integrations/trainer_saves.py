@@ -11,7 +11,7 @@ from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations import settings
 from flashckpt.options import StorageType
 from flashckpt.restore.restorer import Restored
-from flashckpt.run import folders
+from flashckpt.session import folders
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder

@@ -27,7 +27,7 @@ from flashckpt.launcher.report import say
 from flashckpt.launcher.supervisor import NotNeeded, Supervisor
 from flashckpt.launcher.task import Task
 from flashckpt.launcher.workers import Workers
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto.errors import CheckpointError
 
 _PREEMPTION = (signal.SIGTERM, signal.SIGUSR1)
@@ -58,7 +58,7 @@ class _Signals:
 
 
 class _Job:
-    def __init__(self, args: argparse.Namespace, link: AgentLink) -> None:
+    def __init__(self, args: argparse.Namespace, link: AgentClient) -> None:
         self._args = args
         self._link = link
         self._id = uuid.uuid4().hex
@@ -146,7 +146,7 @@ class _Job:
 
 def run_job(args: argparse.Namespace) -> int:
     try:
-        with contextlib.closing(AgentLink()) as link:
+        with contextlib.closing(AgentClient()) as link:
             job = _Job(args, link)
             code = 0 if job.run() else 1
     except CheckpointError as error:
@@ -181,7 +181,7 @@ def _handling(numbers: set[signal.Signals], handler: Callable[[int, object], Non
 
 
 @contextlib.contextmanager
-def _keeping_agent(link: AgentLink) -> Iterator[None]:
+def _keeping_agent(link: AgentClient) -> Iterator[None]:
     """Start an agent, and another whenever it dies. The asking also keeps an idle one from exiting."""
     done = threading.Event()
 

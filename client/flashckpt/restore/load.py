@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from flashckpt.options import LOCAL, copy_threads, switch, whole_number
 from flashckpt.restore.restorer import Request, Restorer
-from flashckpt.run import catalog, foreign
-from flashckpt.run.group import Group, initialized
+from flashckpt.session import catalog, foreign
+from flashckpt.session.group import Group, initialized
 from flashckpt_proto.errors import AbsentError, UsageError, some_of
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, run_ids

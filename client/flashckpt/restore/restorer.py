@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from flashckpt import collector
+from flashckpt import gc_pause
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader, NeedEveryone
 from flashckpt.restore.find.choice import Choice
 from flashckpt.restore.find.parts import PLACES, Parts
-from flashckpt.restore.find.saved import NeedEveryone, Saved
-from flashckpt.restore.foreign.adapter import ForeignSaved
+from flashckpt.restore.foreign.adapter import ForeignCheckpointReader
 from flashckpt.restore.foreign.contents import Reader
-from flashckpt.restore.match import spelling
+from flashckpt.restore.match import key_mapping
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.read.reading import read_all
-from flashckpt.run import catalog
-from flashckpt.run.catalog import Candidate
-from flashckpt.run.group import Group
+from flashckpt.session import catalog
+from flashckpt.session.catalog import Candidate
+from flashckpt.session.group import Group
 from flashckpt.state.flat import FLATTENED
-from flashckpt.state.live import Live
+from flashckpt.state.state_dicts import StateDictCache
 from flashckpt_proto.errors import (
     CheckpointWarning,
     DamagedError,
@@ -35,7 +35,7 @@ from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
 from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
-    from flashckpt.restore.find.held import Held
+    from flashckpt.restore.find.pinned_saves import PinnedSaves
 
 _WRAPPER = re.compile(r"(^|\.)(module|_orig_mod)\.")
 
@@ -80,17 +80,17 @@ class Restorer:
     rank: int
     world_size: int
     threads: int
-    memory: "Held | None" = None  # without it, only the disk is read
+    memory: "PinnedSaves | None" = None  # without it, only the disk is read
     stored: Callable[[Folder], list[Candidate]] = catalog.on_disk
 
     def __post_init__(self) -> None:
         folder = self.request.folder
         self._call = f"restore(step={self.request.step}{f', folder={folder!r}' if folder else ''})"
-        self._live: Live | None = None
+        self._live: StateDictCache | None = None
         self._choice = Choice(self.request.step, self.request.folder)
         self._spoiled: set[str] | None = None  # after a failed read, the only keys known to be untouched
 
-    @collector.paused()
+    @gc_pause.paused()
     def restore(self) -> Outcome | None:
         deadline, flushed = time.monotonic() + self.group.timeout, False
         candidates = self._list(first=True)
@@ -124,7 +124,7 @@ class Restorer:
         def report() -> list[catalog.SlotReport]:
             if first and self.request.template:
                 with torch.no_grad():
-                    self._live = Live(self.request.state)
+                    self._live = StateDictCache(self.request.state)
             return self.memory.report() if self.memory else []
 
         def merge(reports: list[Any]) -> list[Candidate]:
@@ -169,11 +169,11 @@ class Restorer:
     @torch.no_grad()
     def _plan(self, parts: Parts) -> Plan:
         def over(everyone: bool) -> Plan:
-            saved = Saved(
+            saved = CheckpointReader(
                 parts, self.rank, self.world_size, everyone=everyone, allow_pickle=self.request.allow_pickle
             )
             if (saved.holdings[0].schema.root.notes or {}).get(FLATTENED):
-                spelling.conform(saved, self._live, flattened=True)
+                key_mapping.conform(saved, self._live, flattened=True)
             return self._match(saved)
 
         try:
@@ -185,12 +185,12 @@ class Restorer:
     @torch.no_grad()
     def _plan_foreign(self, candidate: Candidate) -> Plan:
         reader = Reader(self.rank, self.world_size, self.request.allow_pickle)
-        saved = ForeignSaved(candidate, self.run, reader, self._live)
+        saved = ForeignCheckpointReader(candidate, self.run, reader, self._live)
         plan = self._match(saved)
         saved.finish(plan)
         return plan
 
-    def _match(self, saved: Saved) -> Plan:
+    def _match(self, saved: CheckpointReader) -> Plan:
         plan = Plan(saved, self._live, union=self.request.union)
         self.request.extend(plan)
         plan.targets.check()

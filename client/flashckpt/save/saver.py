@@ -13,21 +13,21 @@ from typing import Any
 
 import torch
 
-from flashckpt import collector
+from flashckpt import gc_pause
 from flashckpt.options import MEMORY, StorageType, copy_threads
-from flashckpt.run.membership import Membership
-from flashckpt.save.arrange.layout import Layout
-from flashckpt.save.arrange.outline import Outline, with_room
-from flashckpt.save.arrange.sharing import Seat
-from flashckpt.save.arrange.snapshot import Snapshot
-from flashckpt.save.copy import pinning
-from flashckpt.save.copy.deferring import Deferral, Witness, stepped
-from flashckpt.save.copy.mappings import Mapping, Mappings
-from flashckpt.save.copy.overlap import Flight, Overlap
-from flashckpt.save.copy.passes import Copy, Engines
-from flashckpt.save.copy.warming import Warmer, growth
-from flashckpt.save.follow.handle import SaveHandle
-from flashckpt.save.follow.tracker import Tracker
+from flashckpt.save.completion.handle import SaveHandle
+from flashckpt.save.completion.tracker import Tracker
+from flashckpt.save.planner.layout import Layout
+from flashckpt.save.planner.partitioner import RankTopology
+from flashckpt.save.planner.save_plan import SavePlan, with_room
+from flashckpt.save.planner.snapshot import Snapshot
+from flashckpt.save.staging import pinning
+from flashckpt.save.staging.deferral import Deferral, MutationDetector, stepped
+from flashckpt.save.staging.mappings import Mapping, Mappings
+from flashckpt.save.staging.overlap import AsyncCopy, Overlap
+from flashckpt.save.staging.preallocation import SlotPreallocator, growth
+from flashckpt.save.staging.slot_copy import CopyWorkers, SlotCopy
+from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError, SlotLostError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import HEADER_BYTES
@@ -39,24 +39,24 @@ _TRIES = 3
 
 class Saver:
     def __init__(
-        self, member: Membership, tracker: Tracker, replicated: str, *, allow_pickle: bool, overlap: bool
+        self, session: RunSession, tracker: Tracker, replicated: str, *, allow_pickle: bool, overlap: bool
     ) -> None:
-        self._member, self._tracker = member, tracker
+        self._session, self._tracker = session, tracker
         self._replicated, self._allow_pickle = replicated, allow_pickle
-        self._seat = Seat(member.group.rank, member.group.members, member.node_of)
-        self._engines = Engines(copy_threads(len(member.trainer.node_ranks)))
-        self._overlap = Overlap(member.timeout) if overlap else None
+        self._topology = RankTopology(session.group.rank, session.group.members, session.node_of)
+        self._workers = CopyWorkers(copy_threads(len(session.trainer.node_ranks)))
+        self._overlap = Overlap(session.timeout) if overlap else None
         self._mappings = Mappings()
-        self._warmer = Warmer(member, self._mappings)
+        self._warmer = SlotPreallocator(session, self._mappings)
         self._layout: Layout | None = None
         self._deferral: Deferral | None = None
-        self._copies: weakref.WeakKeyDictionary[Mapping, Copy] = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakKeyDictionary[Mapping, SlotCopy] = weakref.WeakKeyDictionary()
 
-    @collector.paused()
+    @gc_pause.paused()
     def prepare(self, state: Any) -> None:
-        outline = self._outline(state, self._new_seal(0, 0, MEMORY, ""))
-        self._watch(outline)
-        self._warmer.start(outline.capacity + growth(outline), outline.layout.accelerator)
+        plan = self._plan(state, self._new_seal(0, 0, MEMORY, ""))
+        self._watch(plan)
+        self._warmer.start(plan.capacity + growth(plan), plan.layout.accelerator)
 
     def prepare_for(self, restored: Index, device: torch.device | None) -> None:
         """The next save will be much like the one that was restored."""
@@ -64,36 +64,36 @@ class Saver:
         needed = seal.origin + seal.size + len(restored.data)
         self._warmer.start(with_room(needed, seal.size - seal.values_offset), device)
 
-    @collector.paused()
+    @gc_pause.paused()
     def save(
         self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
     ) -> SaveHandle:
         started, seal = time.monotonic(), self._new_seal(sequence, step, storage, folder)
         with self._abandoning(seal):
-            self.land()
-            self._engines.join()  # an interrupted call may have left its threads copying
-            outline = self._outline(state, seal)
-            witness = self._watch(outline)
-            mapping = self._reserve(outline)
-            copy = self._copy(outline.layout, mapping, witness.deferred if witness else frozenset())
-            copy.begin(outline.snapshot)
-            if not witness:
-                self._engines.drain()
-                copy.mend()
-                outline.write_tail(mapping.view)
-        if witness:
-            return self._take_off(outline, mapping, copy, witness, started)
-        progress = self._seal(outline, mapping, time.monotonic() - started)
+            self.wait_sealed()
+            self._workers.join()  # an interrupted call may have left its threads copying
+            plan = self._plan(state, seal)
+            detector = self._watch(plan)
+            mapping = self._reserve(plan)
+            copy = self._copy(plan.layout, mapping, detector.deferred if detector else frozenset())
+            copy.begin(plan.snapshot)
+            if not detector:
+                self._workers.drain()
+                copy.rewrite_frames()
+                plan.write_tail(mapping.view)
+        if detector:
+            return self._take_off(plan, mapping, copy, detector, started)
+        progress = self._seal(plan, mapping, time.monotonic() - started)
         return self._tracker.follow(SaveId.of(seal), step, storage, progress)
 
-    def land(self) -> None:
+    def wait_sealed(self) -> None:
         """Waits until an overlapped save has been sealed or given up."""
         if self._overlap:
-            self._overlap.land()
+            self._overlap.wait_sealed()
 
     def wait(self) -> None:
         """For all that goes on in the background."""
-        self.land()
+        self.wait_sealed()
         self._warmer.wait()
 
     def close(self) -> None:
@@ -101,12 +101,12 @@ class Saver:
             self._overlap.close()
         self._warmer.close()
         self._copies.clear()
-        self._engines.close()
+        self._workers.close()
         self._mappings.close()
         self._layout = self._deferral = None
 
     def _new_seal(self, sequence: int, step: int, storage: StorageType, folder: str) -> pb.Seal:
-        trainer = self._member.trainer
+        trainer = self._session.trainer
         return pb.Seal(
             run_id=trainer.run.id,
             attempt=trainer.attempt,
@@ -114,7 +114,7 @@ class Saver:
             step=step,
             storage=storage.name,
             rank=trainer.rank,
-            world_size=self._member.group.size,
+            world_size=self._session.group.size,
             node_ranks=trainer.node_ranks,
             replicas=len(trainer.peering.holders),
             time=time.time(),
@@ -122,101 +122,107 @@ class Saver:
         )
 
     @torch.no_grad()
-    def _outline(self, state: Any, seal: pb.Seal) -> Outline:
+    def _plan(self, state: Any, seal: pb.Seal) -> SavePlan:
         snapshot = Snapshot(state, allow_pickle=self._allow_pickle)
         if self._layout is None or not self._layout.fits(snapshot):
-            self._layout = Layout(snapshot, self._seat, self._replicated)
-        return Outline(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
+            self._layout = Layout(snapshot, self._topology, self._replicated)
+        return SavePlan(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
 
     @torch.no_grad()
-    def _watch(self, outline: Outline) -> Witness | None:
+    def _watch(self, plan: SavePlan) -> MutationDetector | None:
         """None if nothing is to be gained by finishing this save in the background."""
         if self._overlap is None:
             return None
-        snapshot, layout, owners = outline.snapshot, outline.layout, stepped(outline.snapshot)
+        snapshot, layout, owners = plan.snapshot, plan.layout, stepped(plan.snapshot)
         if self._deferral is None or not self._deferral.fits(snapshot, layout, owners):
             self._deferral = Deferral(snapshot, layout, owners)
         if self._deferral.sources:
             self._overlap.hook()
         return (
-            Witness(snapshot, self._deferral, owners)
+            MutationDetector(snapshot, self._deferral, owners)
             if self._deferral.sources or layout.accelerator
             else None
         )
 
-    def _reserve(self, outline: Outline) -> Mapping:
-        device = outline.layout.accelerator
+    def _reserve(self, plan: SavePlan) -> Mapping:
+        device = plan.layout.accelerator
         request = pb.ReserveRequest(
-            trainer=self._member.reference,
-            sequence=outline.seal.sequence,
-            needed=outline.needed,
-            capacity=outline.capacity,
+            trainer=self._session.reference,
+            sequence=plan.seal.sequence,
+            needed=plan.needed,
+            capacity=plan.capacity,
             near_cpus=pinning.near_cpus(device),
         )
         for _ in range(_TRIES - 1):
             with suppress(SlotLostError):
-                return self._mappings.ready(self._member.call("Reserve", request), device)
-        return self._mappings.ready(self._member.call("Reserve", request), device)
+                return self._mappings.ready(self._session.call("Reserve", request), device)
+        return self._mappings.ready(self._session.call("Reserve", request), device)
 
-    def _copy(self, layout: Layout, mapping: Mapping, deferred: frozenset[int]) -> Copy:
+    def _copy(self, layout: Layout, mapping: Mapping, deferred: frozenset[int]) -> SlotCopy:
         copy = self._copies.get(mapping)
         if copy is None or copy.layout is not layout or copy.deferred != deferred:
             self._copies.pop(mapping, None)  # its frames are about to be overwritten
-            copy = self._copies[mapping] = Copy(layout, mapping, self._engines, deferred)
+            copy = self._copies[mapping] = SlotCopy(layout, mapping, self._workers, deferred)
         return copy
 
     def _take_off(
-        self, outline: Outline, mapping: Mapping, copy: Copy, witness: Witness, started: float
+        self, plan: SavePlan, mapping: Mapping, copy: SlotCopy, detector: MutationDetector, started: float
     ) -> SaveHandle:
         assert self._overlap is not None
-        seal, flight = outline.seal, Flight(outline.seal.step, witness, mapping.view, self._member.timeout)
+        seal, flight = plan.seal, AsyncCopy(plan.seal.step, detector, mapping.view, self._session.timeout)
         handle = self._tracker.outcomes.open(seal.sequence, seal.step, StorageType(seal.storage))
         handle._wait_captured = flight.wait_captured
-        copy.later.share(outline.snapshot)
+        copy.later.share(plan.snapshot)
         stall = time.monotonic() - started
-        self._overlap.start(flight, partial(self._fly, flight, outline, mapping, copy, handle, stall))
+        self._overlap.start(flight, partial(self._fly, flight, plan, mapping, copy, handle, stall))
         return handle
 
     def _fly(
-        self, flight: Flight, outline: Outline, mapping: Mapping, copy: Copy, handle: SaveHandle, stall: float
+        self,
+        flight: AsyncCopy,
+        plan: SavePlan,
+        mapping: Mapping,
+        copy: SlotCopy,
+        handle: SaveHandle,
+        stall: float,
     ) -> None:
         try:
-            with self._abandoning(outline.seal):
-                flight.fly(copy, outline.snapshot, self._engines)
-                outline.write_tail(mapping.view)
-            progress = self._seal(outline, mapping, stall)
-            self._tracker.follow(SaveId.of(outline.seal), handle.step, handle.storage, progress, handle)
+            with self._abandoning(plan.seal):
+                flight.run(copy, plan.snapshot, self._workers)
+                plan.write_tail(mapping.view)
+            progress = self._seal(plan, mapping, stall)
+            self._tracker.follow(SaveId.of(plan.seal), handle.step, handle.storage, progress, handle)
         except Exception as error:
             kind = type(error) if isinstance(error, CheckpointError) else CheckpointError
             failure = kind(f"The save of step {handle.step} failed. {error}")
             failure.__cause__ = None if isinstance(error, CheckpointError) else error
             self._tracker.outcomes.resolve(handle, failure)
 
-    def _seal(self, outline: Outline, mapping: Mapping, stall: float) -> pb.Progress:
+    def _seal(self, plan: SavePlan, mapping: Mapping, stall: float) -> pb.Progress:
         """Any other failure abandons nothing: a seal that got through may have completed the save."""
         tries = 0
         while True:
             request = pb.SealRequest(
-                trainer=self._member.reference, slot=mapping.file, seal=outline.seal, stall=stall
+                trainer=self._session.reference, slot=mapping.file, seal=plan.seal, stall=stall
             )
             try:
-                progress: pb.Progress = self._member.call("Seal", request)
+                progress: pb.Progress = self._session.call("Seal", request)
                 break
             except SlotLostError:
-                with self._abandoning(outline.seal):
+                with self._abandoning(plan.seal):
                     if (tries := tries + 1) == _TRIES:
                         raise
-                    mapping = self._move(outline, mapping)
-        if outline.needed > self._warmer.capacity:
-            self._warmer.start(outline.capacity, outline.layout.accelerator)
+                    mapping = self._move(plan, mapping)
+        if plan.needed > self._warmer.capacity:
+            self._warmer.start(plan.capacity, plan.layout.accelerator)
         return progress
 
-    def _move(self, outline: Outline, lost: Mapping) -> Mapping:
+    def _move(self, plan: SavePlan, lost: Mapping) -> Mapping:
         """The state may have changed by now, but our mapping of the lost slot still holds the save."""
-        mapping = self._reserve(outline)
+        mapping = self._reserve(plan)
         self._copies.pop(mapping, None)
         if mapping.file.path != lost.file.path:
-            length = outline.needed - HEADER_BYTES
+            length = plan.needed - HEADER_BYTES
             ctypes.memmove(mapping.address + HEADER_BYTES, lost.address + HEADER_BYTES, length)
         return mapping
 
@@ -227,13 +233,13 @@ class Saver:
             yield
         except BaseException as error:
             save, cause = SaveId.of(seal), str(error) or type(error).__name__
-            reason = f"Rank {self._seat.rank} could not save: {cause}".encode(errors="replace")[:2000]
+            reason = f"Rank {self._topology.rank} could not save: {cause}".encode(errors="replace")[:2000]
             request = pb.ConfirmRequest(
-                run_key=self._member.reference.run_key,
+                run_key=self._session.reference.run_key,
                 save=save.message(),
                 error=reason.decode(errors="ignore"),
             )
             with suppress(CheckpointError):
-                self._member.link.call("Confirm", request, 0)
+                self._session.link.call("Confirm", request, 0)
             self._tracker.abandon(save, error)
             raise

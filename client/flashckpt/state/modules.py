@@ -8,7 +8,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from flashckpt.state import optional
 from flashckpt.state.sharding import fsdp1
-from flashckpt.state.sharding.cuts import Ranks, Sharded, group_ranks
+from flashckpt.state.sharding.shard_spec import Ranks, Sharded, group_ranks
 
 EXTRA_STATE = "_extra_state"
 

@@ -68,7 +68,7 @@ class Stream(torch.utils.data.IterableDataset):
         return (self.samples[number] for number in torch.randperm(len(self.samples)).tolist())
 
 
-class Tally(Samples):
+class CompletionVote(Samples):
     """A dataset with a state: its samples depend on how many it has given."""
 
     def __getitem__(self, number):
@@ -82,7 +82,7 @@ class Tally(Samples):
 
 
 def dataset(data, batches):
-    kind = Stream if "stream" in data else Tally if "tally" in data else Samples
+    kind = Stream if "stream" in data else CompletionVote if "tally" in data else Samples
     return Samples(batches, noisy=True) if data == "noisy" else kind(batches)
 
 

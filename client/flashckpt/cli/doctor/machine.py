@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from flashckpt.cli.doctor.finding import Finding
-from flashckpt.run.link import AgentLink
+from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto import runtime
 from flashckpt_proto.cgroups import cgroup_room
 from flashckpt_proto.sizes import parse_size, show_size
@@ -44,7 +44,7 @@ def runtime_folder() -> Finding:
 
 def agent(state_bytes: int | None) -> Finding:
     """A running one has limits of its own, such as its container's."""
-    reply = AgentLink().status()
+    reply = AgentClient().status()
     if reply is None:
         return Finding("ok", "none is running; a job starts one")
     if not os.path.isdir(reply.shm_dir):

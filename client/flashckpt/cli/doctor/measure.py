@@ -96,7 +96,7 @@ def pinning() -> Finding:
         return Finding("note", "torch is not installed here: enough for an agent, but not for a trainer")
     import torch
 
-    from flashckpt.save.copy import pinning
+    from flashckpt.save.staging import pinning
 
     if not torch.accelerator.is_available():
         return Finding("ok", f"torch {torch.__version__} sees no accelerator, so there is nothing to pin")

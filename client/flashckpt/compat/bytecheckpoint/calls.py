@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from flashckpt.compat import runs
 from flashckpt.options import whole_number
 from flashckpt.restore.load import load as load_folder
-from flashckpt.run import folders
+from flashckpt.session import folders
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.storage import Folder, open_folder
 

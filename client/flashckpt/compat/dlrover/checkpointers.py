@@ -16,9 +16,9 @@ from flashckpt.compat.dlrover.strategies import Strategy, retention
 from flashckpt.compat.notices import if_replicas_differ, no_effect
 from flashckpt.options import DISK, MEMORY, StorageType, seconds, whole_number
 from flashckpt.restore.load import load
-from flashckpt.run import folders
-from flashckpt.run.group import Group
-from flashckpt.save.follow.handle import SaveHandle
+from flashckpt.save.completion.handle import SaveHandle
+from flashckpt.session import folders
+from flashckpt.session.group import Group
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.storage import open_folder
 

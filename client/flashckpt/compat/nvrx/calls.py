@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from flashckpt.compat import runs
 from flashckpt.compat.nvrx.writer import Writing
-from flashckpt.run.group import Group, initialized
+from flashckpt.session.group import Group, initialized
 from flashckpt_proto.errors import UsageError
 
 

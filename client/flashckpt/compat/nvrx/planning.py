@@ -9,7 +9,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner
 
 from flashckpt.state import tensors
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.cuts import Cut, Ranks, Sharded
+from flashckpt.state.sharding.shard_spec import Ranks, Sharded, ShardSpec
 from flashckpt_proto.formats.schema import SMALL_BYTES
 
 
@@ -28,7 +28,7 @@ def replicated(value: Any, ranks: tuple[Ranks, Ranks]) -> Any:
     if _is_large(value):
         shape, (own, everyone) = tuple(value.shape), ranks
         return Sharded(
-            Cut(shape, (Box.whole(shape),), own, everyone, everyone), value.dtype, [value.detach()]
+            ShardSpec(shape, (Box.whole(shape),), own, everyone, everyone), value.dtype, [value.detach()]
         )
     if isinstance(value, dict):
         return {key: replicated(item, ranks) for key, item in value.items()}

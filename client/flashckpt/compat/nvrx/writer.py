@@ -14,8 +14,8 @@ from flashckpt.compat.notices import if_replicas_differ, no_effect
 from flashckpt.compat.nvrx import planning
 from flashckpt.dcp import FlashWriter
 from flashckpt.options import whole_number
-from flashckpt.run.group import initialized
-from flashckpt.save.follow.handle import SaveHandle
+from flashckpt.save.completion.handle import SaveHandle
+from flashckpt.session.group import initialized
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder

@@ -4,7 +4,7 @@ The newest comes first, from memory and then from disk. Every rank has the same 
 same failures, so all choose alike.
 """
 
-from flashckpt.run.catalog import Candidate
+from flashckpt.session.catalog import Candidate
 from flashckpt_proto.errors import AbsentError, DamagedError, some_of
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder

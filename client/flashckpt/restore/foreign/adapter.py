@@ -8,18 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
-from flashckpt.restore.find.holdings import Holders, StoredPiece, StoredTensor
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import Part, Parts
-from flashckpt.restore.find.saved import Saved
+from flashckpt.restore.find.rank_groups import RankGroups, StoredPiece, StoredTensor
 from flashckpt.restore.foreign import crc, formats
 from flashckpt.restore.foreign.contents import Chunk, Deferred, Reader
 from flashckpt.restore.foreign.indexing import Indexed
 from flashckpt.restore.foreign.records import reading
-from flashckpt.restore.match import spelling
+from flashckpt.restore.match import key_mapping
 from flashckpt.restore.match.plan import Plan
-from flashckpt.run.catalog import Candidate
-from flashckpt.state.live import Live
+from flashckpt.session.catalog import Candidate
 from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.state_dicts import StateDictCache
 from flashckpt_proto.errors import DamagedError, MismatchError, UnsupportedValueError
 from flashckpt_proto.formats.index import BLOCK_BYTES, NBYTES, PAYLOAD
 from flashckpt_proto.formats.tree import KeyPath, dotted
@@ -29,12 +29,14 @@ from flashckpt_proto.storage.local import LocalFolder
 _OPENERS = 16
 
 
-class ForeignSaved(Saved):
-    def __init__(self, candidate: Candidate, run: Folder, reader: Reader, live: Live | None) -> None:
+class ForeignCheckpointReader(CheckpointReader):
+    def __init__(
+        self, candidate: Candidate, run: Folder, reader: Reader, live: StateDictCache | None
+    ) -> None:
         name = run.path(candidate.folder) if candidate.folder else run.location
         contents = formats.READERS[candidate.foreign](run, candidate.folder or "", reader)
         with reading(name):
-            self._indexed = Indexed(name, contents, reader, spelling.containers(live))
+            self._indexed = Indexed(name, contents, reader, key_mapping.containers(live))
         if self._indexed.bare and live is not None:
             raise MismatchError(f"{name} holds one value, not a dict or a list. Load it without a state.")
         self._file = _DataFile(name, self._indexed)
@@ -43,7 +45,7 @@ class ForeignSaved(Saved):
         parts = Parts(candidate._replace(world_size=1), run, {0: lambda: part})
         super().__init__(parts, 0, 1, everyone=True, allow_pickle=reader.allow_pickle)
         self.same_world = False  # its index is of all ranks together
-        spelling.conform(self, live, flattened=candidate.foreign in formats.FLATTENED)
+        key_mapping.conform(self, live, flattened=candidate.foreign in formats.FLATTENED)
 
     def finish(self, plan: Plan) -> None:
         """Finds the bytes of every read, so that a wrong file shows before anything is written."""
@@ -61,7 +63,7 @@ class ForeignSaved(Saved):
         except UnsupportedValueError as error:
             raise UnsupportedValueError(f"{dotted(path)} in {error}") from error.__cause__
 
-    def tensor(self, holders: Holders, path: KeyPath) -> StoredTensor:
+    def tensor(self, holders: RankGroups, path: KeyPath) -> StoredTensor:
         return _Tensor(*super().tensor(holders, path))
 
     def cover(self, stored: StoredTensor, box: Box, path: KeyPath) -> list[tuple[StoredPiece, Box]]:

@@ -6,7 +6,7 @@ from typing import Any
 from flashckpt.restore.foreign import archive, bytecheckpoint, stock
 from flashckpt.restore.foreign.contents import Reader
 from flashckpt.restore.foreign.records import reading
-from flashckpt.run import foreign
+from flashckpt.session import foreign
 from flashckpt_proto.storage import Folder
 
 

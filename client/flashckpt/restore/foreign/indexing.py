@@ -9,8 +9,8 @@ import torch
 
 from flashckpt.restore.foreign.contents import Chunk, Deferred, Reader, Stored
 from flashckpt.state import tensors, values
-from flashckpt.state.live import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt.state.optimizers import GROUPS
+from flashckpt.state.state_dicts import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt_proto.formats import index, tree
 from flashckpt_proto.formats.schema import Schema, TensorType
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node

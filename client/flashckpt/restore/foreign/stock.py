@@ -11,7 +11,7 @@ from flashckpt.restore.foreign import archive, records
 from flashckpt.restore.foreign.contents import Chunk, Deferred, Payload, Reader, Stored
 from flashckpt.restore.foreign.rebuilding import NotPlainError, constant
 from flashckpt.restore.foreign.records import reading
-from flashckpt.run.foreign import metadata_files
+from flashckpt.session.foreign import metadata_files
 from flashckpt.state.flat import FlatPath, nest, path_for
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, UnsupportedValueError

@@ -4,8 +4,8 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from flashckpt.restore.find.holdings import Holders, branch_at, describe, notes_at
-from flashckpt.restore.find.saved import Saved
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
+from flashckpt.restore.find.rank_groups import RankGroups, branch_at, describe, notes_at
 from flashckpt.restore.match.parameter_state import ParameterState
 from flashckpt.state.optimizers import GROUPS, IDLE, PARAMS, PARTIAL, REORDERED, STATE, Name, OptimizerState
 from flashckpt_proto.formats.parsing import parsing
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _LABELS = "param_names"  # of the live parameters, which need not be those that were saved together
 
 
-def plan_optimizer(plan: "Plan", content: OptimizerState, holders: Holders, path: KeyPath) -> None:
+def plan_optimizer(plan: "Plan", content: OptimizerState, holders: RankGroups, path: KeyPath) -> None:
     saved = plan.saved
     top = saved.children(holders)
     if STATE not in top or GROUPS not in top:
@@ -69,7 +69,7 @@ def plan_optimizer(plan: "Plan", content: OptimizerState, holders: Holders, path
 class _Stored:
     """The saved state by parameter. It asks for the other ranks' parts only if this rank's has no answer."""
 
-    def __init__(self, saved: Saved, holders: Holders, path: KeyPath) -> None:
+    def __init__(self, saved: CheckpointReader, holders: RankGroups, path: KeyPath) -> None:
         notes = notes_at(holders)
         self._saved, self._partial = saved, bool(notes.get(PARTIAL))
         self.reordered = bool(notes.get(REORDERED))
@@ -77,7 +77,7 @@ class _Stored:
         with parsing(dotted(path)):
             self._idle = set(notes.get(IDLE, ()))
 
-    def find(self, name: Name, own: set[Name]) -> Holders:
+    def find(self, name: Name, own: set[Name]) -> RankGroups:
         found = self._states.get(name, [])
         if name in own and found and found[0][0] is self._saved.holdings[0]:
             return found
@@ -88,7 +88,7 @@ class _Stored:
 
 
 def _saved_names(
-    plan: "Plan", names: list[Name], holders: Holders, where: KeyPath, *, by_position: bool
+    plan: "Plan", names: list[Name], holders: RankGroups, where: KeyPath, *, by_position: bool
 ) -> tuple[list[Name], set[Name]]:
     """What the checkpoint calls each parameter of a group, and which names were in this rank's own group."""
     saved, path = plan.saved, (*where, PARAMS)

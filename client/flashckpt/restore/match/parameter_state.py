@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from flashckpt.restore.find.holdings import Holders, branch_at, describe, notes_at, tensor_at
+from flashckpt.restore.find.rank_groups import RankGroups, branch_at, describe, notes_at, tensor_at
 from flashckpt.restore.match.targets import dtype_of
 from flashckpt.state.optimizers import PLACED, STEP
 from flashckpt.state.sharding import dtensors
@@ -27,13 +27,13 @@ class ParameterState:
         self._current = current if isinstance(current, dict) else {}
         self._step_device = parameter.device if settings.get("capturable") or settings.get("fused") else None
 
-    def rebuilt(self, holders: Holders, path: KeyPath) -> Any:
+    def rebuilt(self, holders: RankGroups, path: KeyPath) -> Any:
         if (keys := _keys(holders)) is None:
             return self._plan.take(holders, path, self._parameter.device)
         children, placed = self._plan.saved.children(holders), _placed(holders, path)
         return {key: self._item(children[key], (*path, key), placed) for key in keys}
 
-    def flattened(self, flat: Flat, found: list[Holders], paths: list[KeyPath]) -> Any:
+    def flattened(self, flat: Flat, found: list[RankGroups], paths: list[KeyPath]) -> Any:
         """From the states of the parameters that FSDP1 has joined, one item of `found` for each."""
         first, keys = next((path, _keys(holders)) for holders, path in zip(found, paths) if holders)
         for holders, path in zip(found, paths):
@@ -49,7 +49,7 @@ class ParameterState:
             for key in keys
         }
 
-    def _item(self, holders: Holders, path: KeyPath, placed: dict[Key, dtensors.Dims | None]) -> Any:
+    def _item(self, holders: RankGroups, path: KeyPath, placed: dict[Key, dtensors.Dims | None]) -> Any:
         key, kind, parameter = path[-1], _tensor_type(holders), self._parameter
         if kind is None or (key == STEP and not placed.get(key)):
             return self._take(holders, path)
@@ -70,7 +70,7 @@ class ParameterState:
             target = dtensors.empty(parameter, kind.shape, dtype_of(kind), [])
         return self._take(holders, path) if target is None else self._plan.match(target, holders, path)
 
-    def _flat_item(self, flat: Flat, found: list[Holders], paths: list[KeyPath]) -> Any:
+    def _flat_item(self, flat: Flat, found: list[RankGroups], paths: list[KeyPath]) -> Any:
         key, kind, parameter = paths[0][-1], _tensor_type(found[0]), self._parameter.detach()
         if (
             not kind
@@ -87,7 +87,7 @@ class ParameterState:
             self._plan.match(view, holders, path)
         return target
 
-    def _common(self, found: list[Holders], paths: list[KeyPath]) -> Any:
+    def _common(self, found: list[RankGroups], paths: list[KeyPath]) -> Any:
         """What all the members of a flat parameter must agree on, such as the step."""
         plan, kind = self._plan, _tensor_type(found[0])
         plan.claimed.update(paths)
@@ -102,13 +102,13 @@ class ParameterState:
                 plan.targets.refuse(odd, f"not the same as {dotted(paths[0])}", _ONE_STATE)
         return self._take(found[0], paths[0])
 
-    def _mark(self, holders: Holders, path: KeyPath) -> object:
+    def _mark(self, holders: RankGroups, path: KeyPath) -> object:
         """Equal for equal values, with no tensor read."""
         if kind := _tensor_type(holders):
             return kind[:2], self._plan.saved.tensor(holders, path).fingerprint()
         return None if branch_at(holders) else repr(self._plan.take(holders, path))
 
-    def _take(self, holders: Holders, path: KeyPath) -> Any:
+    def _take(self, holders: RankGroups, path: KeyPath) -> Any:
         return self._plan.take(
             holders, path, self._step_device if path[-1] == STEP else self._parameter.device
         )
@@ -120,7 +120,7 @@ class ParameterState:
         return current if fits else None
 
 
-def _keys(holders: Holders) -> list[Key] | None:
+def _keys(holders: RankGroups) -> list[Key] | None:
     """None for a state that is not the usual dict."""
     branch = branch_at(holders)
     if branch and branch.kind == "dict" and all(type(key) is str for key in branch.children):
@@ -128,14 +128,14 @@ def _keys(holders: Holders) -> list[Key] | None:
     return None
 
 
-def _placed(holders: Holders, path: KeyPath) -> dict[Key, dtensors.Dims | None]:
+def _placed(holders: RankGroups, path: KeyPath) -> dict[Key, dtensors.Dims | None]:
     if not (notes := notes_at(holders)):
         return {}
     with parsing(dotted(path)):
         return dict(notes.get(PLACED, {}))
 
 
-def _tensor_type(holders: Holders) -> TensorType | None:
+def _tensor_type(holders: RankGroups) -> TensorType | None:
     kind = tensor_at(holders)
     return kind if kind and kind.form == "tensor" else None
 

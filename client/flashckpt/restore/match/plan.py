@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from flashckpt.restore.find.holdings import Holders, branch_at, describe, notes_at, tensor_at
-from flashckpt.restore.find.saved import Saved
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
+from flashckpt.restore.find.rank_groups import RankGroups, branch_at, describe, notes_at, tensor_at
 from flashckpt.restore.match.optimizer_plan import plan_optimizer
 from flashckpt.restore.match.refilling import hides_trained, refill
 from flashckpt.restore.match.targets import Targets
 from flashckpt.state import generators, values
-from flashckpt.state.live import MAPPINGS, SEQUENCES, Live, not_a_state
 from flashckpt.state.loaders import LoaderState
 from flashckpt.state.modules import EXTRA_STATE, ModuleState
 from flashckpt.state.optimizers import GROUPS, PARTIAL, STATE, OptimizerState
 from flashckpt.state.rng import RngState
-from flashckpt.state.sharding.cuts import Sharded
+from flashckpt.state.sharding.shard_spec import Sharded
+from flashckpt.state.state_dicts import MAPPINGS, SEQUENCES, StateDictCache, not_a_state
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.parsing import parsing
@@ -32,7 +32,7 @@ _CONTAINERS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counte
 
 
 class Plan:
-    def __init__(self, saved: Saved, live: Live | None, *, union: bool = False) -> None:
+    def __init__(self, saved: CheckpointReader, live: StateDictCache | None, *, union: bool = False) -> None:
         """With no live state, `tree` is what was saved; with `union`, the keys of all ranks.
 
         What does not fit is gathered in `targets`, whose `check` raises.
@@ -47,7 +47,7 @@ class Plan:
         self._last: list[Callable[[], object]] = []
         self.ignored: set[KeyPath] = set()  # top-level keys that the state lacks
         self._union = union
-        self._live = live or Live(None)
+        self._live = live or StateDictCache(None)
         self.tree = self.take(saved.root, ()) if live is None else self._root(live.state)
 
     def apply(self) -> None:
@@ -66,7 +66,7 @@ class Plan:
     def claims(self, path: KeyPath) -> bool:
         return any(path[:length] in self.claimed for length in range(len(path) + 1))
 
-    def take(self, holders: Holders, path: KeyPath, device: torch.device | None = None) -> Any:
+    def take(self, holders: RankGroups, path: KeyPath, device: torch.device | None = None) -> Any:
         """What was saved, as new objects."""
         self.claimed.add(path)
         holders = self.saved.settle(holders, path, union=self._union)
@@ -86,7 +86,7 @@ class Plan:
         with parsing(tree.dotted(path)):
             return _mapping(node, {self._live_key(key): item for key, item in items.items()})
 
-    def match(self, live: Any, holders: Holders, path: KeyPath, *, loose: bool = False) -> Any:
+    def match(self, live: Any, holders: RankGroups, path: KeyPath, *, loose: bool = False) -> Any:
         """What should stand where `live` does. `loose` is for what an object's own `state_dict` gave."""
         kind = type(live)
         if isinstance(live, _TENSORS):
@@ -122,7 +122,7 @@ class Plan:
             raise UsageError("The plain values of a tuple cannot be restored in place. Use a dict or a list.")
         return state
 
-    def _container(self, live: Any, holders: Holders, path: KeyPath, loose: bool) -> Any:
+    def _container(self, live: Any, holders: RankGroups, path: KeyPath, loose: bool) -> Any:
         node, mapping = branch_at(holders), type(live) in MAPPINGS
         if node is None or (node.kind in tree.MAPPINGS) != mapping:
             self.targets.refuse(path, describe(holders), f"a {type(live).__name__}")
@@ -152,7 +152,7 @@ class Plan:
         self.saved.need_everyone()
         self.missing.append(tree.dotted(path))
 
-    def _object(self, live: Any, holders: Holders, path: KeyPath) -> None:
+    def _object(self, live: Any, holders: RankGroups, path: KeyPath) -> None:
         content = self._live.contents[id(live)]
         if isinstance(content, OptimizerState):
             plan_optimizer(self, content, holders, path)
@@ -171,7 +171,7 @@ class Plan:
                 partial(live.load_state_dict, loaded)
             )
 
-    def _array(self, live: "np.ndarray[Any, Any]", holders: Holders, path: KeyPath) -> Any:
+    def _array(self, live: "np.ndarray[Any, Any]", holders: RankGroups, path: KeyPath) -> Any:
         self.claimed.add(path)
         if tensor_at(holders):
             return self.targets.fill_array(live, holders, path, self.actions)

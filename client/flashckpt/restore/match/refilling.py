@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from flashckpt.state import generators
-from flashckpt.state.live import MAPPINGS, SCALARS
+from flashckpt.state.state_dicts import MAPPINGS, SCALARS
 
 _TRAINED = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer)
 _DEPTH = 3

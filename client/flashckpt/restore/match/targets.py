@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flashckpt.restore.find.holdings import Holders, StoredPiece, StoredTensor, describe, tensor_at
-from flashckpt.restore.find.saved import Saved
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
+from flashckpt.restore.find.rank_groups import RankGroups, StoredPiece, StoredTensor, describe, tensor_at
 from flashckpt.state import tensors
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shards import sharded
@@ -25,13 +25,13 @@ class Read(NamedTuple):
 
 
 class Targets:
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: CheckpointReader) -> None:
         self.reads: list[Read] = []
         self.any_sharded = False
         self._saved = saved
         self._problems: list[str] = []
         self._new: dict[Any, Any] = {}
-        self._by_address: dict[int, tuple[torch.Tensor, Holders, KeyPath]] = {}
+        self._by_address: dict[int, tuple[torch.Tensor, RankGroups, KeyPath]] = {}
         self._own = saved.holdings[0] if saved.same_world else None
 
     def refuse(self, path: KeyPath, saved: str, live: str) -> None:
@@ -48,7 +48,7 @@ class Targets:
         """Writing to their memory has told autograd nothing."""
         torch.autograd.graph.increment_version([entry[0] for entry in self._by_address.values()])
 
-    def new(self, holders: Holders, path: KeyPath, device: torch.device | None) -> Any:
+    def new(self, holders: RankGroups, path: KeyPath, device: torch.device | None) -> Any:
         stored = self._saved.tensor(holders, path)
         kind, identity = stored.type, (stored.identity, device)
         if identity not in self._new:
@@ -64,7 +64,7 @@ class Targets:
             return torch.nn.Parameter(tensor, tensor.is_floating_point() or tensor.is_complex())
         return tensor.numpy() if kind.form == "numpy" and tensor.is_cpu else tensor
 
-    def fill(self, live: Any, holders: Holders, path: KeyPath) -> Any:
+    def fill(self, live: Any, holders: RankGroups, path: KeyPath) -> Any:
         """`live`, or a new tensor if its elements share memory."""
         if type(live) in tensors.PLAIN and self._fill_whole(live, holders, path):
             return live
@@ -102,7 +102,7 @@ class Targets:
     def fill_array(
         self,
         live: "np.ndarray[Any, Any]",
-        holders: Holders,
+        holders: RankGroups,
         path: KeyPath,
         actions: list[Callable[[], object]],
     ) -> Any:
@@ -117,11 +117,11 @@ class Targets:
         return live if live.flags.writeable else value
 
     def fitting(
-        self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]
+        self, holders: RankGroups, path: KeyPath, dtype: str, shape: tuple[int, ...]
     ) -> StoredTensor | None:
         return self._saved.tensor(holders, path) if self._fits(holders, path, dtype, shape) else None
 
-    def _fill_whole(self, live: torch.Tensor, holders: Holders, path: KeyPath) -> bool:
+    def _fill_whole(self, live: torch.Tensor, holders: RankGroups, path: KeyPath) -> bool:
         """The usual case, made cheap: this rank's own tensor comes back to a dense one like it."""
         holding, node = holders[0]
         if holding is not self._own or type(node) is not int or not (piece := holding.wholes.get(node)):
@@ -140,13 +140,13 @@ class Targets:
         self.reads.append(Read(piece, piece.box, live))
         return True
 
-    def _fits(self, holders: Holders, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
+    def _fits(self, holders: RankGroups, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
         if (kind := tensor_at(holders)) and (kind.dtype, kind.shape) == (dtype, shape):
             return True
         self.refuse(path, describe(holders), f"{dtype} {list(shape)}")
         return False
 
-    def _is_tied(self, part: torch.Tensor, holders: Holders, path: KeyPath) -> bool:
+    def _is_tied(self, part: torch.Tensor, holders: RankGroups, path: KeyPath) -> bool:
         """Whether this memory is being filled already. Then both keys must have the same value."""
         other, its_holders, name = self._by_address.setdefault(part.data_ptr(), (part, holders, path))
         if name is path or (other.device, other.shape, other.stride()) != (

@@ -8,11 +8,11 @@ import torch
 from flashckpt.state import optional
 from flashckpt.state.sharding import intervals
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.cuts import Cut, Ranks, Sharded
 from flashckpt.state.sharding.intervals import Intervals, Split
+from flashckpt.state.sharding.shard_spec import Ranks, Sharded, ShardSpec
 
 Dims = list[int | None]  # for each mesh dimension, the tensor dimension that it shards
-_Placed = tuple[Cut, tuple[Box, ...]]  # and where each box lies in the local tensor
+_Placed = tuple[ShardSpec, tuple[Box, ...]]  # and where each box lies in the local tensor
 _MAX_PLACED = 1 << 16
 
 
@@ -87,7 +87,7 @@ class _Mesh:
                     f"its placement {placement!r} is no plain shard or replica. Redistribute it first"
                 )
         if self._coordinate is None:
-            return Cut(tuple(shape), (), (), (), ()), ()
+            return ShardSpec(tuple(shape), (), (), (), ()), ()
         readings = [
             [
                 intervals.held(size, reorder(self._splits(placements, order, dim, len(shape))))
@@ -97,7 +97,7 @@ class _Mesh:
         ]
         held = _fitting(readings, local, placements)
         ranks = self._along(tuple(placement.is_replicate() for placement in placements))
-        return Cut(tuple(shape), intervals.boxes(held), *ranks), intervals.boxes(
+        return ShardSpec(tuple(shape), intervals.boxes(held), *ranks), intervals.boxes(
             [intervals.packed(r) for r in held]
         )
 

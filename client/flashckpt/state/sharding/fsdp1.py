@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from flashckpt.state.sharding.boxes import Box, flat_boxes
-from flashckpt.state.sharding.cuts import Cut, Ranks, Sharded, group_ranks
+from flashckpt.state.sharding.shard_spec import Ranks, Sharded, ShardSpec, group_ranks
 from flashckpt_proto.errors import UnsupportedValueError
 
 WRAPPED, FLAT_PARAMETER = "_fsdp_wrapped_module", "_flat_param"
@@ -33,7 +33,7 @@ _Spread = tuple[Ranks, Ranks, Ranks]  # the sharers, replicas and holders
 class Member:
     """One of the parameters in a flat parameter, and this rank's range of it."""
 
-    cut: Cut
+    cut: ShardSpec
     strides: tuple[int, ...]
     starts: tuple[int, ...]  # of each box, in the range
     offset: int  # of the range, in the rank's flat shard
@@ -196,7 +196,7 @@ def _members(wrapper: Any, name: str) -> list[Member]:
         boxes = _boxes(shape, strides, start, start + count)
         starts = tuple(sum(map(int.__mul__, box.offsets, strides)) - start for box in boxes)
         members.append(
-            Member(Cut(tuple(shape), boxes, *ranks), strides, starts, info.offset_in_shard or 0, count)
+            Member(ShardSpec(tuple(shape), boxes, *ranks), strides, starts, info.offset_in_shard or 0, count)
         )
     return members
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from flashckpt.state import optional
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.cuts import Cut, Sharded, group_ranks
+from flashckpt.state.sharding.shard_spec import Sharded, ShardSpec, group_ranks
 
 
 def sharded(value: Any) -> Sharded | None:
@@ -28,5 +28,5 @@ def _sharded_tensor(tensor: Any) -> Sharded:
         if shard.tensor.shape != box.sizes:
             raise ValueError(f"its shard of sizes {box.sizes} holds {tuple(shard.tensor.shape)}")
     ranks = group_ranks(tensor._process_group)
-    cut = Cut(tuple(tensor.size()), boxes, ranks, (dist.get_rank(),), ranks)
+    cut = ShardSpec(tuple(tensor.size()), boxes, ranks, (dist.get_rank(),), ranks)
     return Sharded(cut, tensor.dtype, [shard.tensor for shard in shards])

@@ -1,0 +1,177 @@
+"""Respells the keys of a tree that did not come from a live state, so that a live state can match it.
+
+DCP turns keys into strings, drops empty dicts, and has one name for `{"a": {"b": x}}` and `{"a.b": x}`.
+A wrapped module's own `state_dict` has the wrapper's name in its keys. The live state shows what was meant.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader
+from flashckpt.restore.find.rank_groups import RankGroupIndex
+from flashckpt.state import values
+from flashckpt.state.modules import ModuleState
+from flashckpt.state.optimizers import GROUPS, PARAMS, STATE, OptimizerState
+from flashckpt.state.sharding.shard_spec import Sharded
+from flashckpt.state.state_dicts import MAPPINGS, SEQUENCES, StateDictCache
+from flashckpt_proto.formats import tree
+from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node
+
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+Children = dict[Key, Node]
+
+
+def conform(saved: CheckpointReader, live: StateDictCache | None, *, flattened: bool) -> None:
+    for holding in saved.holdings:
+        speller = _Speller(saved, holding, live or StateDictCache(None), flattened)
+        holding.schema = replace(holding.schema, root=speller.branch(holding.schema.root, speller.state))
+    saved.root = [(holding, holding.schema.root) for holding in saved.holdings]
+
+
+def containers(live: StateDictCache | None) -> set[str]:
+    """The keys at which the state has something whose parts are matched one by one."""
+
+    def walk(live: StateDictCache, value: Any, path: KeyPath) -> Iterator[str]:
+        inside = _inside(live, value)
+        if inside or id(value) in live.contents:
+            yield tree.dotted(path)
+            for key, item in (inside or {}).items():
+                yield from walk(live, item, (*path, key))
+
+    return set(walk(live, live.state, ())) if live else set()
+
+
+def _inside(live: StateDictCache, value: Any) -> Mapping[Any, Any] | None:
+    content = live.contents.get(id(value), value)
+    if isinstance(content, ModuleState):
+        return content.entries
+    if type(content) in SEQUENCES and live.holds(content, (dict, torch.Tensor, Sharded)):
+        return dict(enumerate(content))
+    return content if type(content) in MAPPINGS else None
+
+
+class _Speller:
+    def __init__(
+        self, saved: CheckpointReader, holding: RankGroupIndex, live: StateDictCache, flattened: bool
+    ) -> None:
+        self.state = live.state
+        self._saved, self._holding, self._live, self._flattened = saved, holding, live, flattened
+
+    def branch(self, branch: Branch, value: Any) -> Branch:
+        content = self._live.contents.get(id(value), value)
+        inside = _inside(self._live, value) or {}
+        keyed = {self._key(key): item for key, item in inside.items()}
+        kind, children, notes = branch.kind, dict(branch.children), branch.notes
+        if isinstance(content, OptimizerState):
+            children = _regrouped(children, [STATE, GROUPS]) if self._flattened else children
+            children.setdefault(STATE, Branch("dict", {}))
+        elif self._flattened and kind in tree.MAPPINGS:
+            children = _respelled(_regrouped(children, [str(key) for key in keyed]), keyed)
+            children |= self._vanished(children, keyed)
+            if type(content) in MAPPINGS:
+                kind = MAPPINGS[type(content)]
+                notes = {"factory": values.factory_name(content) or ""} if kind == "defaultdict" else notes
+        elif self._flattened and type(content) is list:
+            tail = self._vanished(children, keyed)
+            while len(children) in tail:
+                children[len(children)] = tail[len(children)]
+        elif kind in tree.MAPPINGS and all(type(key) is str for key in children):
+            children = _respelled(children, keyed)  # `dcp_to_torch_save` leaves them as DCP spelled them
+        if isinstance(content, ModuleState):
+            children = _unwrapped(children, content.entries)
+        if self._is_numbered_optimizer(children):
+            children[STATE] = _with_numbers(children[STATE])
+        for key, child in children.items():
+            if isinstance(child, Branch):
+                children[key] = self.branch(child, keyed.get(key))
+        return Branch(kind, children, notes)
+
+    def _vanished(self, children: Children, keyed: Mapping[Key, Any]) -> Children:
+        """The absent keys for which DCP would have saved nothing."""
+        found = {key: self._hollow(item) for key, item in keyed.items() if key not in children}
+        return {key: branch for key, branch in found.items() if branch is not None}
+
+    def _hollow(self, value: Any) -> Branch | None:
+        """An empty stand-in, if `value` is nothing but dicts and lists of them."""
+        inside = _inside(self._live, value)
+        if inside is None or type(value) is tuple or len(below := self._vanished({}, inside)) < len(inside):
+            return None
+        return Branch("list", below) if type(value) is list else Branch("dict", {})
+
+    def _is_numbered_optimizer(self, children: Children) -> bool:
+        groups = children.get(GROUPS)
+        if STATE not in children or not isinstance(groups, Branch):
+            return False
+        lists = (
+            group.children.get(PARAMS) for group in groups.children.values() if isinstance(group, Branch)
+        )
+        found = (
+            self._saved.decode(self._holding.parts[0], ~node, (GROUPS, PARAMS))
+            for node in lists
+            if isinstance(node, int) and node < 0
+        )
+        return any(type(names) is list and int in map(type, names) for names in found)
+
+    def _key(self, key: Any) -> Key:
+        try:
+            return values.to_key(key, allow_pickle=self._saved.allow_pickle)
+        except ValueError:  # the plan will refuse it
+            return str(key)
+
+
+def _respelled(children: Children, keyed: dict[Key, Any]) -> Children:
+    """Gives back their types to the keys that have become strings."""
+    spelled = {str(key): key for key in keyed if type(key) is not str and str(key) not in keyed}
+    if keyed and all(type(key) is int for key in keyed):  # so are those that the state has not got yet
+        spelled = {str(key): _number(key) for key in children}
+    return {spelled.get(str(key), key): child for key, child in children.items()}
+
+
+def _number(key: Key) -> Key:
+    return int(key) if isinstance(key, str) and _NUMBER.fullmatch(key) else key
+
+
+def _with_numbers(node: Node) -> Node:
+    if not isinstance(node, Branch):
+        return node
+    return node._replace(children={_number(key): child for key, child in node.children.items()})
+
+
+def _unwrapped(children: Children, entries: Mapping[str, Any]) -> Children:
+    bare = {key: _WRAPPERS.sub("", key) for key in children if isinstance(key, str) and key not in entries}
+    renames = {key: name for key, name in bare.items() if name in entries and name not in children}
+    if len(set(renames.values())) < len(renames):
+        return children
+    return {renames.get(str(key), key): child for key, child in children.items()}
+
+
+def _regrouped(children: Children, wanted: list[str]) -> Children:
+    """Joins or splits dotted keys, where that gives a wanted key which is not there."""
+    absent = {key for key in wanted if key not in children}
+    if not absent:
+        return children
+    present = set(wanted)
+    stems = {stem for key in absent for stem in _stems(key)} - present
+    result: Children = {}
+    pending = list(reversed(children.items()))
+    while pending:
+        key, child = pending.pop()
+        stem = next((stem for stem in reversed(_stems(str(key))) if stem in absent), None)
+        if key in stems and isinstance(child, Branch):
+            pending += reversed([(f"{key}.{inner}", node) for inner, node in child.children.items()])
+        elif stem and key not in present:
+            group = result.setdefault(stem, Branch("dict", {}))
+            if isinstance(group, Branch):
+                group.children[str(key)[len(stem) + 1 :]] = child
+        else:
+            result[key] = child
+    return result
+
+
+def _stems(key: str) -> list[str]:
+    return [key[: dot.start()] for dot in re.finditer(r"\.", key)]

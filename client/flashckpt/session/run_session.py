@@ -1,0 +1,173 @@
+"""How a rank joins a run: the folder's identity, the attempt, the lease, and the agent."""
+
+import errno
+import fcntl
+import os
+import secrets
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from flashckpt.session import catalog, peer_setup
+from flashckpt.session.agent_client import AgentClient
+from flashckpt.session.group import JOINING, Group, poll_storage
+from flashckpt_proto import runtime
+from flashckpt_proto.errors import CheckpointError, UsageError
+from flashckpt_proto.formats import folder as formats
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SaveId, run_key
+from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import LocalFolder
+from flashckpt_proto.storage.objects import ObjectFolder
+
+_READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
+
+
+class RunSession:
+    """Constructing one is collective."""
+
+    def __init__(self, folder: Folder, policy: pb.Run, group: Group, replicas: int = 0) -> None:
+        self.folder = folder
+        self.group = group
+        self.link = AgentClient(self._open)
+        self.trainer = pb.Trainer(run=policy, token=secrets.token_hex(12), rank=group.rank)
+        self.read_only = ""  # why, if the folder cannot be written
+        self.node_of: list[int] = []  # by rank
+        self.addresses: list[str] = []  # of the nodes' peer ports, with replicas
+        self._replicas = replicas
+        self._leases: list[BinaryIO] = []
+        self._lease_lock = threading.Lock()
+        try:
+            self._join()
+        except BaseException as error:
+            self.leave()
+            if isinstance(error, OSError) and not isinstance(error, CheckpointError):
+                raise CheckpointError(f"Cannot join the run in {folder.location}: {error}.") from error
+            raise
+
+    @property
+    def timeout(self) -> float:
+        return self.trainer.run.timeout
+
+    def call(self, method: str, request: Any) -> Any:
+        return self.link.call(method, request, self.timeout)
+
+    def offer(self, *, hold: bool) -> pb.OfferReply:
+        request = pb.OfferRequest(run_key=self.reference.run_key, reader=self.trainer.token * hold)
+        reply: pb.OfferReply = self.call("Offer", request)
+        return reply
+
+    def leave(self) -> None:
+        """Unless Close came first, the agent takes this for a crash: it rescues, and keeps the memory."""
+        self.link.close()
+        with self._lease_lock:
+            for lease in self._leases:
+                lease.close()
+
+    def _join(self) -> None:
+        trainer = self.trainer
+        trainer.run.id = self.group.agree(JOINING, lambda: None, lambda _: self._identify())
+        self.reference = pb.TrainerRef(run_key=run_key(trainer.run), token=trainer.token)
+        terms = self.group.agree(JOINING, self._survey, self._claim)
+        self.node_of, self.read_only, trainer.attempt = terms["nodes"], terms["read_only"], terms["attempt"]
+        if trainer.attempt and isinstance(self.folder, ObjectFolder):  # a mere reader's must not replace them
+            trainer.access = self.folder.store.access
+        here = self.node_of[trainer.rank]
+        trainer.node_ranks.extend(rank for rank, node in enumerate(self.node_of) if node == here)
+        trainer.whole.extend(_messages(terms["whole"]))
+        trainer.partial.extend(_messages(terms["partial"]))
+        for name, save in terms["newest"].items():
+            getattr(trainer, name).CopyFrom(SaveId(*save).message())
+        self.group.agree(JOINING, self._enter)
+        if self._replicas and not self.read_only:
+            self.addresses = peer_setup.pair(
+                trainer, self.folder, self.group, self.node_of, self._replicas, self._open
+            )
+
+    def _identify(self) -> str:
+        try:
+            if formats.StepFolder.list(self.folder).files:
+                raise UsageError(
+                    f"{self.folder.location} is one step of a run. Give Checkpointer the folder above it, "
+                    "or read it with flashckpt.load."
+                )
+            self.folder.make(parents=True)
+            return next(iter(formats.run_ids(self.folder)), None) or formats.create_run_id(self.folder)
+        except OSError as error:
+            with suppress(OSError):
+                if error.errno in _READ_ONLY and self.folder.list():
+                    return ""
+            reason = error.strerror or error
+            raise UsageError(f"Cannot use {self.folder.location} for checkpoints: {reason}.") from error
+
+    def _survey(self) -> dict[str, Any]:
+        offer = self.offer(hold=False)
+        node = f"{offer.node} {self.folder.location}"
+        held = [[*SaveId.of(slot.seal), slot.seal.rank] for slot in offer.slots]
+        return {
+            "node": node,
+            "attempt": offer.attempt,
+            "slots": catalog.report(offer.slots),
+            "replicas": self._replicas,
+            "copies": held if self._replicas or any(slot.seal.replicas for slot in offer.slots) else [],
+        }
+
+    def _claim(self, surveys: list[dict[str, Any]]) -> dict[str, Any]:
+        if len(asked := sorted({survey["replicas"] for survey in surveys})) > 1:
+            raise UsageError(f"All ranks must ask for the same replicas, and they ask for {asked}.")
+        numbers: dict[str, int] = {}
+        held = catalog.in_memory(survey["slots"] for survey in surveys)
+        terms = {
+            "nodes": [numbers.setdefault(survey["node"], len(numbers)) for survey in surveys],
+            "whole": [save.id for save in held if save.complete],
+            "partial": [save.id for save in held if not save.complete],
+            "newest": peer_setup.fallbacks(
+                {save.id: save.world_size for save in held if save.whole},
+                {survey["node"]: survey["copies"] for survey in surveys}.values(),
+            ),
+        }
+        try:
+            if not self.trainer.run.id:
+                raise PermissionError(errno.EACCES, "it cannot be written")
+            attempt = formats.claim_attempt(self.folder, max(survey["attempt"] for survey in surveys))
+        except OSError as error:
+            if error.errno not in _READ_ONLY:
+                raise UsageError(f"Cannot write to {self.folder.location}: {error}.") from error
+            return {**terms, "attempt": 0, "read_only": error.strerror}
+        return {**terms, "attempt": attempt, "read_only": ""}
+
+    def _enter(self) -> None:
+        def visible() -> bool:
+            ours = self.trainer.run.id in formats.run_ids(self.folder)
+            return ours and self.trainer.attempt in formats.attempts(self.folder)
+
+        if self.trainer.attempt and not poll_storage(visible, self.timeout):
+            raise UsageError(
+                f"{self.folder.location} is not the folder that rank 0 sees. All ranks must name the same "
+                "one, on storage that all nodes share. For a run of one rank alone, pass "
+                "process_group=flashckpt.LOCAL."
+            )
+        if isinstance(self.folder, LocalFolder):
+            self.trainer.run.device = os.stat(self.folder.location).st_dev
+        self._open()
+
+    def _open(self) -> str:
+        """Gives the address of the peer port, if there is one."""
+        path = self.link.runtime / f"{self.trainer.token}{runtime.LEASE_SUFFIX}"
+        with self._lease_lock:
+            if not path.exists() and not any(lease.closed for lease in self._leases):
+                os.close(runtime.open_private(self.link.runtime))
+                draft = path.with_suffix(".draft")  # an agent must never see it unlocked or empty
+                self._leases.append(lease := draft.open("wb", buffering=0))
+                os.fchmod(lease.fileno(), 0o600)  # it may come to hold the peers' key
+                fcntl.lockf(lease, fcntl.LOCK_EX)
+                lease.write(self.trainer.SerializeToString())
+                draft.rename(path)
+            elif self._leases and not self._leases[-1].closed:  # the terms only grow
+                os.pwrite(self._leases[-1].fileno(), self.trainer.SerializeToString(), 0)
+        return str(self.call("Open", self.trainer).peer_address)
+
+
+def _messages(saves: Iterable[tuple[int, int]]) -> list[pb.SaveId]:
+    return [SaveId(*save).message() for save in saves]

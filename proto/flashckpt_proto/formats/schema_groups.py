@@ -1,0 +1,49 @@
+"""The indexes of one save, grouped by schema, with their pieces sorted by tensor."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from flashckpt_proto.formats.index import TENSOR, Index, Table, check_against
+
+
+class Stack(NamedTuple):
+    pieces: Table
+    member: Table  # per piece, the position of its index in the family
+    row: Table  # per piece, its row in that index
+    bounds: list[int]  # tensor n has the pieces from bounds[n] to bounds[n + 1]
+
+
+class SchemaGroup:
+    """The ranks of a save that have one schema."""
+
+    def __init__(self, indexes: list[Index]) -> None:
+        self.indexes = indexes
+        self.schema = indexes[0].parse_schema()
+        check_against(self.schema, indexes)
+
+    @cached_property
+    def stack(self) -> Stack:
+        counts = np.array([len(index.pieces) for index in self.indexes])
+        pieces = np.concatenate([index.pieces for index in self.indexes])
+        order = np.argsort(pieces[:, TENSOR], kind="stable")
+        member = np.repeat(np.arange(len(counts)), counts)[order]
+        pieces = pieces[order]
+        bounds = np.searchsorted(pieces[:, TENSOR], np.arange(len(self.schema.tensors) + 1))
+        return Stack(pieces, member, order - (np.cumsum(counts) - counts)[member], bounds.tolist())
+
+    def rows(self, tensor: int) -> slice:
+        """Where the stack has a tensor's pieces, or those of the tensor that it is tied to."""
+        tensor = self.schema.aliases.get(tensor, tensor)
+        bounds = self.stack.bounds
+        return slice(bounds[tensor], bounds[tensor + 1])
+
+
+def families(indexes: Iterable[Index]) -> list[SchemaGroup]:
+    """Keeps the order of `indexes`, among the families and within each."""
+    by_schema: dict[int, list[Index]] = {}
+    for index in indexes:
+        by_schema.setdefault(index.schema_digest, []).append(index)
+    return [SchemaGroup(members) for members in by_schema.values()]
