@@ -184,7 +184,7 @@ class Checkpointer:
                 self._persist_newest()
                 self._saver.close()
                 self._tracker.close()
-                self._session.call("Close", self._session.reference)
+                self._session.agent.close_trainer(self._session.reference)
         finally:
             self._leave()
         self._tracker.replication.warn()
@@ -213,7 +213,7 @@ class Checkpointer:
                 )
             return None
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
-        session.call("Restored", pb.RestoredRequest(source=outcome.restored.source))
+        session.agent.restored(pb.RestoredRequest(source=outcome.restored.source))
         self._restored = outcome.candidate if request.step is None and not request.folder else None
         if not (self._sequence or session.read_only) and outcome.plan.saved.same_world:
             reads = outcome.plan.targets.reads if torch.accelerator.is_available() else ()
@@ -235,7 +235,7 @@ class Checkpointer:
                 self._persist(self._restored.id, self._restored.step)
 
     def _persist(self, save: SaveId, step: int) -> None:
-        self._session.call("Persist", pb.PersistRequest(trainer=self._session.reference, save=save.message()))
+        self._session.agent.persist(pb.PersistRequest(trainer=self._session.reference, save=save.message()))
         self._tracker.follow(save, step, DISK, None).wait()
 
     def _leave(self) -> None:

@@ -47,6 +47,10 @@ class NotReplicatedError(CheckpointError):
     """A save did not reach its peers. It is in its own nodes' memory all the same."""
 
 
+class OutdatedAgentError(CheckpointError):
+    """A feature needs a newer agent than the one that is running."""
+
+
 class DeadlineError(CheckpointError, TimeoutError):
     """A wait ran out of time."""
 

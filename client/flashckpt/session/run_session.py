@@ -30,7 +30,7 @@ class RunSession:
     def __init__(self, folder: Folder, policy: pb.Run, group: Group, replicas: int = 0) -> None:
         self.folder = folder
         self.group = group
-        self.link = AgentClient(self._open)
+        self.agent = self.link = AgentClient(policy.timeout, self._open)
         self.trainer = pb.Trainer(run=policy, token=secrets.token_hex(12), rank=group.rank)
         self.read_only = ""  # why, if the folder cannot be written
         self.node_of: list[int] = []  # by rank
@@ -51,16 +51,15 @@ class RunSession:
         return self.trainer.run.timeout
 
     def call(self, method: str, request: Any) -> Any:
-        return self.link.call(method, request, self.timeout)
+        return self.agent.call(method, request, self.timeout)
 
     def offer(self, *, hold: bool) -> pb.OfferReply:
-        request = pb.OfferRequest(run_key=self.reference.run_key, reader=self.trainer.token * hold)
-        reply: pb.OfferReply = self.call("Offer", request)
-        return reply
+        reader = self.trainer.token if hold else ""
+        return self.agent.offer(pb.OfferRequest(run_key=self.reference.run_key, reader=reader))
 
     def leave(self) -> None:
         """Unless Close came first, the agent takes this for a crash: it rescues, and keeps the memory."""
-        self.link.close()
+        self.agent.close()
         with self._lease_lock:
             for lease in self._leases:
                 lease.close()
@@ -154,10 +153,10 @@ class RunSession:
 
     def _open(self) -> str:
         """Gives the address of the peer port, if there is one."""
-        path = self.link.runtime / f"{self.trainer.token}{runtime.LEASE_SUFFIX}"
+        path = self.agent.runtime_dir / f"{self.trainer.token}{runtime.LEASE_SUFFIX}"
         with self._lease_lock:
             if not path.exists() and not any(lease.closed for lease in self._leases):
-                os.close(runtime.open_private(self.link.runtime))
+                os.close(runtime.open_private(self.agent.runtime_dir))
                 draft = path.with_suffix(".draft")  # an agent must never see it unlocked or empty
                 self._leases.append(lease := draft.open("wb", buffering=0))
                 os.fchmod(lease.fileno(), 0o600)  # it may come to hold the peers' key
@@ -166,7 +165,7 @@ class RunSession:
                 draft.rename(path)
             elif self._leases and not self._leases[-1].closed:  # the terms only grow
                 os.pwrite(self._leases[-1].fileno(), self.trainer.SerializeToString(), 0)
-        return str(self.call("Open", self.trainer).peer_address)
+        return self.agent.open_trainer(self.trainer).peer_address
 
 
 def _messages(saves: Iterable[tuple[int, int]]) -> list[pb.SaveId]:

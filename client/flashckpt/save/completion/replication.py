@@ -83,5 +83,5 @@ class Replication:
             request = pb.ConfirmRequest(
                 run_key=self._session.reference.run_key, save=progress.save, error=verdict, of_replicas=True
             )
-            self._session.call("Confirm", request)
+            self._session.agent.confirm(request)
             replication.voted_at = None  # the agent tells every rank of the node, and this one too

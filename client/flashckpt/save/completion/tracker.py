@@ -141,7 +141,7 @@ class Tracker:
             request = pb.ConfirmRequest(
                 run_key=self._session.reference.run_key, save=progress.save, error=verdict
             )
-            self._session.call("Confirm", request)
+            self._session.agent.confirm(request)
             progress.complete, progress.error = not verdict, verdict
 
     def _overdue(self, entry: _Watched) -> str:
