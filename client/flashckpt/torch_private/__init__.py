@@ -1,0 +1,16 @@
+"""Every private name of torch that this package uses, with one module for each part of torch.
+
+The rest of the code calls these, so a change inside torch is mended in one place. A name that is missing
+raises ImportError with the versions that work. Names of the parts that `import torch` loads are checked when
+their module here is imported, and the others when a state first holds such an object.
+
+checks        the error, and classes that are looked up only once the script has imported them
+tensors       version counters, views and the fused copy
+modules       a module's own tables and hooks, and the wrappers that rename its keys
+optimizers    an optimizer's hooks
+distributed   process groups, DTensor and ShardedTensor
+fsdp1         flat parameters and their handles
+loaders       DataLoader, and torchdata's StatefulDataLoader
+
+torchelastic's private names are in `launcher/elastic.py`, because only the launcher imports torchelastic.
+"""

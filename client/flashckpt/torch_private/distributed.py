@@ -1,0 +1,52 @@
+"""The private names of process groups, DTensor and ShardedTensor."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from flashckpt.torch_private.checks import LazyClass, missing_name, require
+
+DTENSOR = LazyClass("torch.distributed.tensor", "DTensor")
+SHARDED_TENSOR = LazyClass("torch.distributed._shard.sharded_tensor", "ShardedTensor")
+STRIDED_SHARD = "_StridedShard"  # the name of the placement's class
+_HAS_SHARD_ORDER = torch.__version__ >= "2.10"
+
+
+class DTensorLayout(NamedTuple):
+    """How a DTensor is laid out on its mesh."""
+
+    placements: tuple[Any, ...]
+    shape: torch.Size
+    shard_order: Any  # which mesh dimensions cut each tensor dimension, in order; None for left to right
+
+
+def store_of(group: "dist.ProcessGroup") -> "dist.Store":
+    """Return the c10d store that the group was made with."""
+    require(dist.distributed_c10d, "_get_process_group_store")
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def dtensor_parts(tensor: Any) -> tuple[Any, DTensorLayout, torch.Tensor]:
+    """Return a DTensor's mesh, layout and local tensor. `to_local` would cost many times as much."""
+    try:
+        spec = tensor._spec
+        order = spec.shard_order if _HAS_SHARD_ORDER else None
+        return spec.mesh, DTensorLayout(spec.placements, spec.shape, order), tensor._local_tensor
+    except AttributeError as error:
+        raise missing_name(f"DTensor's {error.name}") from error
+
+
+def same_placements_and_shape(one: Any, other: Any) -> bool:
+    """Compare two DTensors. Their meshes are taken to be equal: comparing those would grow with the world."""
+    try:
+        a, b = one._spec, other._spec
+        return a is b or (a.placements, a.shape) == (b.placements, b.shape)
+    except AttributeError as error:
+        raise missing_name(f"DTensor's {error.name}") from error
+
+
+def sharded_tensor_group(tensor: Any) -> Any:
+    """Return the process group that a ShardedTensor is spread over."""
+    require(tensor, "_process_group")
+    return tensor._process_group

@@ -1,0 +1,23 @@
+"""The private names of `torch.Tensor`."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+import torch
+
+from flashckpt.torch_private.checks import require
+
+require(torch.Tensor, "_version", "_base")
+require(torch, "_foreach_copy_")
+
+# How often autograd has seen the tensor written. It raises RuntimeError for an inference tensor.
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+# The tensor that this one is a view of.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+
+
+def foreach_copy(
+    targets: tuple[torch.Tensor, ...], sources: tuple[torch.Tensor, ...], *, non_blocking: bool
+) -> None:
+    """Copy each source into its target, all in one call."""
+    torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
