@@ -3,7 +3,7 @@
 from typing import Any
 from xml.sax.saxutils import escape
 
-from suite.contenders import CONTENDERS, OURS, RAW
+from suite.names import OURS, PEERS, RAW
 
 _PANELS = [
     ("Training stalls for, large", "save-large", "stall"),
@@ -17,7 +17,7 @@ _WIDTH, _HEIGHT, _LABEL, _BAR, _ROW = 420, 215, 150, 195, 21
 def draw(results: dict[str, Any]) -> str:
     shapes = []
     for number, (title, part, key) in enumerate(_PANELS):
-        bars = {name: results.get(part, {}).get(name, {}).get(key) for name in CONTENDERS}
+        bars = {name: results.get(part, {}).get(name, {}).get(key) for name in (RAW, OURS, *PEERS)}
         if (part, key) == ("save-large", "stall"):
             bars[f"{OURS}, overlap"] = results.get("memory-large", {}).get("overlap", {}).get("stall")
         found = sorted((seconds, name) for name, seconds in bars.items() if seconds)
