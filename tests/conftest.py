@@ -1,9 +1,26 @@
 import gc
+import os
 import sys
+from contextlib import ExitStack
 
 import pytest
 
-from harness import Node
+from harness import Node, forking
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold-starts", action="store_true", help="fork no agent or launcher from a server")
+
+
+def pytest_configure(config):
+    # Without cached bytecode, each of the many processes that the tests start would compile the source.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    forking.install()
+    if not config.getoption("cold_starts") and not hasattr(config, "workerinput"):  # xdist's workers share
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ[forking.FOLDER_VARIABLE] = stack.enter_context(forking.servers())
 
 
 def pytest_collection_finish():
@@ -16,6 +33,18 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def cold_starts(monkeypatch):
+    """Makes each agent and launcher of this test a new interpreter and a child of whoever starts it."""
+    monkeypatch.delenv(forking.FOLDER_VARIABLE, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _cold_starts_where_time_is_no_object(request):
+    if request.node.get_closest_marker("long") or request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("cold_starts")
 
 
 @pytest.fixture(autouse=True)

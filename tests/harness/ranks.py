@@ -15,6 +15,8 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from harness import forking
+
 try:
     import cloudpickle as pickle
 except ImportError:  # a GPU machine may lack it, so tests marked `gpu` pass no closures
@@ -154,6 +156,7 @@ def _main(rank, size, port, environment, folder, call):
     faulthandler.register(signal.SIGUSR2, log, chain=True)
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    forking.install()
     torch.set_num_threads(1)
     warnings.simplefilter("error", CheckpointWarning)
     try:
