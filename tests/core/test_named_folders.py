@@ -9,7 +9,6 @@ import torch.distributed.checkpoint as dcp
 import flashckpt
 from flashckpt import MEMORY, Checkpointer, CheckpointError, CheckpointWarning
 from flashckpt.cli.entries import read_catalog
-from flashckpt.session import folders
 from flashckpt_proto.errors import AbsentError, UsageError
 from harness import run_ranks
 from harness.nodes import until
@@ -146,10 +145,3 @@ def test_ranks_that_name_different_folders_fail_the_save(folder):
 
     run_ranks(2, save)
     assert listed(folder) == []
-
-
-def test_a_path_splits_where_the_steps_share_a_run():
-    assert folders.split("/runs/v2/checkpoint-5/") == ("/runs/v2", "checkpoint-5")
-    assert folders.split("/runs/v2/last") == ("/runs/v2", "last")
-    assert folders.split("/runs/global_step_5/actor") == ("/runs", "global_step_5/actor")
-    assert [folders.last_number(name) for name in ("epoch=1-step=50/fp32", "last")] == [50, None]

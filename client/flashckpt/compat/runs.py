@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.options import Local
-from flashckpt.session import folders
 from flashckpt.session.group import Group, initialized
 from flashckpt.state.sharding.shard_spec import Ranks
+from flashckpt_proto import catalog
 from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import run_ids
@@ -76,21 +76,17 @@ def get(
     return run
 
 
-def place(path: str | os.PathLike[str]) -> tuple[str, str]:
-    """The run and the name for a save to `path`."""
-    if is_run(location := open_folder(path).location):
+def place(path: str | os.PathLike[str]) -> catalog.SavePath:
+    """Return the run and the name for a save to `path`."""
+    if catalog.is_run(path):
+        location = open_folder(path).location
         raise UsageError(f"{location} holds a run's checkpoints, and cannot be one. Name a folder inside it.")
-    return folders.split(path)
+    return catalog.split(path)
 
 
 def step_of(name: str, given: int | None = None) -> int:
     """A folder's name stands in for a step that is not given, and `step-N` can have no other."""
-    return given if given is not None and names.parse_step(name) is None else folders.last_number(name) or 0
-
-
-def is_run(directory: str) -> bool:
-    """A folder that is only read must not be made one."""
-    return bool(run_ids(open_folder(directory)))
+    return given if given is not None and names.parse_step(name) is None else catalog.step_in(name) or 0
 
 
 def close(run: OpenRun) -> None:

@@ -12,11 +12,14 @@ from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations import settings
 from flashckpt.integrations.accelerate_loaders import Tracked, track
+from flashckpt.integrations.open_runs import OpenRuns
 from flashckpt.options import DISK, MEMORY, StorageType
 from flashckpt.restore.restorer import Restored
-from flashckpt.session import folders
 from flashckpt.state.rng import RngState
+from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError, MismatchError, UsageError
+from flashckpt_proto.formats.folder import StepFolder
+from flashckpt_proto.storage import open_folder
 
 _UNSUPPORTED = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 _LATEST = "latest"  # inside a folder without a number, which may be one of many jobs' in its parent
@@ -40,7 +43,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> None:
         self._disk_every = options.whole_number("disk_every", disk_every, 1)
         self._options = settings.checked_options(checkpointer_options)
-        self._runs: dict[str, Checkpointer] = {}
+        self._runs = OpenRuns(self._open_run)
         self._wrapped: dict[int, Any] = {}  # Accelerate lists a model without its DDP, which proves replicas
         super().__init__(*args, **kwargs)
         check_supported(self)
@@ -63,7 +66,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             settings.warn("save_state was called while gradients accumulate. Those are not saved.")
         count = self.save_iteration
         if self.project_configuration.automatic_checkpoint_naming:
-            output_dir = os.path.join(self.project_dir, "checkpoints", f"checkpoint_{count}")
+            output_dir = os.path.join(self._automatic_run(), f"checkpoint_{count}")
         if output_dir is None:
             raise UsageError("save_state needs a folder, unless automatic_checkpoint_naming is on.")
         if storage is None:
@@ -71,13 +74,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         storage = options.storage_type(storage)
         if storage is MEMORY and (self._save_model_state_pre_hook or self._load_model_state_pre_hook):
             raise UsageError("Save and load hooks keep files in a save's folder, so every save must be DISK.")
-        run, name = settings.locate(output_dir)
-        checkpointer = self._run(run)
+        run, name = self._locate_save(output_dir)
+        checkpointer = self._runs.get(run)
         if storage is DISK:
             settings.make_folder(f"{run}/{name or ''}")
         for hook in self._save_model_state_pre_hook.values():
             hook(self._models, [model.state_dict() for model in self._models], os.fspath(output_dir))
-        step = folders.last_number(name or "")
+        step = catalog.step_in(name or "")
         state = {**self._state(), "rng": RngState().state_dict(), "accelerator": self._progress(name)}
         self.project_configuration.iteration += 1
         checkpointer.save_checkpoint(count if step is None else step, state, storage, folder=name or _LATEST)
@@ -98,11 +101,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if input_dir is None:
             if not self.project_configuration.automatic_checkpoint_naming:
                 raise UsageError("load_state needs a folder, unless automatic_checkpoint_naming is on.")
-            input_dir = os.path.join(self.project_dir, "checkpoints")
-        run, name = settings.locate(input_dir)
+            input_dir = self._automatic_run()
+            run, name = open_folder(input_dir).location, None
+        else:
+            run, name = catalog.locate(input_dir)
         state: dict[str, Any] = {**self._state(), "rng": None, "accelerator": None}
-        mistyped = not (missing_ok or "://" in run or os.path.isdir(run))  # opening a run would make it
-        if not mistyped and (restored := settings.restore(self._run(run), state, name, strict)):
+        checkpointer = self._runs.get(run) if _may_open(run, name, missing_ok) else None
+        if checkpointer and (restored := settings.restore(checkpointer, state, name, strict)):
             self._resume(state["accelerator"], run)
             RngState().load_state_dict(state["rng"])
             return restored
@@ -114,13 +119,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def wait_for_saves(self) -> None:
         """Waits until the DISK saves are committed, and raises if a save has failed."""
-        for checkpointer in self._runs.values():
-            checkpointer.wait()
+        self._runs.wait()
 
     def end_training(self) -> None:
         """Also puts the newest save on disk, and frees the memory."""
-        while self._runs:
-            self._runs.popitem()[1].close()
+        self._runs.close()
         super().end_training()
 
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -155,12 +158,21 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 _give_up(loader, "the script uses a copy (call accelerator.skip_first_batches instead)")
         super().backward(loss, **kwargs)
 
-    def _run(self, directory: str) -> Checkpointer:
-        if directory not in self._runs:
-            project = self.project_configuration
-            keep = project.total_limit if project.automatic_checkpoint_naming else None
-            self._runs[directory] = Checkpointer(directory, **{"keep_last": keep, **self._options})
-        return self._runs[directory]
+    def _automatic_run(self) -> str:
+        """Return the folder that holds the saves of `automatic_checkpoint_naming`."""
+        return os.path.join(self.project_dir, "checkpoints")
+
+    def _locate_save(self, output_dir: settings.Path) -> tuple[str, str | None]:
+        """Return a save's run and its name there. The next save of an open run asks the storage nothing."""
+        save = catalog.split_by_name(output_dir)
+        if catalog.is_numbered(save.name) and save.run in self._runs:
+            return save
+        return save if self.project_configuration.automatic_checkpoint_naming else catalog.locate(output_dir)
+
+    def _open_run(self, directory: str) -> Checkpointer:
+        project = self.project_configuration
+        keep = project.total_limit if project.automatic_checkpoint_naming else None
+        return Checkpointer(directory, **{"keep_last": keep, **self._options})
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -200,7 +212,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self._custom_objects or self.distributed_type == accelerate.DistributedType.FSDP:
             settings.check_pickle_allowed("Accelerate", folder, self._options)
         super().load_state(str(folder), strict=strict)
-        step = folders.last_number(folder.name) or 0
+        step = catalog.step_in(folder.name) or 0
         if self.project_configuration.automatic_checkpoint_naming:
             self.project_configuration.iteration = step + 1
         return Restored(step, "disk", folder=folder.name)
@@ -226,6 +238,17 @@ def _refuse(call: str, arguments: Mapping[str, Any]) -> None:
         raise UsageError(f"{call} cannot honour {', '.join(arguments)} with flash checkpoints.")
 
 
+def _may_open(run: str, name: str | None, missing_ok: bool) -> bool:
+    """Opening a folder makes it a run. That must not happen to a mistyped one, or to `out` for `out/123456`.
+
+    All ranks must answer alike, so other files, which one of them may be writing, do not count.
+    """
+    if name is None:
+        return missing_ok or "://" in run or os.path.isdir(run)
+    listing = StepFolder.list(open_folder(run).child(name))
+    return bool(listing.files) or listing.has_metadata or catalog.is_run(run)
+
+
 def _is_copy(other: Any, loader: Any) -> bool:
     return other is not None and not isinstance(other, Tracked) and other.dataset is loader.dataset
 
@@ -242,5 +265,5 @@ def _give_up(loader: Tracked, reason: str) -> None:
 def _stock_folder(path: Path) -> Path | None:
     if (path / _STOCK_FILE).exists():
         return path
-    found = [file.parent for file in path.glob(f"*/{_STOCK_FILE}") if folders.is_numbered(file.parent.name)]
+    found = [file.parent for file in path.glob(f"*/{_STOCK_FILE}") if catalog.is_numbered(file.parent.name)]
     return max(found, key=lambda folder: (folder / _STOCK_FILE).stat().st_mtime_ns, default=None)

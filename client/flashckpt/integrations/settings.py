@@ -1,4 +1,4 @@
-"""What the frameworks' layers have in common: their options, their warnings, and how they read a path."""
+"""What the frameworks' layers have in common: their options, their warnings, and resuming from a folder."""
 
 import inspect
 import os
@@ -8,9 +8,8 @@ from typing import Any
 
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.restore.restorer import Restored
-from flashckpt.session import folders
+from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError, CheckpointWarning, UsageError
-from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder
 
 Path = str | os.PathLike[str]
@@ -24,15 +23,6 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(options or {})
 
 
-def locate(path: Path) -> tuple[str, str | None]:
-    """The run that `path` belongs to, and which folder of it that is. None if it is the run's own."""
-    run, name = folders.split(path)
-    folder = open_folder(path)
-    if folders.is_numbered(name) or StepFolder.list(folder).files:
-        return run, name
-    return folder.location, None
-
-
 def restore(checkpointer: Checkpointer, state: Any, name: str | None, strict: bool = True) -> Restored | None:
     """The save in the folder `name`, or the newest. None if there is no such save.
 
@@ -41,7 +31,7 @@ def restore(checkpointer: Checkpointer, state: Any, name: str | None, strict: bo
     try:
         return checkpointer.restore(state, strict=strict, folder=name)
     except AbsentError:
-        path, step = f"{checkpointer.directory}/{name}", folders.last_number(name or "")
+        path, step = f"{checkpointer.directory}/{name}", catalog.step_in(name or "")
     if step is None or not os.path.isdir(path) or os.listdir(path):
         return None
     newest = checkpointer.restore({})

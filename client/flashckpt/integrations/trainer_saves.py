@@ -11,7 +11,7 @@ from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations import settings
 from flashckpt.options import StorageType
 from flashckpt.restore.restorer import Restored
-from flashckpt.session import folders
+from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder
@@ -49,7 +49,7 @@ class TrainerSaves(ExitStack):
             found = [file.parent for file in Path(self.directory).glob(f"checkpoint-*/{TRAINER_STATE_NAME}")]
             if not found or self._run.restore({}):
                 return None
-            return str(max(found, key=lambda folder: folders.last_number(folder.name) or 0))
+            return str(max(found, key=lambda folder: catalog.step_in(folder.name) or 0))
         if isinstance(wanted, bool | None) or not Path(wanted, TRAINER_STATE_NAME).is_file():
             return None
         saved_again = StepFolder.list(open_folder(wanted)).committed
@@ -68,7 +68,7 @@ class TrainerSaves(ExitStack):
         """From the newest save, or from `path`, which may be another run's."""
         if path is None:
             return self._run.restore(state)
-        run, name = settings.locate(path)
+        run, name = catalog.locate(path)
         if run == self.directory:
             restored = settings.restore(self._run, state, name)
         else:

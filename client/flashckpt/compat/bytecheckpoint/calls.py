@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from flashckpt.compat import runs
 from flashckpt.options import whole_number
 from flashckpt.restore.load import load as load_folder
-from flashckpt.session import folders
+from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.storage import Folder, open_folder
 
@@ -141,8 +141,8 @@ def _announce(root: Folder, step: int | None, callback: Callable[[], object] | N
 
 def _restore(folder: Folder, state: dict[str, Any], strict: bool, allow_pickle: bool) -> bool:
     """False if the folder is no save of a run: one that was copied here, or that ByteCheckpoint wrote."""
-    directory, name = folders.split(folder.location)
-    if not runs.is_run(directory):
+    directory, name = catalog.split(folder.location)
+    if not catalog.is_run(directory):
         return False
     try:
         run = runs.get(directory, "load", allow_pickle=allow_pickle)

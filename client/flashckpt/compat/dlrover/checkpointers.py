@@ -17,8 +17,8 @@ from flashckpt.compat.notices import if_replicas_differ, no_effect
 from flashckpt.options import DISK, MEMORY, StorageType, seconds, whole_number
 from flashckpt.restore.load import load
 from flashckpt.save.completion.handle import SaveHandle
-from flashckpt.session import folders
 from flashckpt.session.group import Group
+from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError, UsageError
 from flashckpt_proto.storage import open_folder
 
@@ -86,8 +86,8 @@ class _Base:
         """Raises AbsentError if no run has a save there."""
         location = paths.folder_for(resume_path, self._folder)
         if (name := paths.name_in(self._folder, location)) is None:
-            directory, name = folders.split(location)
-            if not runs.is_run(directory):
+            directory, name = catalog.split(location)
+            if not catalog.is_run(directory):
                 raise AbsentError(f"There is no checkpoint at {location}.")
             run = runs.get(directory, "load", self._process_group, **self._options)
             return self._read(run.checkpointer, state, None, name)

@@ -3,13 +3,13 @@
 import os
 import re
 
+from flashckpt_proto import catalog
 from flashckpt_proto.errors import DamagedError, MismatchError, UsageError
 from flashckpt_proto.storage import Folder, open_folder
 
 Path = str | os.PathLike[str]
 TRACKER = "dlrover_latest.txt"
 _RANK_FILE = re.compile(r"rank_[0-9]+\.pt")
-_STEP = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 def folder_for(path: Path, run: Folder) -> str:
@@ -28,7 +28,8 @@ def name_in(run: Folder, location: str) -> str | None:
 
 def default_step(name: str) -> int | None:
     """DLRover puts a save with no `path` into a folder that is named by its step alone."""
-    return int(name) if _STEP.fullmatch(name) else None
+    step = catalog.step_in(name)
+    return step if step is not None and name == str(step) else None
 
 
 def check_free(location: str) -> None:
@@ -44,7 +45,7 @@ def last_by_dlrover(run: Folder, rank: int, world_size: int, *, sharded: bool) -
         step = run.read(TRACKER, 100).decode(errors="replace").strip()
     except OSError as error:
         raise DamagedError(f"Cannot read {run.path(TRACKER)}: {error.strerror or error}") from error
-    if not _STEP.fullmatch(step):
+    if default_step(step) is None:
         raise DamagedError(f"{run.path(TRACKER)} holds {step!r}, which is not a step.")
     files = [name for name in run.child(step).list() if _RANK_FILE.fullmatch(name)]
     if not files:
