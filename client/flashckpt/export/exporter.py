@@ -14,7 +14,7 @@ from flashckpt.export.safetensors import Entry
 from flashckpt.export.selection import Chosen, leaves, select
 from flashckpt.options import copy_threads
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.parts import Parts
+from flashckpt.restore.find.parts import PartOpener
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.targets import Targets
 from flashckpt.restore.read.reading import read_all
@@ -56,7 +56,7 @@ def export(
     """Never falls back to an older save: damage is an error."""
     candidate = Candidate(manifest.id, manifest.step, manifest.world_size, folder="", run_id=manifest.run_id)
     saved = CheckpointReader(
-        Parts(candidate, folder, {}), 0, 1, everyone=True, allow_pickle=options.allow_pickle
+        PartOpener(candidate, folder, {}), 0, 1, everyone=True, allow_pickle=options.allow_pickle
     )
     return _Exporter(saved, options).write(out, {"step": str(manifest.step)}, progress)
 
@@ -93,7 +93,7 @@ class _Exporter:
         entries, seen = [], set()
         for leaf in self._leaves:
             if leaf.is_tensor:
-                stored = self._saved.tensor(leaf.holders, leaf.path)
+                stored = self._saved.tensor(leaf.subtrees, leaf.path)
                 if not (once and stored.identity in seen):
                     dtype = self._dtype(leaf.name, stored.type.dtype, stored.type.shape)
                     entries.append((Entry(leaf.name, dtype, stored.type.shape), leaf))
@@ -127,7 +127,7 @@ class _Exporter:
 
     def _read(self, batch: list[Chosen]) -> list[torch.Tensor]:
         targets = Targets(self._saved)
-        tensors = [torch.as_tensor(targets.new(leaf.holders, leaf.path, None)).detach() for leaf in batch]
+        tensors = [torch.as_tensor(targets.new(leaf.subtrees, leaf.path, None)).detach() for leaf in batch]
         read_all(targets.reads, copy_threads(1))
         return tensors
 
@@ -136,7 +136,7 @@ class _Exporter:
         plan = Plan(
             self._saved, StateDictCache({}), union=True
         )  # of an empty state, so it reads only what is taken
-        taken = {chosen.name: plan.take(chosen.holders, chosen.path) for chosen in self._chosen}
+        taken = {chosen.name: plan.take(chosen.subtrees, chosen.path) for chosen in self._chosen}
         if len(taken) < len(self._chosen):
             raise UsageError(f"Two entries under {self._options.key!r} have one name. Choose a shorter key.")
         read_all(plan.targets.reads, copy_threads(1))

@@ -4,23 +4,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.rank_groups import RankGroups, branch_at, tensor_at
+from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, tensor_at
 from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.tree import KeyPath
 
 
 class Chosen(NamedTuple):
     name: str  # what is left of its dotted path after the key; empty if the key names just this
-    holders: RankGroups
+    subtrees: SavedSubtrees
     path: KeyPath
 
     @property
     def is_branch(self) -> bool:
-        return branch_at(self.holders) is not None
+        return branch_at(self.subtrees) is not None
 
     @property
     def is_tensor(self) -> bool:
-        return tensor_at(self.holders) is not None
+        return tensor_at(self.subtrees) is not None
 
 
 def select(saved: CheckpointReader, key: str) -> list[Chosen]:
@@ -46,13 +46,13 @@ def leaves(saved: CheckpointReader, chosen: Chosen) -> Iterator[Chosen]:
     if not chosen.is_branch:
         yield chosen._replace(name=chosen.name or str(chosen.path[-1]))
         return
-    for key, holders in saved.children(chosen.holders).items():
+    for key, subtrees in saved.children(chosen.subtrees).items():
         name = f"{chosen.name}.{key}" if chosen.name else str(key)
-        yield from leaves(saved, _chosen(saved, name, holders, (*chosen.path, key)))
+        yield from leaves(saved, _chosen(saved, name, subtrees, (*chosen.path, key)))
 
 
-def _below(saved: CheckpointReader, holders: RankGroups, path: KeyPath, key: str) -> Iterator[Chosen]:
-    for child, found in saved.children(holders).items():
+def _below(saved: CheckpointReader, subtrees: SavedSubtrees, path: KeyPath, key: str) -> Iterator[Chosen]:
+    for child, found in saved.children(subtrees).items():
         label = str(child)
         if f"{label}.".startswith(f"{key}."):
             yield _chosen(saved, label[len(key) + 1 :], found, (*path, child))
@@ -60,5 +60,5 @@ def _below(saved: CheckpointReader, holders: RankGroups, path: KeyPath, key: str
             yield from _below(saved, found, (*path, child), key[len(label) + 1 :])
 
 
-def _chosen(saved: CheckpointReader, name: str, holders: RankGroups, path: KeyPath) -> Chosen:
-    return Chosen(name, saved.settle(holders, path, union=True), path)
+def _chosen(saved: CheckpointReader, name: str, subtrees: SavedSubtrees, path: KeyPath) -> Chosen:
+    return Chosen(name, saved.resolve_conflict(subtrees, path, union=True), path)

@@ -1,7 +1,9 @@
-"""A save's way back into a state. `restorer` takes all ranks through three stages; `load` does so alone.
+"""Reads a save back into a state.
 
-find      the save's parts in memory, on peers or on disk, and what they hold
-match     that against the live state, as a plan that has changed nothing yet
-read      the plan's bytes, verified as they are copied
-foreign   other tools' checkpoints, made to look like what `find` gives
+`restorer` takes all ranks through the stages below together, and `load` runs it in one process with no agent.
+
+find      Finds each rank's part of a save, in memory, on a peer or on disk, and tells what it holds.
+match     Matches that to the live state. The result is a plan, and nothing has been changed yet.
+read      Copies the plan's bytes into their tensors, and verifies them on the way.
+foreign   Presents other tools' checkpoints as `find` presents ours, so that the later stages serve both.
 """

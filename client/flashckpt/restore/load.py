@@ -42,7 +42,7 @@ def load(
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if initialized() else (0, 1)
     run, stored = _locate(folder)
     restorer = Restorer(
-        request, run, Group(LOCAL, _TIMEOUT), rank, world_size, copy_threads(1), stored=stored
+        request, run, Group(LOCAL, _TIMEOUT), rank, world_size, copy_threads(1), list_on_disk=stored
     )
     outcome = restorer.restore()
     if outcome is None:

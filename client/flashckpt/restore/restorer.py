@@ -1,21 +1,25 @@
-"""Takes all ranks through one restore: choose, plan, read, apply. They agree after each step."""
+"""Takes all ranks through one restore: list, plan, read and apply.
+
+The ranks agree after each of those steps. So if one rank finds damage, all fall back to the same older save.
+"""
 
 import json
 import re
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from flashckpt import gc_pause
-from flashckpt.restore.find.checkpoint_reader import CheckpointReader, NeedEveryone
-from flashckpt.restore.find.choice import Choice
-from flashckpt.restore.find.parts import PLACES, Parts
-from flashckpt.restore.foreign.adapter import ForeignCheckpointReader
-from flashckpt.restore.foreign.contents import Reader
+from flashckpt.restore import messages
+from flashckpt.restore.find.checkpoint_reader import CheckpointReader, NeedAllRanks
+from flashckpt.restore.find.fallback import FallbackOrder, SaveCopy
+from flashckpt.restore.find.parts import PartOpener, slowest_tier
+from flashckpt.restore.foreign.contents import ReadOptions
+from flashckpt.restore.foreign.reader import ForeignCheckpointReader
 from flashckpt.restore.match import key_mapping
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.read.reading import read_all
@@ -24,25 +28,23 @@ from flashckpt.session.catalog import Candidate
 from flashckpt.session.group import Group
 from flashckpt.state.flat import FLATTENED
 from flashckpt.state.state_dicts import StateDictCache
-from flashckpt_proto.errors import (
-    CheckpointWarning,
-    DamagedError,
-    MismatchError,
-    UnavailableError,
-    some_of,
-)
+from flashckpt_proto.errors import CheckpointWarning, DamagedError, UnavailableError, some_of
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
 from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
     from flashckpt.restore.find.pinned_saves import PinnedSaves
 
-_WRAPPER = re.compile(r"(^|\.)(module|_orig_mod)\.")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Restored:
-    """What a restore found. `source` is the slowest place that this rank read from."""
+    """What a restore found.
+
+    `source` is the slowest of "memory", "peer" and "disk" that this rank read from. With `strict=False`,
+    `missing` are the keys that only the state has, and `unexpected` those that only the save has.
+    """
 
     step: int
     source: str
@@ -52,19 +54,32 @@ class Restored:
 
 
 @dataclass(frozen=True)
+class LatestSave:
+    """The save that a restore would pick. The fields mean what they do in `Restored`."""
+
+    step: int
+    source: str
+    folder: str
+
+
+@dataclass(frozen=True)
 class Request:
+    """What the caller of a restore asks for."""
+
     state: Any = None
     template: bool = True  # False: no state is given, and the saved tree is the result
     step: int | None = None
     strict: bool = True
     allow_pickle: bool = False
-    union: bool = False
+    union: bool = False  # the saved tree has the keys of all ranks, and not only this rank's
     folder: str | None = None  # only the save of this folder, below the run's
-    extend: Callable[[Plan], None] = lambda _: None  # asks for more than the state does
+    extend: Callable[[Plan], None] = lambda _: None  # adds reads to the plan that the state does not ask for
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A finished restore: the user's result, the save that was read, and the plan that was carried out."""
+
     restored: Restored
     candidate: Candidate
     plan: Plan
@@ -72,7 +87,11 @@ class Outcome:
 
 @dataclass
 class Restorer:
-    """`rank` and `world_size` say whose values to read; `group` is who must agree."""
+    """Serves one call of `restore` or `latest`, on one rank.
+
+    `rank` and `world_size` say whose values to read, and `group` who must agree. They differ in
+    `flashckpt.load`, where each rank reads its own values and agrees with nobody.
+    """
 
     request: Request
     run: Folder
@@ -81,46 +100,74 @@ class Restorer:
     world_size: int
     threads: int
     memory: "PinnedSaves | None" = None  # without it, only the disk is read
-    stored: Callable[[Folder], list[Candidate]] = catalog.on_disk
+    list_on_disk: Callable[[Folder], list[Candidate]] = catalog.on_disk
 
     def __post_init__(self) -> None:
-        folder = self.request.folder
-        self._call = f"restore(step={self.request.step}{f', folder={folder!r}' if folder else ''})"
+        folder = f", folder={self.request.folder!r}" if self.request.folder else ""
+        self._call = f"restore(step={self.request.step}{folder})"  # the ranks check that all are in this call
         self._live: StateDictCache | None = None
-        self._choice = Choice(self.request.step, self.request.folder)
-        self._spoiled: set[str] | None = None  # after a failed read, the only keys known to be untouched
+        self._fallback = FallbackOrder(self.request.step, self.request.folder)
+        # Once a read has begun, only the keys that its save lacked still have their values from before.
+        self._untouched_keys: set[str] | None = None
 
     @gc_pause.paused()
     def restore(self) -> Outcome | None:
+        """Restore the newest save that can be read. Return None if the run has none. Collective."""
+        outcome = self._try_newest_first(self._restore_from)
+        if outcome:
+            for message in self._warnings(outcome):
+                warnings.warn(message, CheckpointWarning, stacklevel=4)
+        return outcome
+
+    @gc_pause.paused()
+    def latest(self) -> LatestSave | None:
+        """Return the save that `restore` would pick, or None if the run has none. Collective.
+
+        It opens and verifies what a restore opens before it plans: the indexes and the plain values. It reads
+        no tensor, so it cannot see damage inside one.
+        """
+        self._call = "latest()"
+        latest = self._try_newest_first(self._inspect)
+        if latest and (reasons := self._fallback.reasons()):
+            message = f"A restore would pick step {latest.step} after passing over {some_of(reasons, '; ')}."
+            warnings.warn(message, CheckpointWarning, stacklevel=4)
+        return latest
+
+    def _try_newest_first(self, use: Callable[[SaveCopy], Result]) -> Result | None:
+        """Call `use` on one save after another, until it finds one that is within reach and undamaged."""
         deadline, flushed = time.monotonic() + self.group.timeout, False
-        candidates = self._list(first=True)
-        while attempt := self._choice.next(candidates):
-            candidate, use_memory = attempt
+        candidates = self._list_saves(first=True)
+        while copy := self._fallback.next(candidates):
+            step = copy.candidate.step
             try:
-                return self._attempt(candidate, use_memory)
+                return use(copy)
             except UnavailableError as error:
                 if self.memory and not flushed:  # its other parts may be in other nodes' memory
                     flushed = True
                     self.group.agree(self._call, self.memory.flush)
-                    candidates = self._list()
-                    continue
-                lack = re.sub(r"^On rank \d+: ", "", str(error))
-                self._choice.pass_over(
-                    candidate, use_memory, f"step {candidate.step} is complete, but {lack}"
-                )
+                    candidates = self._list_saves()
+                else:
+                    reason = re.sub(r"^On rank \d+: ", "", str(error))
+                    self._fallback.pass_over(copy, f"step {step} is complete, but {reason}")
             except DamagedError as error:
-                candidates = self._list()
-                pruned = not use_memory and not any(
-                    c[:2] == candidate[:2] and c.folder is not None for c in candidates
-                )
+                # A save that was pruned while it was read is no damage: the run has a newer one by now.
+                candidates = self._list_saves()
+                pruned = not copy.from_memory and not _is_on_disk(copy.candidate, candidates)
                 late = self.group.agree(self._call, lambda: time.monotonic() > deadline, any)
                 if not pruned or late:
-                    step = "" if candidate.foreign else f"step {candidate.step}: "  # its name may tell none
-                    self._choice.pass_over(candidate, use_memory, f"{step}{error}")
-        self._choice.give_up(self.run, candidates, spoiled=self._spoiled is not None)
+                    # The name of another tool's checkpoint may tell no step.
+                    reason = str(error) if copy.candidate.foreign else f"step {step}: {error}"
+                    self._fallback.pass_over(copy, reason)
+        self._fallback.raise_unless_fresh(self.run, candidates, overwritten=self._untouched_keys is not None)
         return None
 
-    def _list(self, *, first: bool = False) -> list[Candidate]:
+    def _list_saves(self, *, first: bool = False) -> list[Candidate]:
+        """Return the saves in the job's memory and on disk, newest first and the same on all ranks.
+
+        The `first` listing also asks the state's objects for their contents. If that fails on one rank, all
+        hear of it without a round of their own.
+        """
+
         def report() -> list[catalog.SlotReport]:
             if first and self.request.template:
                 with torch.no_grad():
@@ -128,67 +175,85 @@ class Restorer:
             return self.memory.report() if self.memory else []
 
         def merge(reports: list[Any]) -> list[Candidate]:
-            held = catalog.in_memory(reports, self.run)
+            in_memory = catalog.in_memory(reports, self.run)
             if folder := self.request.folder:
-                held = [candidate for candidate in held if candidate.home == folder]
-                return catalog.combine(held, catalog.on_disk(self.run, folder))[:1]
-            return catalog.combine(held, self.stored(self.run))
+                in_memory = [candidate for candidate in in_memory if candidate.home == folder]
+                return catalog.combine(in_memory, catalog.on_disk(self.run, folder))[:1]
+            return catalog.combine(in_memory, self.list_on_disk(self.run))
 
         return [Candidate.from_json(fields) for fields in self.group.agree(self._call, report, merge)]
 
-    def _attempt(self, candidate: Candidate, use_memory: bool) -> Outcome:
+    def _inspect(self, copy: SaveCopy) -> LatestSave:
+        """Open one save on all ranks, and read nothing into any state."""
+        opened: list[CheckpointReader] = []
+
+        def open_save() -> None:
+            if copy.candidate.foreign:
+                opened.append(self._open_foreign(copy.candidate))
+            else:
+                opened.append(self._open(self._parts(copy), all_ranks=False))
+
+        self.group.agree(self._call, open_save)
+        tiers = {part.tier for rank_group in opened[0].rank_groups for part in rank_group.parts}
+        return LatestSave(copy.candidate.step, slowest_tier(tiers), copy.candidate.home)
+
+    def _restore_from(self, copy: SaveCopy) -> Outcome:
+        """Plan, read and apply one save on all ranks. Nothing is changed until every rank's plan fits."""
+        candidate = copy.candidate
         plans: list[Plan] = []
 
         def make_plan() -> dict[str, list[Any]]:
-            held = self.memory.openers(candidate.id) if self.memory and use_memory else {}
-            parts = Parts(candidate, self.run, held)
-            plans.append(plan := self._plan_foreign(candidate) if candidate.foreign else self._plan(parts))
-            if self._spoiled is not None and not self._spoiled.issuperset(plan.missing):
+            plans.append(plan := self._plan(copy))
+            if self._untouched_keys is not None and not self._untouched_keys.issuperset(plan.missing):
                 raise DamagedError("it lacks keys that a damaged save has partly overwritten")
             return {"missing": plan.missing, "unclaimed": plan.unclaimed(self.rank, self.world_size)}
 
-        found = self.group.agree(self._call, make_plan, _union)
+        of_all_ranks = self.group.agree(self._call, make_plan, _merge_lists)
         (plan,) = plans
-        unexpected = self._unexpected(plan, found["unclaimed"])
-        if self.request.strict and (found["missing"] or unexpected):
-            if self._spoiled is not None:
-                raise DamagedError(f"it and the state differ in {some_of(found['missing'] + unexpected)}")
-            raise _mismatch(candidate.step, found["missing"], unexpected, plan.ignored)
-        self._spoiled = set(plan.missing)
-        self.group.agree(self._call, lambda: read_all(plan.targets.reads, self.threads))
+        missing, unexpected = of_all_ranks["missing"], self._unexpected_keys(plan, of_all_ranks["unclaimed"])
+        if self.request.strict and (missing or unexpected):
+            if self._untouched_keys is not None:  # a MismatchError would promise that nothing was changed
+                raise DamagedError(f"it and the state differ in {some_of(missing + unexpected)}")
+            raise messages.key_mismatch(candidate.step, missing, unexpected, plan.ignored)
+
+        self._untouched_keys = set(plan.missing)
+        tiers = plan.saved.tiers_read
+        self.group.agree(self._call, lambda: tiers.update(read_all(plan.targets.reads, self.threads)))
         with torch.no_grad():
             self.group.agree(self._call, plan.apply)
-        self._warn(candidate, plan)
-        places = plan.saved.places | {read.piece.part.place for read in plan.targets.reads}
-        source = max(places, key=PLACES.index)
-        return Outcome(
-            Restored(candidate.step, source, plan.missing, unexpected, candidate.home), candidate, plan
-        )
+        restored = Restored(candidate.step, slowest_tier(tiers), plan.missing, unexpected, candidate.home)
+        return Outcome(restored, candidate, plan)
 
     @torch.inference_mode(False)  # or the optimizer could not step the state that is made here
     @torch.no_grad()
-    def _plan(self, parts: Parts) -> Plan:
-        def over(everyone: bool) -> Plan:
-            saved = CheckpointReader(
-                parts, self.rank, self.world_size, everyone=everyone, allow_pickle=self.request.allow_pickle
-            )
-            if (saved.holdings[0].schema.root.notes or {}).get(FLATTENED):
-                key_mapping.conform(saved, self._live, flattened=True)
-            return self._match(saved)
-
+    def _plan(self, copy: SaveCopy) -> Plan:
+        """Match one save to the state. The other ranks' indexes are opened only if they are needed."""
+        if copy.candidate.foreign:
+            saved = self._open_foreign(copy.candidate)
+            plan = self._match(saved)
+            saved.finish(plan)
+            return plan
+        parts = self._parts(copy)
         try:
-            return over(self.request.union)
-        except NeedEveryone:
-            return over(True)
+            return self._match(self._open(parts, all_ranks=self.request.union))
+        except NeedAllRanks:
+            return self._match(self._open(parts, all_ranks=True))
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def _plan_foreign(self, candidate: Candidate) -> Plan:
-        reader = Reader(self.rank, self.world_size, self.request.allow_pickle)
-        saved = ForeignCheckpointReader(candidate, self.run, reader, self._live)
-        plan = self._match(saved)
-        saved.finish(plan)
-        return plan
+    def _parts(self, copy: SaveCopy) -> PartOpener:
+        in_memory = self.memory.openers(copy.candidate.id) if self.memory and copy.from_memory else {}
+        return PartOpener(copy.candidate, self.run, in_memory)
+
+    def _open(self, parts: PartOpener, *, all_ranks: bool) -> CheckpointReader:
+        saved = CheckpointReader(
+            parts, self.rank, self.world_size, everyone=all_ranks, allow_pickle=self.request.allow_pickle
+        )
+        if (saved.rank_groups[0].schema.root.notes or {}).get(FLATTENED):  # it was saved through DCP
+            key_mapping.conform(saved, self._live, flattened=True)
+        return saved
+
+    def _open_foreign(self, candidate: Candidate) -> ForeignCheckpointReader:
+        options = ReadOptions(self.rank, self.world_size, self.request.allow_pickle)
+        return ForeignCheckpointReader(candidate, self.run, options, self._live)
 
     def _match(self, saved: CheckpointReader) -> Plan:
         plan = Plan(saved, self._live, union=self.request.union)
@@ -196,70 +261,45 @@ class Restorer:
         plan.targets.check()
         return plan
 
-    def _unexpected(self, plan: Plan, unclaimed: list[Any]) -> list[str]:
-        """What no rank asks for. A pipeline stage leaves to the others what is theirs."""
+    def _unexpected_keys(self, plan: Plan, unclaimed: list[Any]) -> list[str]:
+        """Return the saved keys that no rank asks for. Collective.
+
+        `unclaimed` are the paths, as JSON, that some rank left over. That alone is no error, because a
+        pipeline stage leaves to the other stages what is theirs.
+        """
         if not unclaimed:
             return []
         paths: list[KeyPath] = [
-            tuple(OtherKey(*k) if isinstance(k, list) else k for k in path) for path in unclaimed
+            tuple(OtherKey(*key) if isinstance(key, list) else key for key in path) for path in unclaimed
         ]
-        claimed = self.group.agree(
-            self._call,
-            lambda: [n for n, path in enumerate(paths) if plan.claims(path)],
-            lambda lists: [*set().union(*lists)],
+        claimed = set(
+            self.group.agree(
+                self._call,
+                lambda: [number for number, path in enumerate(paths) if plan.claims(path)],
+                lambda lists: [*set().union(*lists)],
+            )
         )
-        taken = set(claimed)
-        return [dotted(path) for n, path in enumerate(paths) if n not in taken]
+        return [dotted(path) for number, path in enumerate(paths) if number not in claimed]
 
-    def _warn(self, candidate: Candidate, plan: Plan) -> None:
-        if reasons := self._choice.reasons():
-            warnings.warn(
-                f"Restored step {candidate.step} after passing over {reasons}.", CheckpointWarning, 6
-            )
+    def _warnings(self, outcome: Outcome) -> Iterator[str]:
+        candidate = outcome.candidate
+        if reasons := self._fallback.reasons():
+            yield f"Restored step {candidate.step} after passing over {some_of(reasons, '; ')}."
         if candidate.was_committed and candidate.folder is None and self.request.step is None:
-            warnings.warn(
+            yield (
                 f"{self.run.path(candidate.home)} is gone, and step {candidate.step} came from memory. To go "
-                "back, pass step=; to start afresh, delete the run's whole folder.",
-                CheckpointWarning,
-                6,
+                "back, pass step=; to start afresh, delete the run's whole folder."
             )
-        if plan.replaced:
-            warnings.warn(
-                f"The modules or optimizers inside {some_of(plan.replaced)} were replaced by unpickled "
-                "copies, and the script's own were not filled. Put them in the state themselves.",
-                CheckpointWarning,
-                6,
-            )
-        if plan.bare_optimizers and plan.targets.any_sharded:
-            warnings.warn(
-                f"{some_of(plan.bare_optimizers)} is a fresh optimizer's state_dict(), so its state comes as "
-                "whole tensors, which do not fit sharded parameters. Put the optimizer itself in the state.",
-                CheckpointWarning,
-                6,
-            )
-        if differing := list(dict.fromkeys(plan.saved.differing)):
-            warnings.warn(
-                f"These differed between the {candidate.world_size} ranks that saved them, and rank "
-                f"{self.rank} gets rank {plan.saved.own_part.index.seal.rank}'s: {some_of(differing)}.",
-                CheckpointWarning,
-                6,
-            )
+        yield from messages.plan_warnings(outcome.plan, candidate, self.rank)
 
 
-def _union(reports: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+def _is_on_disk(save: Candidate, listed: list[Candidate]) -> bool:
+    return any(
+        (other.id, other.step) == (save.id, save.step) and other.folder is not None for other in listed
+    )
+
+
+def _merge_lists(reports: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+    """Join the ranks' lists key by key, in order and without repeats. Items are compared as JSON text."""
     merged = {key: dict.fromkeys(json.dumps(item) for r in reports for item in r[key]) for key in reports[0]}
     return {key: list(map(json.loads, items)) for key, items in merged.items()}
-
-
-def _mismatch(step: int, missing: list[str], unexpected: list[str], ignored: set[KeyPath]) -> MismatchError:
-    problems = [f"lacks {some_of(missing)}"] * bool(missing)
-    problems += [f"has {some_of(unexpected)}, which the state lacks"] * bool(unexpected)
-    hint = ""
-    if missing and unexpected and all(_WRAPPER.search(key) for key in unexpected):
-        hint = " Only a live module loses a wrapper's prefix, so save the module and not its state_dict()."
-    elif missing and ignored:
-        hint = f" Its other top-level keys are {some_of(sorted(map(dotted, ignored)))}."
-    return MismatchError(
-        f"Step {step} {' and '.join(problems)}.{hint} Nothing was changed. "
-        "To restore the rest, pass strict=False."
-    )

@@ -1,8 +1,9 @@
-"""Where a save's bytes are.
+"""Finds the save to restore, and where the bytes of each of its tensors are.
 
-choice     which save to try next
-held       the saves in memory, kept still; `peers` reads those of other nodes
-parts      one rank's index and data, wherever they lie
-holdings   what the parts have at one path
-saved      whose version this rank gets, and the pieces that cover each box of it
+fallback            Decides which save to try next.
+pinned_saves        Lists the saves in memory, and keeps the agents from reusing their slots.
+peers               Reads from the memory of another node.
+parts               Opens one rank's index and data file, wherever they are.
+rank_groups         Looks up what the ranks saved at one path of the tree.
+checkpoint_reader   Decides which rank's version of an entry this rank gets, and which pieces hold it.
 """

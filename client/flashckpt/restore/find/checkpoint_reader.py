@@ -1,15 +1,16 @@
-"""One save as one rank reads it: whose version of each entry it gets, and which pieces hold that.
+"""Decides which rank's version of each saved entry the reading rank gets, and which pieces hold it.
 
-At the same world size a rank needs only its own part and its partners', so that is tried first. Anything
-that they cannot answer raises NeedEveryone, and the plan is made again over all parts.
+At the same world size a rank usually needs only its own part, and the parts of the ranks that share its
+replicated tensors. So only those are opened at first, and a restore does not cost more with every rank of the
+job. A question that they cannot answer raises `NeedAllRanks`, and the plan is made again over all parts.
 """
 
 from typing import Any
 
-from flashckpt.restore.find.parts import PLACES, Part, Parts
+from flashckpt.restore.find.parts import TIERS, PartOpener, RankPart
 from flashckpt.restore.find.rank_groups import (
     RankGroupIndex,
-    RankGroups,
+    SavedSubtrees,
     StoredPiece,
     StoredTensor,
     branch_at,
@@ -21,108 +22,131 @@ from flashckpt.state.optimizers import PARTIAL
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, MismatchError
 from flashckpt_proto.formats import index, tree
-from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES
+from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES, TensorType
 from flashckpt_proto.formats.schema_groups import families
 from flashckpt_proto.formats.tree import KeyPath, Node
 
-_PLACEHOLDERS: tuple[object, ...] = (None, [], ())
+_PLACEHOLDERS: tuple[object, ...] = (None, [], ())  # what a pipeline stage saves for another stage's key
+_Location = tuple[RankGroupIndex, int]  # a rank group, and a tensor's number in its schema
 
 
-class NeedEveryone(Exception):
-    pass
+class NeedAllRanks(Exception):
+    """The answer depends on parts of the save that this `CheckpointReader` has not opened."""
 
 
 class CheckpointReader:
+    """One save, as the rank `rank` of `world_size` reads it. It reads indexes and plain values, no tensors.
+
+    A walk of the saved tree starts at `root` and goes down through `children`. With `everyone`, the parts of
+    all ranks are opened from the start.
+    """
+
     def __init__(
-        self, parts: Parts, rank: int, world_size: int, *, everyone: bool, allow_pickle: bool
+        self, parts: PartOpener, rank: int, world_size: int, *, everyone: bool, allow_pickle: bool
     ) -> None:
-        old_world = parts.candidate.world_size
-        self.same_world = old_world == world_size
-        self.everyone = everyone or not self.same_world or old_world == 1
+        saved_world_size = parts.candidate.world_size
+        self.same_world = saved_world_size == world_size
         self.allow_pickle = allow_pickle
-        self.differing: list[str] = []  # what went to this rank from one of several that disagreed
-        (self.own_part,) = parts.open([rank % old_world])
+        self.differing: list[str] = []  # keys whose value this rank got from one of several that disagreed
+        self._has_all_ranks = everyone or not self.same_world or saved_world_size == 1
+
+        own_rank = rank % saved_world_size
+        (self.own_part,) = parts.open([own_rank])
         if self.same_world and not self.own_part.index.partners:
-            self.own_part.read_alone()
-        others = range(old_world) if self.everyone else self.own_part.index.partners
-        opened = [self.own_part, *parts.open(other for other in others if other != rank % old_world)]
+            self.own_part.bypass_page_cache()
+        others = range(saved_world_size) if self._has_all_ranks else self.own_part.index.partners
+        opened = [self.own_part, *parts.open(other for other in others if other != own_rank)]
         by_index = {part.index: part for part in opened}
-        self.holdings = [
-            RankGroupIndex(family, [by_index[i] for i in family.indexes]) for family in families(by_index)
+        self.rank_groups = [  # the first has `own_part`, as its first part
+            RankGroupIndex(group, [by_index[each] for each in group.indexes]) for group in families(by_index)
         ]
-        self.root: RankGroups = [(holding, holding.schema.root) for holding in self.holdings]
-        self.places = {self.own_part.place}
-        self.own_part.tail  # noqa: B018 (damage to this rank's file shows, whatever is asked of it)
+        self.root: SavedSubtrees = [(rank_group, rank_group.schema.root) for rank_group in self.rank_groups]
+        self.own_part.read_values()  # so damage to this rank's file shows, whatever is asked of it
+        self.tiers_read = {self.own_part.tier}
+        self.holdings, self.places = self.rank_groups, self.tiers_read  # their former names
 
-    def need_everyone(self) -> None:
-        if not self.everyone:
-            raise NeedEveryone
+    def require_all_ranks(self) -> None:
+        """Raise `NeedAllRanks`, unless the parts of all ranks are open."""
+        if not self._has_all_ranks:
+            raise NeedAllRanks
 
-    def is_own(self, holders: RankGroups) -> bool:
-        """Whether this rank gets back just what it saved."""
-        if holders and self.same_world and holders[0][0] is self.holdings[0]:
+    def is_own(self, subtrees: SavedSubtrees) -> bool:
+        """Return whether this rank gets back just what it saved here. If not, all ranks are required."""
+        if subtrees and self.same_world and subtrees[0][0] is self.rank_groups[0]:
             return True
-        self.need_everyone()
+        self.require_all_ranks()
         return False
 
-    def children(self, holders: RankGroups) -> dict[tree.Key, RankGroups]:
-        if notes_at(holders).get(PARTIAL):
-            self.need_everyone()
-        return tree.merged_children(holders)
+    def children(self, subtrees: SavedSubtrees) -> dict[tree.Key, SavedSubtrees]:
+        """Return what was saved under each key of a container, by any rank group that is open."""
+        if notes_at(subtrees).get(PARTIAL):  # each rank saved only some of its keys
+            self.require_all_ranks()
+        return tree.merged_children(subtrees)
 
-    def settle(self, holders: RankGroups, path: KeyPath, *, union: bool) -> RankGroups:
-        """Whose version to take whole, where ranks have different kinds of thing at one path.
+    def resolve_conflict(self, subtrees: SavedSubtrees, path: KeyPath, *, union: bool) -> SavedSubtrees:
+        """Decide whose version to take where the ranks saved different kinds of thing at one path.
 
-        For the `union` of all ranks, a pipeline stage's `None` or `[]` gives way to what another stage has.
+        The first rank group's kind wins, and the path is noted in `differing` unless that is this rank's own.
+        For the `union` of all ranks, a pipeline stage's `None` or `[]` gives way to what another stage has,
+        and only the subtrees of the winning kind are returned.
         """
-        if len(holders) == 1 or len(set(map(_kind, holders))) == 1:
-            return holders
+        if len(subtrees) == 1 or len(set(map(_kind_of, subtrees))) == 1:
+            return subtrees
         if union:
-            holders = [holder for holder in holders if not self._is_placeholder(holder)]
-        alike = [holder for holder in holders if _kind(holder) == _kind(holders[0])]
-        if len(alike) < len(holders) and not self.is_own(holders):
+            subtrees = [subtree for subtree in subtrees if not self._is_placeholder(subtree)]
+        alike = [subtree for subtree in subtrees if _kind_of(subtree) == _kind_of(subtrees[0])]
+        if len(alike) < len(subtrees) and not self.is_own(subtrees):
             self.differing.append(tree.dotted(path))
-        return alike if union else holders
+        return alike if union else subtrees
 
-    def _is_placeholder(self, holder: tuple[RankGroupIndex, Node]) -> bool:
-        blanks = [values.encode(blank, allow_pickle=False) for blank in _PLACEHOLDERS]
-        versions = self.versions([holder])
-        return bool(versions) and all(part.value(number) in blanks for part, number in versions)
+    need_everyone, settle = require_all_ranks, resolve_conflict  # their former names
 
-    def value(self, holders: RankGroups, path: KeyPath) -> Any:
-        holding, node = holders[0]
+    def _is_placeholder(self, subtree: tuple[RankGroupIndex, Node]) -> bool:
+        encoded = [values.encode(placeholder, allow_pickle=False) for placeholder in _PLACEHOLDERS]
+        versions = self.versions([subtree])
+        return bool(versions) and all(part.value(number) in encoded for part, number in versions)
+
+    def value(self, subtrees: SavedSubtrees, path: KeyPath) -> Any:
+        """Return the plain value that this rank gets: its own, or else that of the first rank with one."""
+        rank_group, node = subtrees[0]
         assert isinstance(node, int)
-        if not self.is_own(holders) and len(self.versions(holders)) > 1:
+        if not self.is_own(subtrees) and len(self.versions(subtrees)) > 1:
             self.differing.append(tree.dotted(path))
-        return self.decode(holding.parts[0], ~node, path)
+        return self.decode(rank_group.parts[0], ~node, path)
 
-    def versions(self, holders: RankGroups) -> list[tuple[Part, int]]:
-        """One holder of each distinct plain value."""
-        found: dict[int, tuple[Part, int]] = {}
-        for holding, node in holders:
+    def versions(self, subtrees: SavedSubtrees) -> list[tuple[RankPart, int]]:
+        """Return each distinct plain value saved here, as a part that has it and its number there."""
+        by_digest: dict[int, tuple[RankPart, int]] = {}
+        for rank_group, node in subtrees:
             if isinstance(node, int) and node < 0:
-                for part in holding.parts:
-                    found.setdefault(int(part.index.values[~node, index.VALUE_DIGEST]), (part, ~node))
-        return list(found.values())
+                for part in rank_group.parts:
+                    by_digest.setdefault(int(part.index.values[~node, index.VALUE_DIGEST]), (part, ~node))
+        return list(by_digest.values())
 
-    def decode(self, part: Part, number: int, path: KeyPath) -> Any:
-        self.places.add(part.place)
-        name = f"{tree.dotted(path)} in {part.source.name}"
+    def decode(self, part: RankPart, number: int, path: KeyPath) -> Any:
+        """Return one plain value of a part as a new object. `path` is only for messages."""
+        self.tiers_read.add(part.tier)
+        name = f"{tree.dotted(path)} in {part.file.name}"
         return values.decode(name, part.value(number), allow_pickle=self.allow_pickle)
 
-    def tensor(self, holders: RankGroups, path: KeyPath) -> StoredTensor:
-        holding, number = holders[0]
+    def tensor(self, subtrees: SavedSubtrees, path: KeyPath) -> StoredTensor:
+        """Return the version of a saved tensor that this rank gets.
+
+        A rank that saved the tensor gets its own. Any other needs the ranks that saved it to agree. If they
+        do not, a small buffer is taken from the first and noted in `differing`, and all else is an error.
+        """
+        rank_group, number = subtrees[0]
         assert isinstance(number, int)
-        kind = holding.schema.tensors[number]
-        if kind.group == NOBODY:
-            self.need_everyone()
-        own = self.is_own(holders) and kind.group != NOBODY
+        kind = rank_group.schema.tensors[number]
+        if kind.group == NOBODY:  # these ranks were outside the tensor's mesh
+            self.require_all_ranks()
+        own = self.is_own(subtrees) and kind.group != NOBODY
         if own and kind.group is None:
-            return StoredTensor(kind, [(holding, number)], 0)
-        tensors = [(h, n) for h, n in holders if isinstance(n, int) and n >= 0]
-        tensors = [(h, n) for h, n in tensors if h.schema.tensors[n].group != NOBODY] or tensors
-        chosen = _version(tensors[0], tensors, path)
-        if not own and not _all_equal(chosen, tensors, path):
+            return StoredTensor(kind, [(rank_group, number)], 0)
+        tensors = [(group, node) for group, node in subtrees if isinstance(node, int) and node >= 0]
+        tensors = [location for location in tensors if _type_of(location).group != NOBODY] or tensors
+        chosen = _version_of(tensors[0], tensors, path)
+        if not own and not _all_versions_equal(chosen, tensors, path):
             if kind.trained or kind.nbytes >= SMALL_BYTES:
                 raise MismatchError(
                     f"{tree.dotted(path)} differed between the ranks that saved it, so it has no one value. "
@@ -132,54 +156,71 @@ class CheckpointReader:
         return chosen
 
     def cover(self, stored: StoredTensor, box: Box, path: KeyPath) -> list[tuple[StoredPiece, Box]]:
-        """Pieces that fill `box` exactly, the nearest first, each with the box to take from it."""
-        pieces = [piece for holding, n in stored.holders for piece in holding.pieces(n, stored.member, box)]
+        """Return pieces that fill `box` of a tensor exactly, each with the box to take from it.
+
+        Where several pieces have the same elements, the one in the fastest tier is used.
+        """
+        pieces = [
+            piece
+            for rank_group, number in stored.locations
+            for piece in rank_group.pieces(number, stored.only_part, box)
+        ]
         if len(pieces) == 1 and pieces[0].box == box:
             return [(pieces[0], box)]
-        left, found = [box], []
-        for piece in sorted(pieces, key=lambda piece: (PLACES.index(piece.part.place), piece.box)):
-            overlaps = [(gap, gap.overlap(piece.box)) for gap in left]
-            found += [(piece, overlap) for _, overlap in overlaps if overlap]
-            left = [
-                rest for gap, overlap in overlaps for rest in (gap.without(overlap) if overlap else [gap])
-            ]
-        if left:
-            self.need_everyone()
+        gaps, found = [box], []
+        for piece in sorted(pieces, key=lambda piece: (TIERS.index(piece.part.tier), piece.box)):
+            remaining = []
+            for gap in gaps:
+                if overlap := gap.overlap(piece.box):
+                    found.append((piece, overlap))
+                    remaining += gap.without(overlap)
+                else:
+                    remaining.append(gap)
+            gaps = remaining
+        if gaps:
+            self.require_all_ranks()
             raise DamagedError(
-                f"No rank saved {tree.dotted(path)} from {left[0].offsets}, sizes {left[0].sizes}"
+                f"No rank saved {tree.dotted(path)} from {gaps[0].offsets}, sizes {gaps[0].sizes}"
             )
         return found
 
 
-def _kind(holder: tuple[RankGroupIndex, Node]) -> str:
-    if branch := branch_at([holder]):
+def _kind_of(subtree: tuple[RankGroupIndex, Node]) -> str:
+    if branch := branch_at([subtree]):
         return "mapping" if branch.kind in tree.MAPPINGS else "sequence"
-    return "tensor" if tensor_at([holder]) else "value"
+    return "tensor" if tensor_at([subtree]) else "value"
 
 
-def _version(
-    first: tuple[RankGroupIndex, int], tensors: list[tuple[RankGroupIndex, int]], path: KeyPath
-) -> StoredTensor:
-    kind = first[0].schema.tensors[first[1]]
+def _type_of(location: _Location) -> TensorType:
+    rank_group, number = location
+    return rank_group.schema.tensors[number]
+
+
+def _same_dtype_and_shape(a: TensorType, b: TensorType) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape
+
+
+def _version_of(first: _Location, tensors: list[_Location], path: KeyPath) -> StoredTensor:
+    """Return the version of a tensor that `first` has, with those of `tensors` that hold the rest of it."""
+    kind = _type_of(first)
     if kind.group is None:
         return StoredTensor(kind, [first], 0)
-    holders = [(h, n) for h, n in tensors if h.schema.tensors[n].group == kind.group]
-    if any(h.schema.tensors[n][:2] != kind[:2] for h, n in holders):
+    sharing = [location for location in tensors if _type_of(location).group == kind.group]
+    if not all(_same_dtype_and_shape(_type_of(location), kind) for location in sharing):
         raise DamagedError(f"The ranks that shared {tree.dotted(path)} disagree on its shape or dtype")
-    return StoredTensor(kind, holders, None)
+    return StoredTensor(kind, sharing, None)
 
 
-def _all_equal(chosen: StoredTensor, tensors: list[tuple[RankGroupIndex, int]], path: KeyPath) -> bool:
-    others: dict[object, tuple[RankGroupIndex, int]] = {}  # one holder of each other version
-    for holding, number in tensors:
-        kind = holding.schema.tensors[number]
-        if kind[:2] != chosen.type[:2]:
+def _all_versions_equal(chosen: StoredTensor, tensors: list[_Location], path: KeyPath) -> bool:
+    """Return whether every version of a tensor has the bytes of `chosen`, going by the checksums alone."""
+    firsts: dict[object, _Location] = {}  # one location of each version, starting with the chosen one's
+    for rank_group, number in tensors:
+        kind = rank_group.schema.tensors[number]
+        if not _same_dtype_and_shape(kind, chosen.type):
             return False
-        if kind.group is None:
-            digests = holding.digests[holding.family.rows(number)]
-            if (digests != digests[:1]).any():
-                return False
-        others.setdefault(kind.group or holding, (holding, number))
-    versions = [_version(first, tensors, path) for first in list(others.values())[1:]]
-    expected = chosen.fingerprint() if versions else None
-    return all(version.fingerprint() == expected for version in versions)
+        if kind.group is None and not rank_group.same_on_all_ranks(number):
+            return False
+        firsts.setdefault(kind.group or rank_group, (rank_group, number))
+    others = [_version_of(first, tensors, path) for first in list(firsts.values())[1:]]
+    expected = chosen.fingerprint() if others else None
+    return all(other.fingerprint() == expected for other in others)

@@ -1,4 +1,4 @@
-"""Where the bytes of one save can be had, rank by rank."""
+"""Opens each rank's part of a save: its index and its data file, in a slot, on a peer or on disk."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,131 +19,163 @@ from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder, Source
 from flashckpt_proto.storage.local import FileSource
 
-PLACES = ("memory", "peer", "disk")  # fastest first
+TIERS = ("memory", "peer", "disk")  # where a part can be, fastest first
+_PARALLEL_FROM = 16  # so many indexes on disk, or more, are read by several threads
+_OPENING_THREADS = 8
+
+
+def slowest_tier(tiers: Iterable[str]) -> str:
+    return max(tiers, key=TIERS.index)
 
 
 @dataclass(eq=False)
-class Part:
-    """One rank's part of a save."""
+class RankPart:
+    """One rank's part of a save. All that is read through it is verified against its index.
+
+    The index divides the data file into *spans*, and has a checksum for each. A piece of a tensor has one
+    span for the frame before its payload, and one for each block of the payload.
+    """
 
     index: Index
-    source: Source
-    place: str
+    file: Source
+    tier: str
 
     def read(self, offset: int, buffers: Sequence[memoryview], checksums: Sequence[int]) -> None:
-        """Fills each buffer with the next span, and verifies it while it is in the cache."""
-        try:
-            self.source.read_into(offset, buffers)
-        except OSError as error:
-            raise DamagedError(f"Cannot read {self.source.name}: {error.strerror or error}") from error
+        """Fill each buffer with the next span from `offset` on, and verify it while it is in the cache."""
+        _read(self.file, offset, buffers)
         if list(map(xxh3_64_intdigest, buffers)) != checksums:
             raise DamagedError(
-                f"{self.source.name} is damaged: it fails a checksum after byte {max(offset, 0)}"
+                f"{self.file.name} is damaged: it fails a checksum after byte {max(offset, 0)}"
             )
 
-    def read_alone(self) -> None:
-        """Says that no other rank of this node will read it, so the page cache would help nobody."""
-        if self.place == "disk" and isinstance(self.source, FileSource):
-            self.source.bypass_cache()
+    def bypass_page_cache(self) -> None:
+        """Read a local file with direct I/O. The cache helps nobody if no other rank of the node reads it."""
+        if self.tier == "disk" and isinstance(self.file, FileSource):
+            self.file.bypass_cache()
 
     @cached_property
     def checksums(self) -> list[int]:
-        sums: list[int] = self.index.checksums.tolist()
-        return sums
+        """The checksum of each span."""
+        checksums: list[int] = self.index.checksums.tolist()
+        return checksums
 
     @cached_property
     def first_spans(self) -> list[int]:
+        """The number of each piece's first span, by the piece's row in the index."""
         first: list[int] = self.index.spans.first.tolist()
         return first
 
+    def read_values(self) -> None:
+        """Read and verify the end of the data file now, which holds the plain values."""
+        _ = self._values
+
+    def value(self, number: int) -> memoryview:
+        """Return the encoded bytes of one plain value."""
+        offset, frame_bytes, nbytes, _ = self.index.values[number].tolist()
+        start = offset + frame_bytes - (self.index.seal.size - len(self._values))
+        return self._values[start : start + nbytes]
+
     @cached_property
-    def tail(self) -> tuple[int, memoryview]:
-        """The verified end of the data file, which holds the plain values, and where it starts."""
-        first, size = self.first_spans[-1], self.index.seal.size
+    def _values(self) -> memoryview:
+        """The verified bytes from the last payload to the end of the data file."""
+        first, size = int(self.index.spans.first[-1]), self.index.seal.size
         starts = self.index.spans.starts[first:].tolist()
         start = starts[0] if starts else size
         data = memoryview(bytearray(size - start))
-        self.read(
-            start,
-            [data[at - start : at - start + indexes.BLOCK_BYTES] for at in starts],
-            self.checksums[first:],
-        )
-        return start, data
+        blocks = [data[at - start : at - start + indexes.BLOCK_BYTES] for at in starts]
+        self.read(start, blocks, self.index.checksums[first:].tolist())
+        return data
 
-    def value(self, number: int) -> memoryview:
-        offset, frame_bytes, nbytes, _ = self.index.values[number].tolist()
-        start, data = self.tail
-        return data[offset + frame_bytes - start :][:nbytes]
+    @property
+    def place(self) -> str:
+        """The former name of `tier`."""
+        return self.tier
 
 
-Opener = Callable[[], Part]
+OpenPart = Callable[[], RankPart]
 
 
-class Parts:
-    """`held` opens the ranks that are in some memory; the others come from disk."""
+class PartOpener:
+    """Opens the parts of one save on demand, each once.
 
-    def __init__(self, candidate: Candidate, run: Folder, held: Mapping[int, Opener]) -> None:
+    `in_memory` has a function for each rank whose part is in a slot or on a peer. The others come from disk.
+    """
+
+    def __init__(self, candidate: Candidate, run: Folder, in_memory: Mapping[int, OpenPart]) -> None:
         self.candidate = candidate
-        self._held = held
-        self._opened: dict[int, Part] = {}
+        self._in_memory = in_memory
+        self._opened: dict[int, RankPart] = {}
         self._folder = None
         if candidate.folder is not None and not candidate.problem:
             self._folder = run.child(candidate.folder) if candidate.folder else run
 
-    def open(self, ranks: Iterable[int]) -> list[Part]:
+    def open(self, ranks: Iterable[int]) -> list[RankPart]:
+        """Return the parts of these ranks. Raise UnavailableError if one is out of reach."""
         ranks = list(ranks)
-        if wanted := [rank for rank in ranks if rank not in self._opened]:
-            stored = [rank for rank in wanted if rank not in self._held]
-            if stored and self._folder is None:
+        unopened = [rank for rank in ranks if rank not in self._opened]
+        on_disk = [rank for rank in unopened if rank not in self._in_memory]
+        if on_disk:
+            if self._folder is None:
                 raise UnavailableError(
-                    f"rank {stored[0]}'s part of it is neither in reach in memory nor on disk"
+                    f"rank {on_disk[0]}'s part of it is neither in reach in memory nor on disk"
                 )
-            if stored and self._folder:
-                with suppress(OSError):  # the reads will say what is wrong
-                    self._folder.list()  # NFS shows another node's new files only after this
-            if len(stored) < 16:
-                self._opened.update(zip(wanted, map(self._open, wanted)))
-            else:
-                with ThreadPoolExecutor(8) as pool:
-                    self._opened.update(zip(wanted, pool.map(self._open, wanted)))
+            with suppress(OSError):  # the reads will say what is wrong
+                self._folder.list()  # NFS shows another node's new files only after this
+        if len(on_disk) < _PARALLEL_FROM:
+            self._opened.update(zip(unopened, map(self._open, unopened)))
+        else:
+            with ThreadPoolExecutor(_OPENING_THREADS) as pool:
+                self._opened.update(zip(unopened, pool.map(self._open, unopened)))
         return [self._opened[rank] for rank in ranks]
 
-    def _open(self, rank: int) -> Part:
-        if rank in self._held:
-            return self._held[rank]()
+    def _open(self, rank: int) -> RankPart:
+        if rank in self._in_memory:
+            return self._in_memory[rank]()
         assert self._folder is not None
         index = read_index(self._folder, self.candidate.run_id, self.candidate.id, rank)
         if index.seal.world_size != self.candidate.world_size:
             raise DamagedError(f"{index.name} and its manifest disagree on the number of ranks")
-        source = self._folder.source(names.save_file(self.candidate.id, names.DATA, rank))
+        file = self._folder.source(names.save_file(self.candidate.id, names.DATA, rank))
         try:
-            size = source.size()
+            size = file.size()
         except OSError as error:
-            raise DamagedError(f"Cannot read {source.name}: {error.strerror or error}") from error
+            raise _unreadable(file, error) from error
         if size != index.seal.size:
-            raise DamagedError(f"{source.name} is damaged: it has {size} bytes, not {index.seal.size}")
-        return Part(index, source, "disk")
+            raise DamagedError(f"{file.name} is damaged: it has {size} bytes, not {index.seal.size}")
+        return RankPart(index, file, "disk")
 
 
-def own_memory(slots: Iterable[pb.OfferedSlot], save: SaveId) -> dict[int, Opener]:
+def slot_openers(slots: Iterable[pb.OfferedSlot], save: SaveId) -> dict[int, OpenPart]:
+    """Return, by rank, a function that opens each of this node's slots that holds a part of `save`."""
     return {slot.seal.rank: partial(_open_slot, slot) for slot in slots if SaveId.of(slot.seal) == save}
 
 
-def index_behind(source: Source, size: int) -> Index:
-    """In any memory, a part's index follows its data file of `size` bytes."""
-    try:
-        head = bytearray(indexes.HEAD.size)
-        source.read_into(size, [memoryview(head)])
-        data = bytearray(indexes.total_size(source.name, head))
-        source.read_into(size, [memoryview(data)])
-    except OSError as error:
-        raise DamagedError(f"Cannot read {source.name}: {error.strerror or error}") from error
-    return Index(source.name, data)
+def read_trailing_index(file: Source, data_bytes: int) -> Index:
+    """Read the index of a part that is in memory, where it follows the data file."""
+    head = bytearray(indexes.HEAD.size)
+    _read(file, data_bytes, [memoryview(head)])
+    data = bytearray(indexes.total_size(file.name, head))
+    _read(file, data_bytes, [memoryview(data)])
+    return Index(file.name, data)
 
 
-def _open_slot(slot: pb.OfferedSlot) -> Part:
-    source = FileSource(slot.file.path, slot.seal.origin)
-    index = index_behind(source, slot.seal.size)
+def _open_slot(slot: pb.OfferedSlot) -> RankPart:
+    file = FileSource(slot.file.path, slot.seal.origin)
+    index = read_trailing_index(file, slot.seal.size)
     if index.seal != slot.seal:
-        raise DamagedError(f"{source.name} no longer holds step {slot.seal.step}")
-    return Part(index, source, "memory")
+        raise DamagedError(f"{file.name} no longer holds step {slot.seal.step}")
+    return RankPart(index, file, "memory")
+
+
+def _read(file: Source, offset: int, buffers: Sequence[memoryview]) -> None:
+    try:
+        file.read_into(offset, buffers)
+    except OSError as error:
+        raise _unreadable(file, error) from error
+
+
+def _unreadable(file: Source, error: OSError) -> DamagedError:
+    return DamagedError(f"Cannot read {file.name}: {error.strerror or error}")
+
+
+Part, Parts = RankPart, PartOpener  # their former names

@@ -1,10 +1,11 @@
-"""The saves in this node's memory and in its peers', kept unchanged while a restore reads them."""
+"""Lists the saves in this node's memory and in its peers', and keeps them unchanged during a restore."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
-from flashckpt.restore.find.parts import Opener, own_memory
-from flashckpt.restore.find.peers import Dialer, PeerSource
+from flashckpt.restore.find.parts import OpenPart, slot_openers
+from flashckpt.restore.find.peers import PeerConnectionPool, PeerFile
 from flashckpt.session import catalog
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError
@@ -12,55 +13,70 @@ from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 
 
+class _PartOnNode(NamedTuple):
+    """One rank's part of a save in some node's memory. It travels between the ranks as JSON."""
+
+    node: int
+    attempt: int
+    sequence: int
+    rank: int
+    nbytes: int
+
+
 class PinnedSaves:
+    """The saves in the job's memory. Once listed, their slots are not reused until the `with` block ends."""
+
     def __init__(self, session: RunSession) -> None:
         self._session = session
         self._slots: list[pb.OfferedSlot] = []
-        self._dialer = Dialer(session.trainer.peering)
-        self._remote: dict[SaveId, dict[int, PeerSource]] = {}
+        self._connections = PeerConnectionPool(session.trainer.peering)
+        self._on_peers: dict[SaveId, dict[int, PeerFile]] = {}  # by save, and then by rank
+        self._speaks_for_node = session.group.rank == session.trainer.node_ranks[0]
 
     def __enter__(self) -> "PinnedSaves":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._dialer.close()
+        self._connections.close()
         with suppress(CheckpointError):  # an agent that cannot be reached holds nothing for us
-            self._session.link.call("Release", self._session.reference, 0)
+            self._session.agent.release(self._session.reference, timeout=0)
 
     def locate(self) -> None:
-        """With replicas, learns what the other nodes hold. Collective."""
+        """Learn which parts the other nodes have in memory, if the run has replicas. Collective."""
         session = self._session
         if not session.addresses:
             return
         here, nodes = session.node_of[session.group.rank], len(session.addresses)
 
-        def holdings() -> list[list[int]]:
-            slots = (
-                session.offer(hold=True).slots if session.group.rank == session.trainer.node_ranks[0] else []
-            )
-            return [[here, *SaveId.of(slot.seal), slot.seal.rank, slot.seal.size] for slot in slots]
+        def parts_here() -> list[_PartOnNode]:
+            if not self._speaks_for_node:
+                return []
+            seals = [slot.seal for slot in session.offer(hold=True).slots]
+            return [_PartOnNode(here, seal.attempt, seal.sequence, seal.rank, seal.size) for seal in seals]
 
-        found = session.group.agree("restore()", holdings, lambda lists: [e for some in lists for e in some])
-        # Each node starts with the holder that follows it, which spreads the readers.
-        for node, attempt, sequence, rank, size in sorted(found, key=lambda entry: (entry[0] - here) % nodes):
-            save = SaveId(attempt, sequence)
-            sources = self._remote.setdefault(save, {})
-            source = sources.setdefault(rank, PeerSource(self._dialer, [], save, rank, size))
-            source.addresses.append(session.addresses[node])
+        found = session.group.agree(
+            "restore()", parts_here, lambda lists: [p for some in lists for p in some]
+        )
+        # Each node asks the nodes that follow it first, which spreads the readers.
+        for part in sorted(map(_PartOnNode._make, found), key=lambda part: (part.node - here) % nodes):
+            save = SaveId(part.attempt, part.sequence)
+            file = PeerFile(self._connections, [], save, part.rank, part.nbytes)
+            file = self._on_peers.setdefault(save, {}).setdefault(part.rank, file)
+            file.addresses.append(session.addresses[part.node])
 
     def report(self) -> list[catalog.SlotReport]:
+        """Pin this node's slots, and describe them for rank 0. Only the node's first rank reports them."""
         self._slots = list(self._session.offer(hold=True).slots)
-        leads = self._session.group.rank == self._session.trainer.node_ranks[0]
-        return catalog.report(self._slots) if leads else []
+        return catalog.report(self._slots) if self._speaks_for_node else []
 
-    def openers(self, save: SaveId) -> Mapping[int, Opener]:
-        remote = {rank: source.open for rank, source in self._remote.get(save, {}).items()}
-        return {**remote, **own_memory(self._slots, save)}
+    def openers(self, save: SaveId) -> Mapping[int, OpenPart]:
+        """Return, by rank, a function that opens each part of `save` in memory. A local slot beats a peer."""
+        on_peers = {rank: file.open for rank, file in self._on_peers.get(save, {}).items()}
+        return {**on_peers, **slot_openers(self._slots, save)}
 
     def flush(self) -> None:
-        """Gets what this node holds onto the disk, if it may."""
+        """Have this node's agent write its saves to disk, where other nodes can read them, if it may."""
         if self._session.addresses:
-            return  # all that the job's agents could write is in reach already
-        request = pb.FlushRequest(run_key=self._session.reference.run_key, timeout=self._session.timeout / 2)
+            return  # with replicas, all that the job's agents could write is in reach already
         with suppress(CheckpointError):  # the restore then passes over that save, and says so
-            self._session.call("Flush", request)
+            self._session.agent.flush_run(self._session.reference.run_key, self._session.timeout / 2)

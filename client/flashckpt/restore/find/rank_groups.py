@@ -1,4 +1,9 @@
-"""What the ranks of a save hold at one path of its tree, and the pieces of each tensor."""
+"""Looks up what the ranks of a save stored at one path of its tree, and the pieces of each tensor.
+
+Ranks that saved the same keys, shapes and dtypes share one schema, and form a *rank group*. A data-parallel
+job has one such group, and a pipeline has one for each stage. The tree is walked once for each group and not
+for each rank, which is what keeps a save of a thousand ranks cheap to plan.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -7,128 +12,165 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flashckpt.restore.find.parts import Part
+from flashckpt.restore.find.parts import RankPart
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.formats import index
 from flashckpt_proto.formats.schema import TensorType
 from flashckpt_proto.formats.schema_groups import SchemaGroup
 from flashckpt_proto.formats.tree import Branch, Node
 
+_PART, _ROW = -2, -1  # the two columns that `RankGroupIndex` adds to the piece table
+_FILTER_FROM = 9  # for fewer pieces than this, numpy's filter costs more than it saves
+
 
 class StoredPiece(NamedTuple):
-    part: Part
-    row: int
+    """A box of one tensor, as one rank stored it."""
+
+    part: RankPart
+    row: int  # in the piece table of that part's index
     box: Box
 
     @property
     def columns(self) -> list[int]:
-        found: list[int] = self.part.index.pieces[self.row].tolist()
-        return found
+        """Its row of the piece table. `formats.index` names the columns."""
+        columns: list[int] = self.part.index.pieces[self.row].tolist()
+        return columns
 
 
 class RankGroupIndex:
-    """The parts that have one schema."""
+    """The joint index of the ranks that share one schema. It finds a tensor's pieces in all their parts."""
 
-    def __init__(self, family: SchemaGroup, parts: list[Part]) -> None:
-        self.family, self.schema, self.parts = family, family.schema, parts
+    def __init__(self, schema_group: SchemaGroup, parts: list[RankPart]) -> None:
+        self.schema, self.parts = schema_group.schema, parts
+        self._schema_group = schema_group
 
     @cached_property
-    def _table(self) -> index.Table:
-        stack = self.family.stack
+    def whole_pieces(self) -> dict[int, StoredPiece]:
+        """The tensors that the first rank has to itself and stored as a single piece, by their number.
+
+        Those need no search for pieces, so this table is the fast path of a restore at the same world size.
+        """
+        part, (types, type_of) = self.parts[0], self.schema.types
+        boxes = [Box.whole(kind.shape) for kind in types]
+        whole_bytes = np.array([kind.nbytes if kind.group is None else 0 for kind in types], np.int64)[
+            type_of
+        ]
+        whole_bytes[list(self.schema.aliases)] = 0
+        table = part.index.pieces
+        whole = (table[:, index.NBYTES] == whole_bytes[table[:, index.TENSOR]]) & (table[:, index.FRAME] >= 0)
+        numbers, rows = table[whole, index.TENSOR], np.flatnonzero(whole).tolist()
+        fields = zip(repeat(part), rows, map(boxes.__getitem__, type_of[numbers].tolist()))
+        # `StoredPiece(...)` would run a Python function for each.
+        return dict(zip(numbers.tolist(), map(tuple.__new__, repeat(StoredPiece), fields)))
+
+    def pieces(self, number: int, only_part: int | None, box: Box) -> Iterator[StoredPiece]:
+        """Yield the pieces of tensor `number` that can be read. Some of them may lie outside `box`.
+
+        `only_part` limits them to the part at that position in `parts`.
+        """
+        table, ndim = self._piece_table[self._schema_group.rows(number)], len(box.sizes)
+        sizes_at = (table.shape[1] + _PART + index.BOX) // 2
+        offset_columns, size_columns = slice(index.BOX, index.BOX + ndim), slice(sizes_at, sizes_at + ndim)
+        if len(table) >= _FILTER_FROM:
+            offsets, sizes = table[:, offset_columns], table[:, size_columns]
+            meets = ((offsets < np.add(box.offsets, box.sizes)) & (offsets + sizes > box.offsets)).all(axis=1)
+            table = table[meets if only_part is None else meets & (table[:, _PART] == only_part)]
+        for row in table.tolist():
+            part = self.parts[row[_PART]]
+            readable = row[index.FRAME] >= 0 or part.tier != "disk"  # a negative position is in memory only
+            if readable and (only_part is None or only_part == row[_PART]):
+                yield StoredPiece(part, row[_ROW], Box(tuple(row[offset_columns]), tuple(row[size_columns])))
+
+    def fingerprint(self, number: int, only_part: int | None) -> list[list[int]]:
+        """Return the box and the digest of each piece of a tensor, in one part or else in the data files."""
+        rows = self._schema_group.rows(number)
+        table = self._piece_table[rows]
+        kept = table[:, index.FRAME] >= 0 if only_part is None else table[:, _PART] == only_part
+        boxes = index.boxes(table[:, :_PART], len(self.schema.tensors[number].shape))
+        found: list[list[int]] = np.column_stack([*boxes, self._digests[rows]])[kept].tolist()
+        return found
+
+    def same_on_all_ranks(self, number: int) -> bool:
+        """Return whether a tensor that each rank saved for itself had the same bytes on all of them."""
+        digests = self._digests[self._schema_group.rows(number)]
+        return not (digests != digests[:1]).any()
+
+    @cached_property
+    def _piece_table(self) -> index.Table:
+        """The pieces of all parts, sorted by tensor, each with its part's position and its row there."""
+        stack = self._schema_group.stack
         return np.column_stack([stack.pieces, stack.member, stack.row])
 
     @cached_property
-    def digests(self) -> index.Table:
-        """One for each piece of the stack, from its blocks' checksums."""
+    def _digests(self) -> index.Table:
+        """A digest of the payload for each row of `_piece_table`, made from the checksums of its blocks."""
         digests = []
         for part in self.parts:
             first = part.index.spans.first
-            sums = part.index.checksums[: first[-1]]
-            block = np.arange(len(sums)) - np.repeat(first[:-1], np.diff(first))
-            mixed = sums * np.where(block, 2 * block + 1, 0).astype(np.uint64)  # block 0 is the frame
-            digests.append(np.add.reduceat(mixed, first[:-1]) if len(sums) else mixed)
-        stack = self.family.stack
-        starts = np.cumsum([0, *map(len, digests)])
-        found: index.Table = np.concatenate(digests).view(np.int64)[starts[stack.member] + stack.row]
+            checksums = part.index.checksums[: first[-1]]
+            position = np.arange(len(checksums)) - np.repeat(first[:-1], np.diff(first))
+            # Odd weights make the order of the blocks count. A piece's span 0 is its frame, which does not.
+            weighted = checksums * np.where(position, 2 * position + 1, 0).astype(np.uint64)
+            digests.append(np.add.reduceat(weighted, first[:-1]) if len(checksums) else weighted)
+        table, starts = self._piece_table, np.cumsum([0, *map(len, digests)])
+        found: index.Table = np.concatenate(digests).view(np.int64)[starts[table[:, _PART]] + table[:, _ROW]]
         return found
 
-    @cached_property
+    @property
     def wholes(self) -> dict[int, StoredPiece]:
-        """The first part's own tensors that are one piece each, by their number."""
-        part, (kinds, kind_of) = self.parts[0], self.schema.types
-        boxes = [Box.whole(kind.shape) for kind in kinds]
-        wanted = np.array([kind.nbytes * (kind.group is None) for kind in kinds], np.int64)[kind_of]
-        wanted[list(self.schema.aliases)] = 0
-        table = part.index.pieces
-        whole = (table[:, index.NBYTES] == wanted[table[:, index.TENSOR]]) & (table[:, index.FRAME] >= 0)
-        numbers, rows = table[whole, index.TENSOR], np.flatnonzero(whole).tolist()
-        its_box = map(boxes.__getitem__, kind_of[numbers].tolist())
-        fields = zip(repeat(part), rows, its_box)
-        # No Python call for each.
-        return dict(zip(numbers.tolist(), map(tuple.__new__, repeat(StoredPiece), fields)))
-
-    def pieces(self, number: int, member: int | None, box: Box) -> Iterator[StoredPiece]:
-        """Those in reach. Of many, only those that meet `box`."""
-        table, ndim = self._table[self.family.rows(number)], len(box.sizes)
-        sizes_at = (table.shape[1] - 2 + index.BOX) // 2
-        if len(table) > 8:
-            offsets, sizes = table[:, index.BOX : index.BOX + ndim], table[:, sizes_at : sizes_at + ndim]
-            meets = ((offsets < np.add(*box)) & (offsets + sizes > box.offsets)).all(axis=1)
-            table = table[meets if member is None else meets & (table[:, -2] == member)]
-        for row in table.tolist():
-            part = self.parts[row[-2]]
-            if (member is None or member == row[-2]) and (row[index.FRAME] >= 0 or part.place != "disk"):
-                held = Box(tuple(row[index.BOX : index.BOX + ndim]), tuple(row[sizes_at : sizes_at + ndim]))
-                yield StoredPiece(part, row[-1], held)
+        """The former name of `whole_pieces`."""
+        return self.whole_pieces
 
 
-RankGroups = list[
-    tuple[RankGroupIndex, Node]
-]  # who has a path, and what they have there; the reader's own part first
+# What was saved at one path: each rank group that has the path, with its container, tensor or plain value
+# there. The group of the reading rank comes first, if it has the path.
+SavedSubtrees = list[tuple[RankGroupIndex, Node]]
+RankGroups = SavedSubtrees  # its former name
 
 
 class StoredTensor(NamedTuple):
-    """One version of a tensor."""
+    """One version of a saved tensor: a single rank's own, or one that several ranks hold between them."""
 
     type: TensorType
-    holders: list[tuple[RankGroupIndex, int]]
-    member: int | None  # of the one holding, if the tensor is one rank's own
+    locations: list[tuple[RankGroupIndex, int]]  # the rank groups with pieces of it, and its number in each
+    only_part: int | None  # for a single rank's own tensor, the position of that rank's part in its group
 
     @property
     def identity(self) -> tuple[RankGroupIndex, int]:
-        """The same for tied tensors."""
-        holding, number = self.holders[0]
-        return holding, holding.schema.aliases.get(number, number)
+        """A key that is the same for tied tensors."""
+        rank_group, number = self.locations[0]
+        return rank_group, rank_group.schema.aliases.get(number, number)
 
     def fingerprint(self) -> list[list[int]]:
-        """Equal for tensors that have equal bytes and were cut in the same way."""
-        found = []
-        for holding, number in self.holders:
-            rows, stack = holding.family.rows(number), holding.family.stack
-            pieces = stack.pieces[rows]
-            kept = pieces[:, index.FRAME] >= 0 if self.member is None else stack.member[rows] == self.member
-            boxes = index.boxes(pieces, len(self.type.shape))
-            found += np.column_stack([*boxes, holding.digests[rows]])[kept].tolist()
-        return sorted(found)
+        """Return a value that is equal for tensors that have equal bytes and were cut into equal pieces."""
+        return sorted(
+            piece
+            for rank_group, number in self.locations
+            for piece in rank_group.fingerprint(number, self.only_part)
+        )
 
 
-def branch_at(holders: RankGroups) -> Branch | None:
-    node = holders[0][1]
+def branch_at(subtrees: SavedSubtrees) -> Branch | None:
+    """Return the container that the first rank group saved here, or None if it saved something else."""
+    node = subtrees[0][1]
     return node if isinstance(node, Branch) else None
 
 
-def notes_at(holders: RankGroups) -> dict[str, Any]:
-    branch = branch_at(holders)
+def notes_at(subtrees: SavedSubtrees) -> dict[str, Any]:
+    """Return the notes of the container that was saved here, such as a module's versions."""
+    branch = branch_at(subtrees)
     return (branch and branch.notes) or {}
 
 
-def tensor_at(holders: RankGroups) -> TensorType | None:
-    holding, node = holders[0]
-    return holding.schema.tensors[node] if isinstance(node, int) and node >= 0 else None
+def tensor_at(subtrees: SavedSubtrees) -> TensorType | None:
+    """Return the type of the tensor that the first rank group saved here, or None if it is no tensor."""
+    rank_group, node = subtrees[0]
+    return rank_group.schema.tensors[node] if isinstance(node, int) and node >= 0 else None
 
 
-def describe(holders: RankGroups) -> str:
-    if kind := tensor_at(holders):
+def describe(subtrees: SavedSubtrees) -> str:
+    """Say what was saved here, for an error message."""
+    if kind := tensor_at(subtrees):
         return f"{kind.dtype} {list(kind.shape)}"
-    branch = branch_at(holders)
+    branch = branch_at(subtrees)
     return f"a {branch.kind}" if branch else "a plain value"

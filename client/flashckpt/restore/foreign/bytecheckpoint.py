@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from flashckpt.restore.foreign import archive, records, stock
-from flashckpt.restore.foreign.contents import Deferred, Extent, Payload, Reader, Strided
+from flashckpt.restore.foreign.contents import Deferred, Extent, Payload, ReadOptions, Strided
 from flashckpt.restore.foreign.records import reading
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats.names import METADATA
@@ -20,21 +20,23 @@ _EXTRA = "extra_state"
 _Place = tuple[str, int, int]  # a file, and an offset and a length in it
 
 
-def read(folder: Folder, reader: Reader) -> dict[str, Any]:
+def read(folder: Folder, options: ReadOptions) -> dict[str, Any]:
     with reading(folder.location):
         parts = {name: folder.child(name) for name in ("model", "optimizer") if folder.child(name).list()}
         extras = folder.child(_EXTRA).list()
-    contents: dict[str, Any] = {name: stock.read(part, reader, _opener(part)) for name, part in parts.items()}
+    contents: dict[str, Any] = {
+        name: stock.read(part, options, _opener(part)) for name, part in parts.items()
+    }
     if extras:
-        own = f"extra_state_rank_{reader.rank}.pt"
+        own = f"extra_state_rank_{options.rank}.pt"
         source = folder.child(_EXTRA).source(own if own in extras else "extra_state_rank_0.pt")
-        contents[_EXTRA] = Deferred(partial(_extra_state, source, reader))
+        contents[_EXTRA] = Deferred(partial(_extra_state, source, options))
     return contents
 
 
-def _extra_state(source: Source, reader: Reader) -> Any:
+def _extra_state(source: Source, options: ReadOptions) -> Any:
     with reading(source.name):
-        return archive.read(source, 0, source.size(), allow_pickle=reader.allow_pickle, lazy=False)
+        return archive.read(source, 0, source.size(), allow_pickle=options.allow_pickle, lazy=False)
 
 
 def _opener(folder: Folder) -> stock.Opener:

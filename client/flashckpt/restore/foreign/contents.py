@@ -13,7 +13,7 @@ from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.storage import Source
 
 
-class Reader(NamedTuple):
+class ReadOptions(NamedTuple):
     """Who reads, for a format that keeps a file for each rank."""
 
     rank: int

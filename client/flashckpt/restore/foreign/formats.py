@@ -4,28 +4,28 @@ from collections.abc import Callable
 from typing import Any
 
 from flashckpt.restore.foreign import archive, bytecheckpoint, stock
-from flashckpt.restore.foreign.contents import Reader
+from flashckpt.restore.foreign.contents import ReadOptions
 from flashckpt.restore.foreign.records import reading
 from flashckpt.session import foreign
 from flashckpt_proto.storage import Folder
 
 
-def torch_file(folder: Folder, name: str, reader: Reader) -> Any:
+def torch_file(folder: Folder, name: str, options: ReadOptions) -> Any:
     source = folder.source(name)
     with reading(source.name):
-        return archive.read(source, 0, source.size(), allow_pickle=reader.allow_pickle)
+        return archive.read(source, 0, source.size(), allow_pickle=options.allow_pickle)
 
 
-def dcp_folder(folder: Folder, name: str, reader: Reader) -> Any:
-    return stock.read(folder.child(name) if name else folder, reader)
+def dcp_folder(folder: Folder, name: str, options: ReadOptions) -> Any:
+    return stock.read(folder.child(name) if name else folder, options)
 
 
-def bytecheckpoint_folder(folder: Folder, name: str, reader: Reader) -> Any:
-    return bytecheckpoint.read(folder.child(name) if name else folder, reader)
+def bytecheckpoint_folder(folder: Folder, name: str, options: ReadOptions) -> Any:
+    return bytecheckpoint.read(folder.child(name) if name else folder, options)
 
 
 # Each lists the entry `name` of `folder`, or with no name the folder itself, as a tree of `contents`.
-READERS: dict[str, Callable[[Folder, str, Reader], Any]] = {
+READERS: dict[str, Callable[[Folder, str, ReadOptions], Any]] = {
     foreign.DCP: dcp_folder,
     foreign.TORCH: torch_file,
     foreign.BYTECHECKPOINT: bytecheckpoint_folder,

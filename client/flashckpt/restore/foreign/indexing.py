@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flashckpt.restore.foreign.contents import Chunk, Deferred, Reader, Stored
+from flashckpt.restore.foreign.contents import Chunk, Deferred, ReadOptions, Stored
 from flashckpt.state import tensors, values
 from flashckpt.state.optimizers import GROUPS
 from flashckpt.state.state_dicts import MAPPINGS, SCALARS, SEQUENCES
@@ -22,12 +22,12 @@ MAX_NODES = 5_000_000
 class Indexed:
     """`containers` are the keys whose `Deferred` must be opened, since the state looks inside them."""
 
-    def __init__(self, name: str, contents: Any, reader: Reader, containers: Collection[str]) -> None:
+    def __init__(self, name: str, contents: Any, options: ReadOptions, containers: Collection[str]) -> None:
         self.values: list[Any] = []
         self.chunks: list[Chunk] = []  # by their row in the piece table
         self._tensors: list[Stored] = []
         self._loaded: dict[int, Stored] = {}
-        self._reader, self._containers = reader, containers
+        self._options, self._containers = options, containers
         self._left = MAX_NODES
         root = self._node(contents, ())
         self.bare = not isinstance(root, Branch)  # the checkpoint is one tensor or value
@@ -46,7 +46,7 @@ class Indexed:
             return len(self._tensors) - 1
         kind = type(value)
         if kind in MAPPINGS and (kind is not defaultdict or values.factory_name(value) is not None):
-            keys = [values.to_key(key, allow_pickle=self._reader.allow_pickle) for key in value]
+            keys = [values.to_key(key, allow_pickle=self._options.allow_pickle) for key in value]
             children = {key: self._node(item, (*path, key)) for key, item in zip(keys, value.values())}
             return Branch(MAPPINGS[kind], children, _notes(value))
         if kind in SEQUENCES and (not path or self._has_branches(value)):
@@ -84,7 +84,7 @@ class Indexed:
         table = np.array(rows, np.int64).reshape(len(rows), index.BOX + 2 * width)
         packed = index.PackedLayout.pack(Schema(root, types, aliases, len(self.values)), table, [])
         seal = pb.Seal(
-            rank=self._reader.rank, world_size=self._reader.world_size, size=end, values_offset=end
+            rank=self._options.rank, world_size=self._options.world_size, size=end, values_offset=end
         )
         value_table = np.zeros((len(self.values), index.VALUE_COLUMNS), np.int64)
         value_table[:, index.VALUE_OFFSET] = end

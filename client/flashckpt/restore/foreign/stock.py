@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from flashckpt.restore.foreign import archive, records
-from flashckpt.restore.foreign.contents import Chunk, Deferred, Payload, Reader, Stored
+from flashckpt.restore.foreign.contents import Chunk, Deferred, Payload, ReadOptions, Stored
 from flashckpt.restore.foreign.rebuilding import NotPlainError, constant
 from flashckpt.restore.foreign.records import reading
 from flashckpt.session.foreign import metadata_files
@@ -31,12 +31,12 @@ def framed(source: Source, start: int, length: int, dtype: torch.dtype, sizes: t
     return found.chunks[0].open()
 
 
-def read(folder: Folder, reader: Reader, opener: Opener = framed) -> dict[str, Any]:
+def read(folder: Folder, options: ReadOptions, opener: Opener = framed) -> dict[str, Any]:
     """Classes are known by their fields alone, so tools that derive from DCP's metadata are read too."""
     with reading(folder.location):
         files = metadata_files(folder.list()) or [METADATA]
-    listing = _Listing(folder, reader, opener)
-    own = reader.rank % len(files)  # of several versions of a value, a rank gets its own
+    listing = _Listing(folder, options, opener)
+    own = options.rank % len(files)  # of several versions of a value, a rank gets its own
     for name in (files[own], *files[:own], *files[own + 1 :]):
         with reading(folder.path(name)):
             listing.add(records.parse(folder.read(name, records.MAX_PICKLE_BYTES)).state)
@@ -45,9 +45,9 @@ def read(folder: Folder, reader: Reader, opener: Opener = framed) -> dict[str, A
 
 
 class _Listing:
-    def __init__(self, folder: Folder, reader: Reader, opener: Opener) -> None:
+    def __init__(self, folder: Folder, options: ReadOptions, opener: Opener) -> None:
         self.leaves: dict[str, tuple[FlatPath, Any]] = {}
-        self._folder, self._reader, self._opener = folder, reader, opener
+        self._folder, self._options, self._opener = folder, options, opener
         self._boxes: dict[str, set[Box]] = {}
         self._source = cache(self._open)
         self._size = cache(lambda name: self._source(name).size())
@@ -109,7 +109,7 @@ class _Listing:
 
     def _value(self, name: str, start: int, length: int) -> Any:
         self._check(name, start, length)
-        allow_pickle = self._reader.allow_pickle
+        allow_pickle = self._options.allow_pickle
         return archive.read(self._source(name), start, length, allow_pickle=allow_pickle, lazy=False)
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flashckpt.restore.find.parts import Part
+from flashckpt.restore.find.parts import RankPart
 from flashckpt.restore.match.targets import Read
 from flashckpt_proto.formats.index import PAYLOAD
 
 
 class Batch(NamedTuple):
-    part: Part
+    part: RankPart
     offset: int  # in the data file
     first: int  # the number of its first span
     addresses: list[int]  # of each span in its target, or 0 for a frame
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
         self.part.read(self.offset, buffers, self.part.checksums[self.first : self.first + len(buffers)])
 
 
-def batches(part: Part, reads: list[Read], limit: int) -> Iterator[Batch]:
+def batches(part: RankPart, reads: list[Read], limit: int) -> Iterator[Batch]:
     """A batch has the spans that start in one stretch of `limit` bytes, so it is at most a block longer."""
     reads = sorted(reads, key=lambda read: read.piece.row)
     spans, rows = part.index.spans, np.array([read.piece.row for read in reads])

@@ -15,21 +15,21 @@ import numpy as np
 import torch
 
 from flashckpt import devices
-from flashckpt.restore.find.parts import Part
+from flashckpt.restore.find.parts import RankPart
 from flashckpt.restore.match.targets import Read
 from flashckpt.restore.read.batches import Batch, batches
 from flashckpt.restore.read.staging import BATCH_BYTES, Inlet, Staging, slabs
 from flashckpt.state.tensors import address_space, madvise
 from flashckpt_proto.formats.index import NBYTES
 
-Way = tuple[Part, torch.device | None]
+Way = tuple[RankPart, torch.device | None]
 Job = Callable[[Staging], None]
 _BATCH_BYTES = {"memory": 1 << 20, "peer": 8 << 20, "disk": 8 << 20}  # in memory, what the cache holds
 _HUGE_PAGE = 2 << 20
 _WAITING_THREADS = 4  # for sources that make a reader wait
 
 
-def read_all(reads: list[Read], threads: int) -> None:
+def read_all(reads: list[Read], threads: int) -> set[str]:
     whole: dict[Way, list[Read]] = defaultdict(list)
     staged: dict[Way, list[Read]] = defaultdict(list)
     for read in reads:
@@ -47,11 +47,12 @@ def read_all(reads: list[Read], threads: int) -> None:
             jobs += [partial(Staging.send, batch=b, device=device) for b in batches(part, found, BATCH_BYTES)]
         else:
             _ask_for_huge_pages(part, found)
-            jobs += [partial(_read_in_place, b) for b in batches(part, found, _BATCH_BYTES[part.place])]
-    if any(part.place != "memory" for part, _ in (*whole, *staged)):
+            jobs += [partial(_read_in_place, b) for b in batches(part, found, _BATCH_BYTES[part.tier])]
+    if any(part.tier != "memory" for part, _ in (*whole, *staged)):
         threads = max(threads, _WAITING_THREADS)
     inlets = {device: Inlet(device) for _, device in (*whole, *staged) if device}
     _run(jobs, min(threads, len(jobs)), inlets)
+    return {part.tier for part, _ in (*whole, *staged)}
 
 
 def _run(jobs: list[Job], threads: int, inlets: dict[torch.device, Inlet]) -> None:
@@ -76,7 +77,7 @@ def _run(jobs: list[Job], threads: int, inlets: dict[torch.device, Inlet]) -> No
             helper.result()
 
 
-def _ask_for_huge_pages(part: Part, reads: list[Read]) -> None:
+def _ask_for_huge_pages(part: RankPart, reads: list[Read]) -> None:
     """A fresh optimizer's state is new memory, and faulting in small pages takes longer than filling them."""
     large = set(np.flatnonzero(part.index.pieces[:, NBYTES] >= 2 * _HUGE_PAGE).tolist())
     for target in [read.target for read in reads if read.piece.row in large] if large else ():

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.parts import Part, Parts
-from flashckpt.restore.find.rank_groups import RankGroups, StoredPiece, StoredTensor
+from flashckpt.restore.find.parts import PartOpener, RankPart
+from flashckpt.restore.find.rank_groups import SavedSubtrees, StoredPiece, StoredTensor
 from flashckpt.restore.foreign import crc, formats
-from flashckpt.restore.foreign.contents import Chunk, Deferred, Reader
+from flashckpt.restore.foreign.contents import Chunk, Deferred, ReadOptions
 from flashckpt.restore.foreign.indexing import Indexed
 from flashckpt.restore.foreign.records import reading
 from flashckpt.restore.match import key_mapping
@@ -31,19 +31,19 @@ _OPENERS = 16
 
 class ForeignCheckpointReader(CheckpointReader):
     def __init__(
-        self, candidate: Candidate, run: Folder, reader: Reader, live: StateDictCache | None
+        self, candidate: Candidate, run: Folder, options: ReadOptions, live: StateDictCache | None
     ) -> None:
         name = run.path(candidate.folder) if candidate.folder else run.location
-        contents = formats.READERS[candidate.foreign](run, candidate.folder or "", reader)
+        contents = formats.READERS[candidate.foreign](run, candidate.folder or "", options)
         with reading(name):
-            self._indexed = Indexed(name, contents, reader, key_mapping.containers(live))
+            self._indexed = Indexed(name, contents, options, key_mapping.containers(live))
         if self._indexed.bare and live is not None:
             raise MismatchError(f"{name} holds one value, not a dict or a list. Load it without a state.")
         self._file = _DataFile(name, self._indexed)
         self._local = isinstance(run, LocalFolder)
         part = _Part(self._indexed.index, self._file, "disk")
-        parts = Parts(candidate._replace(world_size=1), run, {0: lambda: part})
-        super().__init__(parts, 0, 1, everyone=True, allow_pickle=reader.allow_pickle)
+        parts = PartOpener(candidate._replace(world_size=1), run, {0: lambda: part})
+        super().__init__(parts, 0, 1, everyone=True, allow_pickle=options.allow_pickle)
         self.same_world = False  # its index is of all ranks together
         key_mapping.conform(self, live, flattened=candidate.foreign in formats.FLATTENED)
 
@@ -55,7 +55,7 @@ class ForeignCheckpointReader(CheckpointReader):
         if self._indexed.bare:
             (plan.tree,) = plan.tree
 
-    def decode(self, part: Part, number: int, path: KeyPath) -> Any:
+    def decode(self, part: RankPart, number: int, path: KeyPath) -> Any:
         value = self._indexed.values[number]
         try:
             # A pickle may have one list under two keys, and a restore refills lists in place.
@@ -63,8 +63,8 @@ class ForeignCheckpointReader(CheckpointReader):
         except UnsupportedValueError as error:
             raise UnsupportedValueError(f"{dotted(path)} in {error}") from error.__cause__
 
-    def tensor(self, holders: RankGroups, path: KeyPath) -> StoredTensor:
-        return _Tensor(*super().tensor(holders, path))
+    def tensor(self, subtrees: SavedSubtrees, path: KeyPath) -> StoredTensor:
+        return _Tensor(*super().tensor(subtrees, path))
 
     def cover(self, stored: StoredTensor, box: Box, path: KeyPath) -> list[tuple[StoredPiece, Box]]:
         found = super().cover(stored, box, path)
@@ -76,17 +76,17 @@ class ForeignCheckpointReader(CheckpointReader):
 class _Tensor(StoredTensor):
     def fingerprint(self) -> list[list[int]]:
         """Other tools save tied tensors twice."""
-        ((holding, number),) = self.holders
-        file = holding.parts[0].source
+        ((rank_group, number),) = self.locations
+        file = rank_group.parts[0].file
         assert isinstance(file, _DataFile)
-        pieces = holding.pieces(number, None, Box.whole(self.type.shape))
+        pieces = rank_group.pieces(number, None, Box.whole(self.type.shape))
         return sorted([*piece.box.offsets, *piece.box.sizes, file.crc(piece.row)] for piece in pieces)
 
 
-class _Part(Part):
+class _Part(RankPart):
     def read(self, offset: int, buffers: Sequence[memoryview], checksums: Sequence[int]) -> None:
         """The index has no checksums. The data file checks those that the other tool wrote."""
-        self.source.read_into(offset, buffers)
+        self.file.read_into(offset, buffers)
 
 
 class _DataFile:

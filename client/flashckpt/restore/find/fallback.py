@@ -1,0 +1,74 @@
+"""Decides which save a restore tries next, and what error it raises when none is left. It does no I/O.
+
+The newest save comes first, from memory and then from disk. Every rank has the same candidates and hears of
+the same failures, so all ranks decide alike.
+"""
+
+from typing import NamedTuple
+
+from flashckpt.session.catalog import Candidate
+from flashckpt_proto.errors import AbsentError, DamagedError, some_of
+from flashckpt_proto.saves import SaveId
+from flashckpt_proto.storage import Folder
+
+
+class SaveCopy(NamedTuple):
+    """A save as it is in memory, or as it is on disk. One of the two may be damaged and the other sound."""
+
+    candidate: Candidate
+    from_memory: bool
+
+    @property
+    def key(self) -> tuple[SaveId, int, bool]:
+        """The same in every listing. It has the step because other tools' checkpoints all share one id."""
+        return self.candidate.id, self.candidate.step, self.from_memory
+
+
+class FallbackOrder:
+    """Hands out the copies of a run's saves, newest first, and remembers why each was passed over."""
+
+    def __init__(self, step: int | None, folder: str | None) -> None:
+        """`step` and `folder` are what the caller has asked for, if anything."""
+        self._step, self._folder = step, folder
+        self._passed_over: dict[tuple[SaveId, int, bool], str] = {}
+
+    def next(self, candidates: list[Candidate]) -> SaveCopy | None:
+        """Return the first copy that has not been passed over. `candidates` are sorted newest first."""
+        if self._step is not None:  # an older save of that step is not what was asked for
+            candidates = [candidate for candidate in candidates if candidate.step == self._step][:1]
+        for candidate in candidates:
+            in_memory, on_disk = SaveCopy(candidate, True), SaveCopy(candidate, False)
+            if candidate.in_memory and in_memory.key not in self._passed_over:
+                return in_memory
+            if candidate.problem:
+                self.pass_over(on_disk, candidate.problem)
+            elif candidate.folder is not None and on_disk.key not in self._passed_over:
+                return on_disk
+        return None
+
+    def pass_over(self, copy: SaveCopy, reason: str) -> None:
+        self._passed_over[copy.key] = reason.rstrip(".")
+
+    def reasons(self) -> list[str]:
+        """Return what was wrong with the copies that were passed over, each reason once."""
+        return list(dict.fromkeys(self._passed_over.values()))
+
+    def raise_unless_fresh(self, run: Folder, candidates: list[Candidate], *, overwritten: bool) -> None:
+        """Raise the reason why no save is left, unless the run never had one.
+
+        `overwritten` tells that a read which then failed has already written to the state.
+        """
+        if reasons := self.reasons():
+            caution = " The state may have been partly overwritten." if overwritten else ""
+            raise DamagedError(f"Cannot restore from {run.location}: {some_of(reasons, '; ')}.{caution}")
+        if self._folder:
+            step = "" if self._step is None else f" at step {self._step}"
+            raise AbsentError(f"{run.path(self._folder)} has no save{step}, in memory or on disk.")
+        if self._step is not None:
+            steps = some_of([str(step) for step in sorted({c.step for c in candidates}, reverse=True)])
+            raise AbsentError(
+                f"{run.location} has no step {self._step}: it was pruned, or never saved. "
+                f"Its steps are: {steps or 'none'}."
+            )
+        if overwritten:
+            raise DamagedError(f"{run.location} was emptied while it was read. The state is undefined.")

@@ -1,0 +1,54 @@
+"""Words the warnings of a restore, and its error for keys that do not match."""
+
+import re
+from collections.abc import Iterator
+
+from flashckpt.restore.match.plan import Plan
+from flashckpt.session.catalog import Candidate
+from flashckpt_proto.errors import MismatchError, some_of
+from flashckpt_proto.formats.tree import KeyPath, dotted
+
+_WRAPPER_PREFIX = re.compile(r"(^|\.)(module|_orig_mod)\.")
+
+
+def plan_warnings(plan: Plan, candidate: Candidate, rank: int) -> Iterator[str]:
+    """Yield a message for each way in which the restored state may not be what the user expects."""
+    if plan.replaced:
+        yield (
+            f"The modules or optimizers inside {some_of(plan.replaced)} were replaced by unpickled "
+            "copies, and the script's own were not filled. Put them in the state themselves."
+        )
+    if plan.bare_optimizers and plan.targets.any_sharded:
+        yield (
+            f"{some_of(plan.bare_optimizers)} is a fresh optimizer's state_dict(), so its state comes as "
+            "whole tensors, which do not fit sharded parameters. Put the optimizer itself in the state."
+        )
+    if differing := list(dict.fromkeys(plan.saved.differing)):
+        yield (
+            f"These differed between the {candidate.world_size} ranks that saved them, and rank "
+            f"{rank} gets rank {plan.saved.own_part.index.seal.rank}'s: {some_of(differing)}."
+        )
+
+
+def key_mismatch(
+    step: int, missing: list[str], unexpected: list[str], ignored: set[KeyPath]
+) -> MismatchError:
+    """Return the error of a strict restore whose save and state have different keys.
+
+    `missing` are only in the state, and `unexpected` only in the save. `ignored` are the save's top-level
+    keys that the state lacks: those are no error, but may be what the user meant.
+    """
+    problems = []
+    if missing:
+        problems.append(f"lacks {some_of(missing)}")
+    if unexpected:
+        problems.append(f"has {some_of(unexpected)}, which the state lacks")
+    hint = ""
+    if missing and unexpected and all(_WRAPPER_PREFIX.search(key) for key in unexpected):
+        hint = " Only a live module loses a wrapper's prefix, so save the module and not its state_dict()."
+    elif missing and ignored:
+        hint = f" Its other top-level keys are {some_of(sorted(map(dotted, ignored)))}."
+    return MismatchError(
+        f"Step {step} {' and '.join(problems)}.{hint} Nothing was changed. "
+        "To restore the rest, pass strict=False."
+    )
