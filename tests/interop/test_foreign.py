@@ -265,8 +265,8 @@ def test_a_checksum_is_the_same_in_any_order_of_reading():
     data = memoryview(random.Random(0).randbytes(5000))
     parts = [(700, 701), (3000, 5000), (0, 700), (701, 3000)]
     for expected, verdict in ((zlib.crc32(data), True), (1, False)):
-        tally = crc.CompletionVote(len(data), expected)
-        assert [tally.add(a, [data[a:b]]) for a, b in parts] == [True, True, True, verdict]
+        check = crc.UnorderedCrc32(len(data), expected)
+        assert [check.add(a, [data[a:b]]) for a, b in parts] == [True, True, True, verdict]
 
 
 def test_lists_of_empty_dicts_that_dcp_drops_are_no_mismatch(tmp_path):

@@ -9,7 +9,7 @@ _POLYNOMIAL = 0xEDB88320
 _ONE, _X8 = 1 << 31, 1 << 23  # polynomials, with the lowest power in the highest bit
 
 
-class Tally:
+class UnorderedCrc32:
     def __init__(self, nbytes: int, expected: int) -> None:
         self._nbytes, self._expected = nbytes, expected
         self._parts: dict[int, tuple[int, int]] = {}

@@ -95,7 +95,7 @@ class _DataFile:
     def __init__(self, name: str, indexed: Indexed) -> None:
         self.name = name
         self._indexed = indexed
-        self._tallies: dict[int, crc.Tally] = {}
+        self._tallies: dict[int, crc.UnorderedCrc32] = {}
 
     def size(self) -> int:
         return self._indexed.index.seal.size
@@ -111,7 +111,7 @@ class _DataFile:
             with reading(payload.name):
                 payload.read_into(start, views)
             if payload.crc:
-                tally = self._tallies.setdefault(row, crc.Tally(self._nbytes(row), payload.crc))
+                tally = self._tallies.setdefault(row, crc.UnorderedCrc32(self._nbytes(row), payload.crc))
                 if not tally.add(start, views):
                     raise DamagedError(f"{payload.name} is damaged: a tensor in it fails its checksum")
 
