@@ -23,7 +23,7 @@ from flashckpt_proto.formats.slot import HEADER_BYTES, PAGE
 
 
 class Piece(NamedTuple):
-    source: int
+    tensor_index: int
     box: Box | None  # within the source; None for all of it
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
         return 0
 
     def of(self, sources: Sequence[torch.Tensor]) -> torch.Tensor:
-        return self.box.of(sources[self.source]) if self.box else sources[self.source]
+        return self.box.of(sources[self.tensor_index]) if self.box else sources[self.tensor_index]
 
     def within(self, memory: torch.Tensor, start: int = 0) -> torch.Tensor:
         """Its place in bytes that stand for the slot from `start` on."""
@@ -52,11 +52,11 @@ class Piece(NamedTuple):
 
 class Layout:
     def __init__(self, snapshot: Snapshot, topology: RankTopology, replicated: str) -> None:
-        snapshot.check_sources()
+        snapshot.check_tensors()
         self.signature = snapshot.signature
         self._addresses = snapshot.addresses  # at which the sources are known to have memory
         self.contiguous = snapshot.contiguous
-        self.accelerators = list(map(devices.accelerator_of, snapshot.sources))
+        self.accelerators = list(map(devices.accelerator_of, snapshot.tensors))
         self.accelerator = next(filter(None, self.accelerators), None)
         owners = _Owners(snapshot, topology, replicated)
         if self.accelerator:
@@ -82,7 +82,7 @@ class Layout:
         if snapshot.signature != self.signature:
             return False
         if snapshot.addresses != self._addresses:
-            moved = compress(snapshot.sources, map(operator.ne, snapshot.addresses, self._addresses))
+            moved = compress(snapshot.tensors, map(operator.ne, snapshot.addresses, self._addresses))
             if any(map(tensors.is_freed, moved)):
                 return False  # a new layout refuses that by key
             self._addresses = snapshot.addresses
@@ -92,7 +92,7 @@ class Layout:
         """Whether its bytes lie in the source as they will in the slot."""
         # A contiguous view can be lazily conjugated only if complex, and negated only if it is one element.
         return (
-            self.contiguous[piece.source]
+            self.contiguous[piece.tensor_index]
             and not piece.dtype.is_complex
             and piece.nbytes > piece.dtype.itemsize
         )
@@ -138,7 +138,7 @@ class _Owners:
         self._converted: dict[int, tuple[Ranks, Ranks]] = {}
         self._lines: dict[int, tuple[Ranks, list[Replicated]]] = {}
         self._seen: dict[Any, int] = {}
-        self._firsts = snapshot.first_sources()
+        self._firsts = snapshot.first_tensors()
         self._paths = {number: path for path, number in tree.leaves(snapshot.root)}
         for number, entry in enumerate(snapshot.entries):
             self._add(number, entry)
@@ -160,7 +160,7 @@ class _Owners:
         if entry.cut and entry.dtype:
             shape, dtype, boxes = entry.cut.shape, entry.dtype, entry.cut.boxes
         else:
-            shape, dtype = tuple(snapshot.sources[sources[0]].shape), snapshot.sources[sources[0]].dtype
+            shape, dtype = tuple(snapshot.tensors[sources[0]].shape), snapshot.tensors[sources[0]].dtype
             boxes = (Box.whole(shape),) if math.prod(shape) else ()
         group, replicas = self._spread(number, entry, math.prod(shape) * dtype.itemsize)
         memory = (shape, dtype, boxes, *(_memory(snapshot, source) for source in sources))
@@ -205,7 +205,7 @@ class _Owners:
 
 
 def _memory(snapshot: Snapshot, number: int) -> tuple[Any, ...]:
-    source = snapshot.sources[number]
+    source = snapshot.tensors[number]
     return (
         snapshot.addresses[number],
         snapshot.devices[number],

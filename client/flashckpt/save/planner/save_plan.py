@@ -21,7 +21,7 @@ class SavePlan:
         seal.size = layout.values_offset + len(self._values)
         self._samples: list[list[torch.Tensor]] = []
         for line in layout.lines:
-            self._samples.append(line.sample(snapshot.sources, seal.sequence))
+            self._samples.append(line.sample(snapshot.tensors, seal.sequence))
             seal.samples[line.topic] = line.digest([])  # as long as the real one, which waits for the device
         index_size = layout.packed.size(seal, self._table)
         if index_size > index.MAX_BYTES:

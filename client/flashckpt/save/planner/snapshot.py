@@ -43,7 +43,7 @@ class Snapshot:
         state = state.tree if notes else state
         self.live = StateDictCache(state)
         self.entries: list[TensorEntry] = []
-        self.sources: list[torch.Tensor] = []
+        self.tensors: list[torch.Tensor] = []
         self.values: list[Any] = []
         self._allow_pickle = allow_pickle
         self._trained_entries: dict[int, TensorEntry] = {}
@@ -55,12 +55,12 @@ class Snapshot:
             raise not_a_state(state)
         self.root = root = root._replace(notes=notes) if notes else root
         try:
-            self.contiguous = list(map(torch.Tensor.is_contiguous, self.sources))
-            self.devices = list(map(_device, self.sources))
-            described = [list(map(_shape, self.sources)), list(map(_dtype, self.sources))]
-            self.addresses = list(map(torch.Tensor.data_ptr, self.sources))
+            self.contiguous = list(map(torch.Tensor.is_contiguous, self.tensors))
+            self.devices = list(map(_device, self.tensors))
+            described = [list(map(_shape, self.tensors)), list(map(_dtype, self.tensors))]
+            self.addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         except RuntimeError:
-            self.check_sources()
+            self.check_tensors()
             raise
         # While this stays the same, so does the layout.
         self.signature = (self._keys, root, self.entries, self.contiguous, self.devices, described)
@@ -68,17 +68,17 @@ class Snapshot:
     def path_of(self, leaf: int) -> str:
         return next(tree.dotted(path) for path, number in tree.leaves(self.root) if number == leaf)
 
-    def first_sources(self) -> list[int]:
+    def first_tensors(self) -> list[int]:
         """Entry n has the sources from item n to item n + 1."""
         firsts = [0]
         for entry in self.entries:
             firsts.append(firsts[-1] + (len(entry.cut.boxes) if entry.cut else 1))
         return firsts
 
-    def check_sources(self) -> None:
-        firsts = self.first_sources()
+    def check_tensors(self) -> None:
+        firsts = self.first_tensors()
         for number, (first, last) in enumerate(pairwise(firsts)):
-            for source in self.sources[first:last]:
+            for source in self.tensors[first:last]:
                 if reason := tensors.obstacle(source):
                     raise refusal(self.path_of(number), reason)
 
@@ -113,7 +113,7 @@ class Snapshot:
 
     def _tensor(self, entry: TensorEntry, sources: Iterable[torch.Tensor]) -> int:
         self.entries.append(entry)
-        self.sources += sources
+        self.tensors += sources
         return len(self.entries) - 1
 
     def _special(self, value: Any, path: KeyPath, entry: TensorEntry) -> int:
@@ -140,7 +140,7 @@ class Snapshot:
         if set(map(type, items)) != {torch.Tensor}:
             return [self._node(item, (*path, key), entry) for key, item in zip(keys, items)]
         self.entries += [entry] * len(items)
-        self.sources += items
+        self.tensors += items
         return range(len(self.entries) - len(items), len(self.entries))
 
     def _sequence(self, items: Any, path: KeyPath, entry: TensorEntry) -> Branch:

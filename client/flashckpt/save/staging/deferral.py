@@ -49,19 +49,26 @@ def _runs_hooks(optimizer: Optimizer) -> bool:
 def sources_within(snapshot: Snapshot, owners: Iterable[torch.Tensor]) -> frozenset[int]:
     """The sources that lie in the memory of `owners`. Going by memory also finds them in a `state_dict`."""
     extents = sorted(_extent(part) for owner in owners for part in _parts(owner))
-    return frozenset(n for n, source in enumerate(snapshot.sources) if _inside(_extent(source), extents))
+    return frozenset(n for n, source in enumerate(snapshot.tensors) if _inside(_extent(source), extents))
 
 
 class Deferral:
     """The sources that wait, and where to probe them. It is kept while none of them moves."""
 
     def __init__(self, snapshot: Snapshot, layout: Layout, owners: list[torch.Tensor]) -> None:
-        self.sources = sources_within(snapshot, owners) & {piece.source for piece in layout.pieces}
+        self.sources = sources_within(snapshot, owners) & {piece.tensor_index for piece in layout.pieces}
         self._key = self._key_of(snapshot, layout, owners)
         probed = [
-            (piece.source, snapshot.addresses[piece.source] + piece.offset, piece.position, piece.nbytes)
+            (
+                piece.tensor_index,
+                snapshot.addresses[piece.tensor_index] + piece.offset,
+                piece.position,
+                piece.nbytes,
+            )
             for piece in layout.pieces
-            if piece.source in self.sources and layout.is_raw(piece) and not layout.accelerators[piece.source]
+            if piece.tensor_index in self.sources
+            and layout.is_raw(piece)
+            and not layout.accelerators[piece.tensor_index]
         ]
         self.probed, addresses, positions, sizes = np.array(probed, np.int64).reshape(-1, 4).T
         starts = np.stack([0 * sizes, sizes // 2, np.maximum(sizes - _PROBE_BYTES, 0)], axis=1)
@@ -92,14 +99,14 @@ class MutationDetector:
         self._versions = _versions(owners)
         self._probes = tensors.bytes_at(deferral.probe_addresses)
         # A tensor that is given other memory would let go of this while it is being read.
-        self._storages = list(map(torch.Tensor.untyped_storage, snapshot.sources))
+        self._storages = list(map(torch.Tensor.untyped_storage, snapshot.tensors))
 
     def changed(self, slot: memoryview) -> str | None:
         """The name of a tensor that has changed. The host's pieces must be in the slot."""
         snapshot, deferral = self._snapshot, self._deferral
         copied = np.frombuffer(slot, np.uint8)[deferral.probe_positions]
         suspects: list[int] = deferral.probed[(copied != self._probes).any(axis=1)].tolist()
-        addresses = list(map(torch.Tensor.data_ptr, snapshot.sources))
+        addresses = list(map(torch.Tensor.data_ptr, snapshot.tensors))
         if addresses != snapshot.addresses:
             suspects += [n for n in deferral.sources if addresses[n] != snapshot.addresses[n]]
         versions = _versions(self._owners)
@@ -110,7 +117,7 @@ class MutationDetector:
             suspects += sources_within(snapshot, written) & deferral.sources
         if not suspects:
             return None
-        return snapshot.path_of(bisect_right(snapshot.first_sources(), min(suspects)) - 1)
+        return snapshot.path_of(bisect_right(snapshot.first_tensors(), min(suspects)) - 1)
 
 
 def _versions(owners: list[torch.Tensor]) -> list[int]:

@@ -78,7 +78,7 @@ class _Window:
         self._host, self._device = mapping.bytes[start:end], lane.buffer[start - base : end - base]
         alike: dict[tuple[torch.dtype, bool], list[Piece]] = {}
         for piece in pieces:  # one odd tensor would cost all the others of its call their shared kernel
-            alike.setdefault((piece.dtype, layout.contiguous[piece.source]), []).append(piece)
+            alike.setdefault((piece.dtype, layout.contiguous[piece.tensor_index]), []).append(piece)
         self._groups = [
             (group, devices.as_carrier([piece.within(lane.buffer, base) for piece in group]))
             for group in alike.values()
@@ -103,7 +103,7 @@ def _slabs(piece: Piece) -> Iterator[Piece]:
     for row in range(0, box.sizes[dim], step):
         part = box.narrow(dim, row, min(step, box.sizes[dim] - row))
         position, nbytes = piece.position + row * row_bytes, part.sizes[dim] * row_bytes
-        yield from _slabs(Piece(piece.source, part, piece.dtype, part.sizes, position, nbytes))
+        yield from _slabs(Piece(piece.tensor_index, part, piece.dtype, part.sizes, position, nbytes))
 
 
 def _neighbours(pieces: list[Piece], frames: dict[int, bytes]) -> Iterator[list[Piece]]:

@@ -65,6 +65,6 @@ def growth(plan: SavePlan) -> int:
     total = 0
     for moments, parameters in by_moments.items():
         sources = sources_within(plan.snapshot, parameters)
-        total += moments * sum(piece.nbytes for piece in plan.layout.pieces if piece.source in sources)
+        total += moments * sum(piece.nbytes for piece in plan.layout.pieces if piece.tensor_index in sources)
         total += (moments + 1) * len(parameters) * _ENTRY_BYTES
     return total

@@ -69,8 +69,8 @@ class SlotCopy:
         self.layout, self.deferred = layout, deferred
         for position, frame in layout.frames:
             mapping.view[position : position + len(frame)] = frame
-        now = [piece for piece in layout.pieces if piece.source not in deferred]
-        later = [piece for piece in layout.pieces if piece.source in deferred]
+        now = [piece for piece in layout.pieces if piece.tensor_index not in deferred]
+        later = [piece for piece in layout.pieces if piece.tensor_index in deferred]
         self.now = CopyPass(now, layout, mapping, workers, beside=False)
         self.later = CopyPass(later, layout, mapping, workers, beside=True)
         self.lanes = [workers.lane(device) for device in set(layout.accelerators) if device]
@@ -101,13 +101,13 @@ class CopyPass:
         large: list[Move] = []
         on_devices: dict[torch.device, list[Piece]] = {}
         for piece in pieces:
-            if device := layout.accelerators[piece.source]:
+            if device := layout.accelerators[piece.tensor_index]:
                 on_devices.setdefault(device, []).append(piece)
             elif not layout.is_raw(piece) or (beside and piece.nbytes < _LARGE):
                 self._batch.append(piece)
             else:
                 move = (
-                    piece.source,
+                    piece.tensor_index,
                     piece.offset,
                     mapping.address + piece.position,
                     mapping.address + piece.end,
@@ -127,10 +127,10 @@ class CopyPass:
     def run(self, snapshot: Snapshot) -> None:
         """Follows `share`. Ends when the host's pieces are copied, and the devices' are in their streams."""
         for transfers in self.transfers:
-            transfers.enqueue(snapshot.sources)
+            transfers.enqueue(snapshot.tensors)
         _move_large(self._hands[0], snapshot)
         _move_small(self._small, snapshot.addresses)
-        devices.copy_all(self._targets, [piece.of(snapshot.sources) for piece in self._batch])
+        devices.copy_all(self._targets, [piece.of(snapshot.tensors) for piece in self._batch])
         self._workers.join()
 
 
