@@ -10,9 +10,8 @@ from flashckpt_agent.disk.persister import Persister
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.records import Disk, Peers, Slot
+from flashckpt_proto.catalog import newest_manifest
 from flashckpt_proto.errors import CheckpointError, DeadlineError
-from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import read_manifest, save_folders
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import NO_SAVE, SaveId, claims
 from flashckpt_proto.storage import Folder
@@ -48,13 +47,8 @@ class Run:
     def survey(self) -> None:
         """Finds the newest save that was on disk before, for the reports alone. Called without the lock."""
         with suppress(OSError, CheckpointError):
-            folders = save_folders(self.persister.folder)
-            committed = [(found.committed, name) for name, found in folders.items() if found.committed]
-            for save, name in sorted(committed, reverse=True):
-                manifest = read_manifest(folders[name].folder, save)
-                if names.parse_step(name) in (None, manifest.step):
-                    self._found = Durable(save, manifest.step, manifest.time)
-                    return
+            if manifest := newest_manifest(self.persister.folder):
+                self._found = Durable(manifest.id, manifest.step, manifest.time)
 
     @property
     def durable(self) -> Durable | None:

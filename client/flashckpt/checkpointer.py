@@ -17,9 +17,10 @@ from flashckpt.restore.restorer import Outcome, Request, Restored, Restorer
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
-from flashckpt.session import catalog, folders
+from flashckpt.session import catalog
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
+from flashckpt_proto.catalog import name_in_run
 from flashckpt_proto.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -117,7 +118,7 @@ class Checkpointer:
         Raises if an earlier save has failed in the background, after this one has been made.
         """
         step, storage = options.whole_number("step", step, 0), options.storage_type(storage)
-        name = "" if folder is None else folders.save_folder(self._session.folder, folder, step)
+        name = "" if folder is None else name_in_run(self._session.folder, folder, step)
         with self._turn():
             if self._session.read_only:
                 raise CheckpointError(f"Cannot save to {self.directory}: {self._session.read_only}.")
@@ -222,7 +223,7 @@ class Checkpointer:
         return outcome
 
     def _folder_name(self, folder: _Path | None) -> str | None:
-        return None if folder is None else folders.save_folder(self._session.folder, folder)
+        return None if folder is None else name_in_run(self._session.folder, folder)
 
     def _persist_newest(self) -> None:
         trainer, newest = self._session.trainer, self._outcomes.newest_complete

@@ -20,6 +20,7 @@ from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.metadata import signature
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.records import Disk
+from flashckpt_proto.catalog import list_run
 from flashckpt_proto.formats import folder as formats
 from flashckpt_proto.formats import index, names
 from flashckpt_proto.formats import slot as header
@@ -284,10 +285,10 @@ class Job(RuleBasedStateMachine):
     @invariant()
     def what_is_committed_is_whole_and_never_older_than_was_reported(self):
         newest = SaveId(0, 0)
-        for number, step in formats.step_folders(self.folder).items():
+        for name, step in list_run(self.folder).folders.items():
             if save := step.committed:
                 assert save in self.complete()
-                assert self.calls[save][0] == number
+                assert self.calls[save][0] == names.parse_step(name)
                 self.assert_whole(step, save)
                 newest = max(newest, save)
             if step.has_metadata:

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer, CheckpointError, CheckpointWarning
-from flashckpt.cli.entries import read_catalog
+from flashckpt.cli.listing import read_catalog
 from flashckpt_proto.errors import AbsentError, UsageError
 from harness import run_ranks
 from harness.nodes import until

@@ -8,11 +8,11 @@ import time
 import torch.distributed as dist
 
 from flashckpt import DISK, MEMORY
-from harness.oracle import MutationDetector
+from harness.oracle import RecordingRank
 
 
 def train(rank, folder, history):
-    witness = MutationDetector(rank, folder, history, keep_last=2, timeout=100)
+    witness = RecordingRank(rank, folder, history, keep_last=2, timeout=100)
     pace = random.Random(witness.attempt * 10 + rank)  # no barrier, so that the ranks drift apart
     for step in itertools.count(witness.restore() + 1):
         time.sleep(pace.uniform(0, 0.01))

@@ -22,7 +22,7 @@ def state_of(step, attempt, rank):
     return {"step": step, "attempt": attempt, **tensors}
 
 
-class MutationDetector:
+class RecordingRank:
     """A rank that writes down what it restores and seals, in a file that outlives it."""
 
     def __init__(self, rank, folder, history, **options):
@@ -71,7 +71,7 @@ def completed(history, attempt, ranks):
     return min(max(steps, default=0) for steps in sealed)
 
 
-def find_conflict(history, ranks):
+def check_history(history, ranks):
     """Holds every restore against the oracle, and gives how many there were."""
     floor = restores = 0
     for attempt in attempts(history):

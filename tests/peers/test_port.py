@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.restore.find.peers import Dialer
+from flashckpt.restore.find.peers import PeerConnectionPool
 from flashckpt.session.group import Group
 from flashckpt_agent.peers.port import MAX_STRANGERS, Port
 from flashckpt_proto.errors import PeerError, UsageError
@@ -120,7 +120,7 @@ def test_a_reader_passes_over_holders_that_are_gone_silent_or_unwilling():
     with (
         closing(Port(peering, give)) as willing,
         closing(Port(peering, refuse)) as unwilling,
-        closing(Dialer(peering)) as dialer,
+        closing(PeerConnectionPool(peering)) as dialer,
         socket.create_server(("127.0.0.1", 0)) as silent,
         socket.socket() as gone,
     ):

@@ -14,7 +14,7 @@ import pytest
 
 from harness import Job, endless, hooks, until
 from harness.nodes import ended
-from harness.oracle import attempts, completed, find_conflict
+from harness.oracle import attempts, check_history, completed
 
 RANKS = 2
 HUNG_AFTER = 90
@@ -129,7 +129,7 @@ def test_nothing_is_torn_lost_or_hung(tmp_path, nodes, monkeypatch, kills):
     campaign.placement = campaign.nodes
     campaign.run_until(kills, campaign.forked_job)
 
-    restores = find_conflict(campaign.history, RANKS)
+    restores = check_history(campaign.history, RANKS)
     print(f"kills: {dict(campaign.kills)}; restores: {restores}; steps: {campaign.position()[1]}")
     print(f"one agent's pid, private bytes and descriptors: {early}, then {late}")
     assert restores > kills / 5

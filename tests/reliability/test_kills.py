@@ -10,7 +10,7 @@ import flashckpt
 from flashckpt import DISK, MEMORY
 from flashckpt.session.agent_client import AgentClient
 from harness import KILLED, hooks, run_ranks, until
-from harness.oracle import MutationDetector, find_conflict, state_of
+from harness.oracle import RecordingRank, check_history, state_of
 
 SLOTS = "flashckpt_agent.memory.slots:Slots"
 FOLDER = "flashckpt_proto.storage.local:LocalFolder"
@@ -51,7 +51,7 @@ IN_NEW_AGENT = {
 IN_RESTORE = {
     "restore: attempt claimed": (f"{FOLDER}.claim", "attempt", "after"),
     "restore: slots held": ("flashckpt.restore.find.pinned_saves:PinnedSaves.report", "", "after"),
-    "restore: in the read": ("flashckpt.restore.find.parts:Part.read", "", "after"),
+    "restore: in the read": ("flashckpt.restore.find.parts:RankPart.read", "", "after"),
     "restore: before applying": ("flashckpt.restore.match.plan:Plan.apply", "", "before"),
 }
 
@@ -67,7 +67,7 @@ class Story:
         self.history.mkdir()
 
     def witness(self, rank):
-        return MutationDetector(rank, self.folder, self.history, keep_last=1, timeout=60)
+        return RecordingRank(rank, self.folder, self.history, keep_last=1, timeout=60)
 
     def arm(self, rank, *, ranks_too, agent=None):
         pids = [None, None]
@@ -118,7 +118,7 @@ class Story:
 
         assert (self.control / "reached").exists()
         run_ranks(2, job)
-        assert find_conflict(self.history, 2) == 1
+        assert check_history(self.history, 2) == 1
         assert flashckpt.load(self.folder, {"step": 0}).step == 9
         assert not node.segments()
         assert len(list(self.folder.glob("step-*/*.distcp"))) <= 4  # the newest save, and one rescue

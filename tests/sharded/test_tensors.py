@@ -18,7 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, RngState
-from flashckpt.restore.find.parts import Part
+from flashckpt.restore.find.parts import RankPart
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shards import sharded
 from harness import KILLED, die, run_ranks
@@ -294,13 +294,13 @@ def test_a_rank_reads_only_the_blocks_that_it_needs(folder):
     whole, block = counting((3 << 10, 1 << 10)), 1 << 20
 
     def restore(rank):
-        sizes, read = [], Part.read
+        sizes, read = [], RankPart.read
 
         def counted(part, offset, buffers, checksums):
             sizes.extend(map(len, buffers))
             read(part, offset, buffers, checksums)
 
-        Part.read = counted
+        RankPart.read = counted
         refill(rank, folder, lambda: {"w": spread(whole, line(), Shard(0))})
         assert whole.nbytes / 3 <= sum(sizes) <= whole.nbytes / 3 + 2 * block
 

@@ -7,7 +7,7 @@ import torch
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer, CheckpointError, CheckpointWarning, cli
-from flashckpt_proto.formats.folder import step_folders
+from flashckpt_proto.catalog import list_run
 from flashckpt_proto.storage import open_folder
 from harness import KILLED, die, run_ranks, until
 from harness.states import assert_same, stamped
@@ -16,7 +16,7 @@ LARGE = 9_000_000  # elements: three parts of an upload
 
 
 def committed(url):
-    return sorted(step for step, found in step_folders(open_folder(url)).items() if found.committed)
+    return sorted(save.step for save in list_run(open_folder(url)).saves() if save.listing.committed)
 
 
 def verify(url, capsys, monkeypatch):

@@ -15,14 +15,14 @@ from pathlib import PurePosixPath
 import xxhash
 
 from flashckpt_agent.disk.metadata import MetadataWriter, signature
+from flashckpt_proto.catalog import newest_committed
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import (
     StepFolder,
-    newest_committed,
+    folder_records,
     read_index,
     read_manifest,
-    register,
     run_ids,
 )
 from flashckpt_proto.formats.index import Index
@@ -194,9 +194,9 @@ class Commit:
 
     def _register(self) -> None:
         if self.seal.folder:
-            register(self.run).make()
-            if not register(self.run).claim(names.entry(self.save, self.seal.folder)):
-                register(self.run).sync()  # its writer may have died before its sync
+            folder_records(self.run).make()
+            if not folder_records(self.run).claim(names.folder_record(self.save, self.seal.folder)):
+                folder_records(self.run).sync()  # its writer may have died before its sync
 
     def _indexes(self, save: SaveId) -> list[Index]:
         first = read_index(self.folder, self.seal.run_id, save, 0)

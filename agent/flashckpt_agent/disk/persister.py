@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.commit import Commit, Standing
 from flashckpt_agent.disk.metadata import MetadataWriter
-from flashckpt_agent.disk.retention import Retention
+from flashckpt_agent.disk.pruning import Pruner
+from flashckpt_agent.disk.retention import RetentionPolicy
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.records import Disk, Save, Slot
@@ -61,7 +62,7 @@ class Persister:
         self._counters = counters
         self._parked: dict[SaveId, _Parked] = {}
         self._metadata = MetadataWriter()
-        self._retention = Retention(folder)
+        self._pruner = Pruner(folder)
 
     def wake(self) -> None:
         if not self.running and self._slots.ledger.next_write():
@@ -231,7 +232,7 @@ class Persister:
         try:
             if commit.folder.list():
                 commit.tidy(self._metadata)
-            self._retention.apply(policy, commit.seal, under_way)
+            self._pruner.prune(RetentionPolicy(policy.keep_last, policy.keep_every), commit.seal, under_way)
         except (OSError, CheckpointError) as error:
             self.last_error = f"Old saves in {self.folder.location} were not removed: {error}"
             log.warning("%s", self.last_error)

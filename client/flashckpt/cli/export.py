@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from flashckpt.cli import output
-from flashckpt.cli.entries import read_catalog
+from flashckpt.cli.listing import read_catalog
 from flashckpt.cli.output import Exit, counted
 from flashckpt.export.destination import Destination, Format
 from flashckpt_proto.errors import CheckpointError, DamagedError, UnsupportedValueError, UsageError

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashckpt.cli import ls, output
-from flashckpt.cli.entries import read_catalog
+from flashckpt.cli.listing import read_catalog
 from flashckpt.cli.output import Exit, counted
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.formats import tree
@@ -53,11 +53,11 @@ def _holders(folder: Folder, manifest: Manifest) -> dict[Item, list[int]]:
         if index.schema_digest not in schemas:
             schemas[index.schema_digest] = index.parse_schema(), []
         schemas[index.schema_digest][1].append(rank)
-    holders: dict[Item, list[int]] = {}
+    ranks_by_item: dict[Item, list[int]] = {}
     for schema, ranks in schemas.values():
         for item in _items(schema):
-            holders[item] = sorted(holders[item] + ranks) if item in holders else ranks
-    return holders
+            ranks_by_item[item] = sorted(ranks_by_item[item] + ranks) if item in ranks_by_item else ranks
+    return ranks_by_item
 
 
 def _items(schema: Schema) -> Iterator[Item]:

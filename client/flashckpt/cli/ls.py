@@ -1,7 +1,7 @@
-"""`flashckpt ls`: the steps in a folder."""
+"""`flashckpt ls` shows the saves in a folder, and the other checkpoints that lie there."""
 
 from flashckpt.cli import output
-from flashckpt.cli.entries import Entry, read_catalog
+from flashckpt.cli.listing import ListedFolder, read_catalog
 from flashckpt.cli.output import Exit
 from flashckpt.session.catalog import strays
 from flashckpt_proto.errors import some_of
@@ -11,25 +11,27 @@ from flashckpt_proto.storage import open_folder
 
 
 def report(path: str, as_json: bool) -> Exit:
-    catalog = read_catalog(path)
-    newest = next((entry for entry in reversed(catalog.entries) if entry.manifest), None)
-    others = sorted(set(strays(open_folder(path))) - set(map(catalog.name, catalog.entries)))
+    """Print the listing. The exit status says whether any save's manifest is damaged."""
+    listing = read_catalog(path)
+    newest = next((listed for listed in reversed(listing.folders) if listed.manifest), None)
+    others = sorted(set(strays(open_folder(path))) - set(map(listing.name, listing.folders)))
     if as_json:
-        head = {"directory": catalog.location, "newest": newest and newest.step}
-        output.show_json({**head, "steps": list(map(_document, catalog.entries)), "others": others})
-    elif catalog.entries:
-        rows = [_row(entry, catalog.name(entry), entry is newest) for entry in catalog.entries]
+        head = {"directory": listing.location, "newest": newest and newest.step}
+        output.show_json({**head, "steps": list(map(_document, listing.folders)), "others": others})
+    elif listing.folders:
+        rows = [_row(listed, listing.name(listed), listed is newest) for listed in listing.folders]
         output.show(*output.table([">STEP", "STATE", ">SIZE", ">RANKS", "SAVED", "FOLDER", "NOTE"], rows))
     else:
-        output.show(output.line(f"{catalog.location} has no save on disk yet."))
+        output.show(output.line(f"{listing.location} has no save on disk yet."))
     if others and not as_json:
         output.show(
             output.line(f"Checkpoints that are not this run's saves: {some_of(others)}. Give one as SOURCE.")
         )
-    return Exit.FAILED if any(entry.state == "damaged" for entry in catalog.entries) else Exit.OK
+    return Exit.FAILED if any(listed.state == "damaged" for listed in listing.folders) else Exit.OK
 
 
 def facts(manifest: Manifest | None) -> dict[str, object]:
+    """Return a manifest's fields for JSON output. Without a manifest they are all null."""
     if manifest is None:
         return dict.fromkeys(("save", "world_size", "bytes", "time"))
     return {
@@ -40,14 +42,14 @@ def facts(manifest: Manifest | None) -> dict[str, object]:
     }
 
 
-def _document(entry: Entry) -> dict[str, object]:
-    where = {"step": entry.step, "state": entry.state, "path": entry.folder.location}
-    return {**where, **facts(entry.manifest), "note": entry.note}
+def _document(listed: ListedFolder) -> dict[str, object]:
+    where = {"step": listed.step, "state": listed.state, "path": listed.folder.location}
+    return {**where, **facts(listed.manifest), "note": listed.note}
 
 
-def _row(entry: Entry, name: str, newest: bool) -> list[object]:
-    manifest = entry.manifest
+def _row(listed: ListedFolder, name: str, newest: bool) -> list[object]:
+    manifest = listed.manifest
     if manifest is None:
-        return [entry.step, entry.state, None, None, None, name, entry.note]
+        return [listed.step, listed.state, None, None, None, name, listed.note]
     size, saved = show_size(manifest.nbytes), output.local_time(manifest.time)
-    return [entry.step, entry.state, size, manifest.world_size, saved, name, "newest" if newest else ""]
+    return [listed.step, listed.state, size, manifest.world_size, saved, name, "newest" if newest else ""]

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from flashckpt.cli import output
-from flashckpt.cli.entries import Entry, read_catalog
+from flashckpt.cli.listing import ListedFolder, read_catalog
 from flashckpt.cli.output import Exit, counted
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names, tree
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    entry: Entry
+    entry: ListedFolder
     state: str  # ok, damaged, or why the folder was passed over
     problems: list[Problem]
     note: str = ""
@@ -41,7 +41,7 @@ class Verdict:
 def report(path: str, step: int | None, newest: bool, as_json: bool) -> Exit:
     catalog = read_catalog(path)
     saves = catalog.saves(step)[-1 if newest else 0 :]
-    passed = [] if newest or step is not None else [entry for entry in catalog.entries if not entry.is_save]
+    passed = [] if newest or step is not None else [entry for entry in catalog.folders if not entry.is_save]
     verdicts = [Verdict(entry, entry.state, [], entry.note) for entry in passed]
     total = sum(entry.manifest.nbytes for entry in saves if entry.manifest)
     with output.progress("Verifying", total) as advance, ThreadPoolExecutor(_READERS) as pool:
@@ -58,7 +58,7 @@ def report(path: str, step: int | None, newest: bool, as_json: bool) -> Exit:
     return code
 
 
-def _judge(entry: Entry, pool: Executor, advance: Callable[[int], None]) -> Verdict:
+def _judge(entry: ListedFolder, pool: Executor, advance: Callable[[int], None]) -> Verdict:
     folder, manifest, save = entry.folder, entry.manifest, entry.save
     if manifest is None:
         return Verdict(

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.rank_groups import RankGroups, branch_at, tensor_at
+from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, tensor_at
 from flashckpt.restore.match.targets import dtype_of
 from flashckpt.state.flat import FlatPath
 from flashckpt.state.sharding.boxes import Box
@@ -30,27 +30,27 @@ class Leaf(NamedTuple):
 
 
 def leaves(saved: CheckpointReader) -> dict[str, Leaf]:
-    saved.need_everyone()
+    saved.require_all_ranks()
     found = list(_walk(saved, saved.root, (), ()))
     return dict(zip(map(tree.dotted, tree.flat_paths([leaf.flat_path for leaf in found])), found))
 
 
-def holders_of(
-    saved: CheckpointReader, path: KeyPath, known: dict[KeyPath, dict[tree.Key, RankGroups]]
-) -> RankGroups:
+def subtrees_at(
+    saved: CheckpointReader, path: KeyPath, known: dict[KeyPath, dict[tree.Key, SavedSubtrees]]
+) -> SavedSubtrees:
     """Empty if the save has nothing there. `known` keeps the containers that have been looked into."""
     if not path:
         return saved.root
     if path[:-1] not in known:
-        above = holders_of(saved, path[:-1], known)
+        above = subtrees_at(saved, path[:-1], known)
         known[path[:-1]] = saved.children(above) if above else {}
     return known[path[:-1]].get(path[-1], [])
 
 
 def metadata(saved: CheckpointReader, found: dict[str, Leaf]) -> Metadata:
-    known: dict[KeyPath, dict[tree.Key, RankGroups]] = {}
+    known: dict[KeyPath, dict[tree.Key, SavedSubtrees]] = {}
     described: dict[str, STORAGE_TYPES] = {
-        key: _tensor(saved, holders_of(saved, leaf.path, known), leaf.path)
+        key: _tensor(saved, subtrees_at(saved, leaf.path, known), leaf.path)
         if leaf.is_tensor
         else BytesStorageMetadata()
         for key, leaf in found.items()
@@ -58,24 +58,26 @@ def metadata(saved: CheckpointReader, found: dict[str, Leaf]) -> Metadata:
     return Metadata(described, planner_data={key: leaf.flat_path for key, leaf in found.items()})
 
 
-def _walk(saved: CheckpointReader, holders: RankGroups, flat_path: FlatPath, path: KeyPath) -> Iterator[Leaf]:
+def _walk(
+    saved: CheckpointReader, subtrees: SavedSubtrees, flat_path: FlatPath, path: KeyPath
+) -> Iterator[Leaf]:
     """To DCP's planners a tuple or a NumPy array is one plain value."""
-    node, kind = branch_at(holders), tensor_at(holders)
+    node, kind = branch_at(subtrees), tensor_at(subtrees)
     if node is None or (node.kind == "tuple" and path):
         yield Leaf(flat_path, path, kind is not None and kind.form != "numpy")
         return
-    children = saved.children(holders)
+    children = saved.children(subtrees)
     for (key, child), name in zip(children.items(), tree.flat_names(node.kind, list(children))):
         yield from _walk(saved, child, (*flat_path, name), (*path, key))
 
 
-def _tensor(saved: CheckpointReader, holders: RankGroups, path: KeyPath) -> TensorStorageMetadata:
-    kind = tensor_at(holders)
+def _tensor(saved: CheckpointReader, subtrees: SavedSubtrees, path: KeyPath) -> TensorStorageMetadata:
+    kind = tensor_at(subtrees)
     assert kind is not None
     boxes = [whole := Box.whole(kind.shape)]
     try:
         if whole.volume:
-            boxes = [box for _, box in saved.cover(saved.tensor(holders, path), whole, path)]
+            boxes = [box for _, box in saved.cover(saved.tensor(subtrees, path), whole, path)]
     except MismatchError:  # it differed by rank, which matters only if it is asked for
         pass
     chunks = [ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box in boxes]

@@ -19,7 +19,7 @@ from torch.futures import Future
 from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.dcp import listing
-from flashckpt.restore.find.rank_groups import RankGroups
+from flashckpt.restore.find.rank_groups import SavedSubtrees
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.targets import Read
 from flashckpt.restore.read.reading import read_all
@@ -106,7 +106,7 @@ class _Loading:
     def __init__(self, reader: FlashReader, plan: Plan, planner: LoadPlanner) -> None:
         self._leaves, self._described = reader._leaves, reader._metadata.state_dict_metadata
         self._plan, self._planner = plan, planner
-        self._known: dict[KeyPath, dict[Key, RankGroups]] = {}
+        self._known: dict[KeyPath, dict[Key, SavedSubtrees]] = {}
         self._cast: dict[str, None] = {}
         # Another planner may hand out a buffer that it means to use again once it has been committed.
         self._in_place = type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor
@@ -114,12 +114,12 @@ class _Loading:
     def add(self, items: list[ReadItem]) -> None:
         for item in items:
             leaf = self._leaves[item.storage_index.fqn]
-            if not (holders := listing.holders_of(self._plan.saved, leaf.path, self._known)):
+            if not (subtrees := listing.subtrees_at(self._plan.saved, leaf.path, self._known)):
                 self._plan.miss(leaf.path)
             elif item.type is LoadItemType.BYTE_IO:
-                self._plan.actions.append(partial(self._give, item, self._plan.take(holders, leaf.path)))
+                self._plan.actions.append(partial(self._give, item, self._plan.take(subtrees, leaf.path)))
             else:
-                self._add_tensor(item, holders, leaf.path)
+                self._add_tensor(item, subtrees, leaf.path)
         if self._cast:
             message = f"These were saved in another dtype, and have been cast: {some_of(list(self._cast))}."
             self._plan.actions.append(partial(warnings.warn, message, CheckpointWarning))
@@ -132,12 +132,12 @@ class _Loading:
             data.seek(0)
         self._planner.load_bytes(item, data)
 
-    def _add_tensor(self, item: ReadItem, holders: RankGroups, path: KeyPath) -> None:
+    def _add_tensor(self, item: ReadItem, subtrees: SavedSubtrees, path: KeyPath) -> None:
         kind, targets = self._described[item.storage_index.fqn], self._plan.targets
         assert isinstance(kind, TensorStorageMetadata)
         dtype, corner = kind.properties.dtype, item.storage_index.offset or [0] * len(kind.size)
         box = Box(tuple(map(operator.add, corner, item.storage_offsets)), tuple(item.lengths))
-        stored = targets.fitting(holders, path, dtype_name(dtype), tuple(kind.size))
+        stored = targets.fitting(subtrees, path, dtype_name(dtype), tuple(kind.size))
         if stored is None or not box.volume:
             return
         pieces = self._plan.saved.cover(stored, box, path)
@@ -155,7 +155,7 @@ class _Loading:
                 return
             if target.dtype != dtype:
                 self._cast[dotted(path)] = None
-        self._plan.saved.places.update(piece.part.place for piece, _ in pieces)
+        self._plan.saved.tiers_read.update(piece.part.tier for piece, _ in pieces)
         self._plan.actions.append(partial(self._hand_over, item, dtype, reads))
 
     def _hand_over(

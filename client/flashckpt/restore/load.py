@@ -11,6 +11,7 @@ from flashckpt.options import LOCAL, copy_threads, switch, whole_number
 from flashckpt.restore.restorer import Request, Restorer
 from flashckpt.session import catalog, foreign
 from flashckpt.session.group import Group, initialized
+from flashckpt_proto.catalog import step_in
 from flashckpt_proto.errors import AbsentError, UsageError, some_of
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, run_ids
@@ -68,7 +69,7 @@ def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[catalog.Can
         return folder, _stored
     if name == names.METADATA or name.endswith(f".{names.DATA}") or names.parse_file(name):
         raise UsageError(f"{folder.location} is one file of a checkpoint. Name its folder.")
-    file = catalog.Candidate(catalog.NOT_OURS, foreign.step_in(name), folder=name, foreign=foreign.TORCH)
+    file = catalog.Candidate(catalog.NOT_OURS, step_in(name) or 0, folder=name, foreign=foreign.TORCH)
     return open_folder(above or "/"), lambda _: [file]
 
 
@@ -89,14 +90,14 @@ def _stored(folder: Folder) -> list[catalog.Candidate]:
         listed = StepFolder.list(folder)
     except OSError as error:
         raise UsageError(f"Cannot read {folder.location}: {error.strerror or error}.") from error
-    if not listed.files and not foreign.metadata_files(listed.others):
+    if not listed.files and not names.dcp_metadata_files(listed.others):
         return catalog.on_disk(folder) or _in_parts(folder, listed)
-    return [candidate] if (candidate := catalog.examine(listed, None, "")) else []
+    return catalog.in_save_folder(listed)
 
 
 def _in_parts(folder: Folder, listed: StepFolder) -> list[catalog.Candidate]:
     """ByteCheckpoint's step has a folder for the model, and others beside it."""
     if "model" not in listed.others or names.METADATA not in folder.child("model").list():
         return []
-    step = foreign.step_in(folder.location.rpartition("/")[2])
+    step = step_in(folder.location.rpartition("/")[2]) or 0
     return [catalog.Candidate(catalog.NOT_OURS, step, folder="", foreign=foreign.BYTECHECKPOINT)]

@@ -1,31 +1,34 @@
-"""The saves that a run has, in memory and on disk, newest first."""
+"""Merges the saves in the job's memory with those on disk into the candidates of a restore, newest first.
+
+`flashckpt_proto.catalog` lists and judges what is on disk. This module adds what only the ranks can know.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_hexdigest
-
 from flashckpt.session import foreign
+from flashckpt_proto import catalog
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder, read_manifest, save_folders
+from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import NO_SAVE, SaveId, claims, find_conflict
 from flashckpt_proto.storage import Folder
 
-NOT_OURS = NO_SAVE  # so another tool's checkpoint is older than any save of ours
-_METADATA_BYTES = 1 << 31
-_LOOKED_AT = 100
+NOT_OURS = NO_SAVE  # the id of another tool's checkpoint, which is thus older than any save of ours
+_MAX_CHILDREN_SEARCHED = 100
 
 
 class Candidate(NamedTuple):
+    """A save that a restore may choose. Rank 0 sends it to the other ranks as a JSON list."""
+
     id: SaveId
     step: int
     world_size: int = 0
     complete: bool = True
-    in_memory: bool = False  # some of it, on some node
+    in_memory: bool = False  # some of it is in some node's memory
     whole: bool = False  # all of it is in the job's memory
     folder: str | None = None  # its name in the run's folder once committed; empty for that folder itself
     run_id: str = ""
@@ -36,8 +39,10 @@ class Candidate(NamedTuple):
 
     @property
     def home(self) -> str:
-        """The folder that it has, or would get."""
-        return self.folder if self.folder is not None else self.named or names.step_folder(self.step)
+        """The name of the folder that it has, or would get."""
+        if self.folder is not None:
+            return self.folder
+        return self.named or names.step_folder(self.step)
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Candidate":
@@ -52,7 +57,7 @@ class SlotReport(NamedTuple):
     step: int
     world_size: int
     rank: int
-    claims: dict[str, str]
+    compared_fields: dict[str, str]
     run_id: str
     named: str
     complete: bool  # as far as that node knows
@@ -60,25 +65,101 @@ class SlotReport(NamedTuple):
 
 
 def report(slots: Iterable[pb.OfferedSlot]) -> list[SlotReport]:
-    def one(slot: pb.OfferedSlot) -> SlotReport:
-        s = slot.seal
-        sealed = s.step, s.world_size, s.rank, claims(s), s.run_id, s.folder
-        return SlotReport(s.attempt, s.sequence, *sealed, slot.complete, slot.committed)
-
-    return list(map(one, slots))
+    """Return this node's report on the slots that its agent offers."""
+    return [
+        SlotReport(
+            attempt=slot.seal.attempt,
+            sequence=slot.seal.sequence,
+            step=slot.seal.step,
+            world_size=slot.seal.world_size,
+            rank=slot.seal.rank,
+            compared_fields=claims(slot.seal),
+            run_id=slot.seal.run_id,
+            named=slot.seal.folder,
+            complete=slot.complete,
+            committed=slot.committed,
+        )
+        for slot in slots
+    ]
 
 
 def in_memory(reports: Iterable[Iterable[Sequence[Any]]], run: Folder | None = None) -> list[Candidate]:
-    """With `run`, a rank's index on disk also shows that it sealed: its node may be gone."""
+    """Return the saves that have a slot in any of the nodes' reports, complete or not.
+
+    With `run`, a rank's index on disk also proves that the rank sealed the save, since its node may be gone.
+    """
     saves: dict[SaveId, list[SlotReport]] = {}
     for slot in map(SlotReport._make, chain.from_iterable(reports)):
         saves.setdefault(SaveId(slot.attempt, slot.sequence), []).append(slot)
-    return [_held(save, slots, run) for save, slots in saves.items()]
+    return [_from_slots(save, slots, run) for save, slots in saves.items()]
 
 
-def _held(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Candidate:
+def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
+    """Return the run's saves on disk, or whatever save `folder` holds.
+
+    Those with a problem are included, because a checkpoint that cannot be read must never mean a fresh start.
+    """
+    try:
+        if folder:
+            saves = [catalog.examine(StepFolder.list(run.child(folder)), folder)]
+        else:
+            saves = catalog.list_run(run).saves()
+    except OSError as error:
+        raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
+    return _from_stored(saves)
+
+
+def in_save_folder(listing: StepFolder) -> list[Candidate]:
+    """Return the save, if there is one, of a folder that is read by itself and not as a part of a run."""
+    return _from_stored([catalog.examine(listing)])
+
+
+def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
+    """Return the complete saves of both tiers, newest first. A save that is in both appears once."""
+    only_in_memory = {(candidate.id, candidate.step): candidate for candidate in memory}
+    found = []
+    for stored in disk:
+        held = only_in_memory.get((stored.id, stored.step))
+        if held and (not held.named or (held.named, held.run_id) == (stored.folder, stored.run_id)):
+            del only_in_memory[stored.id, stored.step]
+            stored = stored._replace(in_memory=True, whole=held.whole, world_size=held.world_size)
+        found.append(stored)
+    # A user who deletes or replaces a folder that they named wants neither that save back, nor an older one.
+    deleted = (held.id for held in only_in_memory.values() if held.named and held.was_committed)
+    newest_deleted = max(deleted, default=NO_SAVE)
+    found += [held for held in only_in_memory.values() if held.complete and held.id > newest_deleted]
+    return sorted(
+        found, key=lambda candidate: (candidate.id, not candidate.problem, candidate.step), reverse=True
+    )
+
+
+def children_where(parent: Folder, wanted: Callable[[Folder], object]) -> list[str]:
+    """Return the names of the folders in `parent` that are `wanted`.
+
+    This is only for a hint in a message, so it looks at the first hundred, and skips what it cannot read.
+    """
+    found = []
+    with suppress(OSError):
+        for name in sorted(parent.list())[:_MAX_CHILDREN_SEARCHED]:
+            with suppress(OSError):
+                if wanted(parent.child(name)):
+                    found.append(name)
+    return found
+
+
+def strays(run: Folder) -> list[str]:
+    """Return the folders in `run` that hold a checkpoint, whether or not they are saves of the run."""
+
+    def holds_checkpoint(folder: Folder) -> bool:
+        listing = StepFolder.list(folder)
+        return bool(listing.committed if listing.files else names.dcp_metadata_files(listing.others))
+
+    return children_where(run, holds_checkpoint)
+
+
+def _from_slots(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Candidate:
     first, ranks = slots[0], {slot.rank for slot in slots}
-    agreed = find_conflict(slot.claims for slot in slots) is None
+    agreed = find_conflict(slot.compared_fields for slot in slots) is None
     whole = agreed and len(ranks) == first.world_size
     candidate = Candidate(
         save,
@@ -92,97 +173,20 @@ def _held(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Candidat
         was_committed=any(slot.committed for slot in slots),
     )
     if run and agreed and not candidate.complete:
-        with suppress(OSError):  # listing the saves on disk says so
+        with suppress(OSError):  # `on_disk` reports a folder that cannot be listed
             written = StepFolder.list(run.child(candidate.home)).ranks(save, names.INDEX)
             return candidate._replace(complete=len({*ranks, *written}) == first.world_size)
     return candidate
 
 
-def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
-    """The run's saves, or whatever save `folder` holds.
-
-    Also those that have a problem, because a checkpoint that cannot be read is never a fresh start.
-    """
-    try:
-        listed = {folder: StepFolder.list(run.child(folder))} if folder else save_folders(run)
-        found = (examine(step, names.parse_step(name), name) for name, step in listed.items())
-        return [unless_overwritten(c, listed[c.folder]) for c in found if c and c.folder]
-    except OSError as error:
-        raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
-
-
-def children_where(parent: Folder, wanted: Callable[[Folder], object]) -> list[str]:
-    """For a hint, so it looks at only so many, and passes over what cannot be read."""
+def _from_stored(saves: list[catalog.StoredSave]) -> list[Candidate]:
     found = []
-    with suppress(OSError):
-        for name in sorted(parent.list())[:_LOOKED_AT]:
-            with suppress(OSError):
-                if wanted(parent.child(name)):
-                    found.append(name)
+    for stored in saves:
+        candidate = Candidate(stored.id, stored.step or 0, folder=stored.name, problem=stored.problem)
+        if manifest := stored.manifest:
+            found.append(candidate._replace(world_size=manifest.world_size, run_id=manifest.run_id))
+        elif stored.state is catalog.State.FOREIGN:
+            found.append(candidate._replace(foreign=foreign.DCP))
+        elif stored.problem:
+            found.append(candidate)
     return found
-
-
-def strays(run: Folder) -> list[str]:
-    """Folders that hold a checkpoint, whatever their names."""
-
-    def holds_one(folder: Folder) -> object:
-        step = StepFolder.list(folder)
-        return step.committed or (not step.files and foreign.metadata_files(step.others))
-
-    return children_where(run, holds_one)
-
-
-def unless_overwritten(candidate: Candidate, step: StepFolder) -> Candidate:
-    """PyTorch's own writer replaces `.metadata`, and leaves our files beside its own."""
-    if candidate.foreign:
-        return candidate
-    if candidate.problem or not (step.has_metadata and any(n.endswith(names.DATA) for n in step.others)):
-        return candidate
-    if any(file.kind == names.PENDING for file in step.files.values()):
-        return candidate
-    checksum = xxh3_64_hexdigest(step.folder.read(names.METADATA, _METADATA_BYTES))
-    if checksum == read_manifest(step.folder, candidate.id).metadata_checksum:
-        return candidate
-    problem = f"{step.folder.location} was overwritten by another program. Move it away"
-    return Candidate(NOT_OURS, candidate.step, folder=candidate.folder, problem=problem)
-
-
-def examine(step: StepFolder, number: int | None, name: str) -> Candidate | None:
-    """None for a folder that was never finished, or is being pruned."""
-    location, save = step.folder.location, step.committed
-    if not step.files and foreign.metadata_files(step.others):
-        number = foreign.step_in(location.rpartition("/")[2]) if number is None else number
-        return Candidate(NOT_OURS, number, folder=name, foreign=foreign.DCP)
-    if save is None:
-        if not step.has_metadata or any(file.kind == names.PENDING for file in step.files.values()):
-            return None
-        save = max(file.save for file in step.files.values())
-    try:
-        manifest = read_manifest(step.folder, save)
-    except DamagedError as error:
-        if (again := StepFolder.list(step.folder)) != step:  # pruned or replaced this instant
-            return examine(again, number, name)
-        return Candidate(save, number or 0, folder=name, problem=str(error))
-    if number not in (None, manifest.step):
-        problem = (
-            f"{location} holds step {manifest.step}. Name it step-{manifest.step}, or use flashckpt.load"
-        )
-        return Candidate(NOT_OURS, number or 0, folder=name, problem=problem)
-    return Candidate(save, manifest.step, manifest.world_size, folder=name, run_id=manifest.run_id)
-
-
-def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
-    held = {(candidate.id, candidate.step): candidate for candidate in memory}
-    found = []
-    for stored in disk:
-        twin = held.get((stored.id, stored.step))
-        if twin and (not twin.named or (twin.named, twin.run_id) == (stored.folder, stored.run_id)):
-            del held[stored.id, stored.step]
-            stored = stored._replace(in_memory=True, whole=twin.whole, world_size=twin.world_size)
-        found.append(stored)
-    # Who deletes or replaces a folder that they named wants neither that save back, nor the one before it.
-    undone = max((c.id for c in held.values() if c.named and c.was_committed), default=NOT_OURS)
-    found += [candidate for candidate in held.values() if candidate.complete and candidate.id > undone]
-    return sorted(
-        found, key=lambda candidate: (candidate.id, not candidate.problem, candidate.step), reverse=True
-    )

@@ -13,6 +13,7 @@ from flashckpt.session import catalog, peer_setup
 from flashckpt.session.agent_client import AgentClient
 from flashckpt.session.group import JOINING, Group, poll_storage
 from flashckpt_proto import runtime
+from flashckpt_proto.catalog import claim_attempt
 from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.formats import folder as formats
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -129,7 +130,7 @@ class RunSession:
         try:
             if not self.trainer.run.id:
                 raise PermissionError(errno.EACCES, "it cannot be written")
-            attempt = formats.claim_attempt(self.folder, max(survey["attempt"] for survey in surveys))
+            attempt = claim_attempt(self.folder, max(survey["attempt"] for survey in surveys))
         except OSError as error:
             if error.errno not in _READ_ONLY:
                 raise UsageError(f"Cannot write to {self.folder.location}: {error}.") from error

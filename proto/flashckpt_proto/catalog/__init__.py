@@ -1,18 +1,34 @@
-"""The one catalog: which saves a run has on disk, which run a path belongs to, and which step a name tells.
+"""The catalog tells which saves a run has on disk, which run a path belongs to, and which step a name tells.
 
-Trainers, the agent and the command line all ask here, so they judge a folder alike. Nothing here writes, or
-knows which storage back end holds the bytes.
+Trainers, the agent and the command line all ask here, so they judge a folder alike. The catalog works on any
+`Folder`, and does not know which storage back end holds the bytes. Only `claim_attempt` writes.
 """
 
+from flashckpt_proto.catalog.attempts import claim_attempt
+from flashckpt_proto.catalog.listing import (
+    State,
+    StoredSave,
+    examine,
+    list_run,
+    newest_committed,
+    newest_manifest,
+)
 from flashckpt_proto.catalog.paths import SavePath, is_run, locate, name_in_run, split, split_by_name
 from flashckpt_proto.catalog.step_names import is_numbered, step_in
 
 __all__ = [
     "SavePath",
+    "State",
+    "StoredSave",
+    "claim_attempt",
+    "examine",
     "is_numbered",
     "is_run",
+    "list_run",
     "locate",
     "name_in_run",
+    "newest_committed",
+    "newest_manifest",
     "split",
     "split_by_name",
     "step_in",

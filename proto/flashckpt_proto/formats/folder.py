@@ -1,4 +1,7 @@
-"""Reads a run's folder: its identity, and what each step folder holds."""
+"""Reads the files of a run's folder: the markers in `_flashckpt/`, and a save's manifest and indexes.
+
+Which folders are a run's saves is for `flashckpt_proto.catalog` to say.
+"""
 
 import re
 import secrets
@@ -8,17 +11,17 @@ from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import index, manifest, names
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.manifest import Manifest
-from flashckpt_proto.saves import NO_SAVE, SaveId
+from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
 
 
 @dataclass(frozen=True)
 class StepFolder:
-    """One listing of a step folder."""
+    """The names in one save's folder at one moment. Files of several saves may lie there together."""
 
     folder: Folder
-    files: dict[str, names.SaveFile]
-    others: list[str]
+    files: dict[str, names.SaveFile]  # those that belong to a save, by name
+    others: list[str]  # `.metadata`, and whatever flashckpt did not write
 
     @classmethod
     def list(cls, folder: Folder) -> "StepFolder":
@@ -28,50 +31,46 @@ class StepFolder:
 
     @property
     def committed(self) -> SaveId | None:
-        """The save that this folder stands for: the highest id that has a manifest."""
+        """The save that this folder stands for, which is the highest id that has a manifest."""
         return max((file.save for file in self.files.values() if file.kind == names.MANIFEST), default=None)
+
+    @property
+    def save_ids(self) -> set[SaveId]:
+        """The saves that have any file here."""
+        return {file.save for file in self.files.values()}
 
     @property
     def has_metadata(self) -> bool:
         return names.METADATA in self.others
 
+    @property
+    def has_pending(self) -> bool:
+        """Whether a commit or a pruning has begun here and not ended."""
+        return any(file.kind == names.PENDING for file in self.files.values())
+
     def ranks(self, save: SaveId, kind: str) -> set[int | None]:
+        """Return the ranks that have a file of this kind for this save."""
         return {file.rank for file in self.files.values() if file.save == save and file.kind == kind}
 
 
-def step_folders(run: Folder) -> dict[int, StepFolder]:
-    steps = {names.parse_step(name): name for name in run.list()}
-    return {step: StepFolder.list(run.child(name)) for step, name in steps.items() if step is not None}
+def folder_records(run: Folder) -> Folder:
+    """Return the folder with a record, which is an empty file, for each save that named its own folder.
 
-
-def register(run: Folder) -> Folder:
-    """Tells which folders saves have named, so that nothing else in the run's is ever searched or pruned."""
-    return run.child(names.RUN_FOLDER).child(names.NAMED)
+    Thanks to these records, nothing else in the run's folder is ever searched or pruned.
+    """
+    return run.child(names.RUN_FOLDER).child(names.FOLDER_RECORDS)
 
 
 def named_folders(run: Folder) -> dict[str, set[SaveId]]:
+    """Return each folder that has a record, with the saves that named it."""
     found: dict[str, set[SaveId]] = {}
-    for save, name in filter(None, map(names.parse_entry, register(run).list())):
+    for save, name in filter(None, map(names.parse_folder_record, folder_records(run).list())):
         found.setdefault(name, set()).add(save)
     return found
 
 
-def save_folders(run: Folder) -> dict[str, StepFolder]:
-    """The step folders, and the named ones that still hold a save that named them."""
-    found = {names.step_folder(step): listing for step, listing in step_folders(run).items()}
-    for name, saves in named_folders(run).items():
-        listing = found.get(name) or StepFolder.list(run.child(name))
-        held = {listing.committed} if listing.committed else {file.save for file in listing.files.values()}
-        if not saves.isdisjoint(held):
-            found[name] = listing
-    return found
-
-
-def newest_committed(run: Folder) -> SaveId:
-    return max((step.committed for step in save_folders(run).values() if step.committed), default=NO_SAVE)
-
-
 def read_manifest(folder: Folder, save: SaveId) -> Manifest:
+    """Read and check a save's manifest. A missing one raises DamagedError too."""
     name = names.save_file(save, names.MANIFEST)
     found = Manifest.decode(folder.path(name), _read(folder, name, manifest.MAX_BYTES))
     if found.id != save:
@@ -80,11 +79,30 @@ def read_manifest(folder: Folder, save: SaveId) -> Manifest:
 
 
 def read_index(folder: Folder, run_id: str, save: SaveId, rank: int) -> Index:
+    """Read and check one rank's index. A missing one raises DamagedError too."""
     name = names.save_file(save, names.INDEX, rank)
     found = Index(folder.path(name), _read(folder, name, index.MAX_BYTES))
     if (found.seal.run_id, SaveId.of(found.seal), found.seal.rank) != (run_id, save, rank):
         raise DamagedError(f"{found.name} belongs to another run, save or rank")
     return found
+
+
+def run_ids(run: Folder) -> list[str]:
+    """Return the ids in a run's folder. There are several only if jobs made it in the same instant."""
+    return sorted(_marker_values(run, r"id-([0-9a-f]{32})"))
+
+
+def create_run_id(run: Folder) -> str:
+    """Make the folder a run, and return its id. Of ids that were made at once, the lowest counts."""
+    markers = run.child(names.RUN_FOLDER)
+    markers.make()
+    markers.claim(f"id-{secrets.token_hex(16)}")
+    return run_ids(run)[0]
+
+
+def attempts(run: Folder) -> list[int]:
+    """Return the last few attempt numbers that were claimed, lowest first."""
+    return sorted(map(int, _marker_values(run, r"attempt-([0-9]{1,18})")))
 
 
 def _read(folder: Folder, name: str, limit: int) -> bytes:
@@ -94,35 +112,7 @@ def _read(folder: Folder, name: str, limit: int) -> bytes:
         raise DamagedError(f"Cannot read {folder.path(name)}: {error.strerror or error}") from error
 
 
-def run_ids(run: Folder) -> list[str]:
-    """Normally one; more only if several jobs made the folder in the same instant."""
-    return sorted(_suffixes(run, r"id-([0-9a-f]{32})"))
-
-
-def create_run_id(run: Folder) -> str:
-    home = run.child(names.RUN_FOLDER)
-    home.make()
-    home.claim(f"id-{secrets.token_hex(16)}")
-    return run_ids(run)[0]
-
-
-def attempts(run: Folder) -> list[int]:
-    return sorted(map(int, _suffixes(run, r"attempt-([0-9]{1,18})")))
-
-
-def claim_attempt(run: Folder, above: int) -> int:
-    """Durably takes a number higher than `above` and than any that the folder has seen."""
-    earlier = attempts(run)
-    stored = [file.save.attempt for step in save_folders(run).values() for file in step.files.values()]
-    attempt = max([above, *earlier, *stored]) + 1
-    home = run.child(names.RUN_FOLDER)
-    while not home.claim(f"attempt-{attempt}"):
-        attempt += 1
-    for old in earlier[:-8]:  # a few stay, so that jobs starting together still collide on them
-        home.remove(f"attempt-{old}")
-    return attempt
-
-
-def _suffixes(run: Folder, pattern: str) -> list[str]:
+def _marker_values(run: Folder, pattern: str) -> list[str]:
+    """Return the group of `pattern` from each name in `_flashckpt/` that matches it."""
     matches = (re.fullmatch(pattern, name) for name in run.child(names.RUN_FOLDER).list())
     return [match[1] for match in matches if match]

@@ -1,13 +1,15 @@
-"""The names in a run's folder. What does not match them is not ours, and is never touched."""
+"""Spells and parses the names that flashckpt gives to files and folders. Any other name is never touched."""
 
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from flashckpt_proto.saves import SaveId
 
-RUN_FOLDER = "_flashckpt"  # not hidden, so that `rm -r folder/*` starts afresh too
-NAMED = "folders"  # in RUN_FOLDER: an empty file for each save that named its own folder
+RUN_FOLDER = "_flashckpt"  # It is not hidden, so that `rm -r folder/*` starts afresh too.
+FOLDER_RECORDS = "folders"  # in RUN_FOLDER
 METADATA = ".metadata"
+# The kinds of a save's files. A temporary file is one of the others before it is renamed into place.
 MANIFEST, PENDING, DATA, INDEX, FAILED = "manifest.json", "pending", "distcp", "index", "failed"
 TEMPORARY = "temporary"
 
@@ -16,14 +18,17 @@ _STEP = re.compile(rf"step-{_NUMBER}")
 _FILE = re.compile(
     rf"save-{_NUMBER}-{_NUMBER}\.(?:rank-{_NUMBER}\.)?(manifest\.json|pending|distcp|index|failed)(\.tmp-\w+)?"
 )
-_METADATA_DRAFT = re.compile(r"\.metadata\.tmp-\w+")
-_ENTRY = re.compile(rf"{_NUMBER}-{_NUMBER}\.(.+)")
-_NAME_BYTES = 200  # so that an entry's name fits any file system
+_TEMPORARY_METADATA = re.compile(r"\.metadata\.tmp-\w+")
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
+_FOLDER_RECORD = re.compile(rf"{_NUMBER}-{_NUMBER}\.(.+)")
+_MAX_NAME_BYTES = 200  # so that the name of a folder's record fits any file system
 
 
 class SaveFile(NamedTuple):
+    """What the name of a save's file says."""
+
     save: SaveId
-    rank: int | None
+    rank: int | None  # None for a file of the whole save
     kind: str
 
 
@@ -32,33 +37,32 @@ def step_folder(step: int) -> str:
 
 
 def parse_step(name: str) -> int | None:
+    """Return N if `name` is exactly `step_folder(N)`. `catalog.step_in` reads any other name."""
     match = _STEP.fullmatch(name)
     return int(match[1]) if match else None
 
 
-def name_problem(folder: str) -> str:
-    """Why a save cannot have this folder, which is relative to the run's. Empty if it can."""
+def name_problem(folder: str) -> str | None:
+    """Return why a save cannot have this folder, which is relative to the run's, or None if it can."""
     parts = folder.split("/")
-    if not folder.isprintable() or len(_escape(folder).encode()) > _NAME_BYTES:
-        return f"its name must be printable and have at most {_NAME_BYTES} bytes"
+    if not folder.isprintable() or len(_escape(folder).encode()) > _MAX_NAME_BYTES:
+        return f"its name must be printable and have at most {_MAX_NAME_BYTES} bytes"
     if not {"", ".", ".."}.isdisjoint(parts):
         return "it must lie inside the run's folder"
-    return f"{RUN_FOLDER} is the run's own" if RUN_FOLDER in parts else ""
+    return f"{RUN_FOLDER} is the run's own" if RUN_FOLDER in parts else None
 
 
-def entry(save: SaveId, folder: str) -> str:
+def folder_record(save: SaveId, folder: str) -> str:
+    """Return the name of the empty file which records that `save` has named `folder`."""
     return f"{save}.{_escape(folder)}"
 
 
-def parse_entry(name: str) -> tuple[SaveId, str] | None:
-    match = _ENTRY.fullmatch(name)
+def parse_folder_record(name: str) -> tuple[SaveId, str] | None:
+    """Return the save and the folder of a record. One that points outside the run's folder is no record."""
+    match = _FOLDER_RECORD.fullmatch(name)
     if not match or name_problem(folder := match[3].replace("%2F", "/").replace("%25", "%")):
         return None
     return SaveId(int(match[1]), int(match[2])), folder
-
-
-def _escape(folder: str) -> str:
-    return folder.replace("%", "%25").replace("/", "%2F")
 
 
 def save_file(save: SaveId, kind: str, rank: int | None = None) -> str:
@@ -69,9 +73,21 @@ def parse_file(name: str) -> SaveFile | None:
     match = _FILE.fullmatch(name)
     if not match:
         return None
-    rank = None if match[3] is None else int(match[3])
-    return SaveFile(SaveId(int(match[1]), int(match[2])), rank, TEMPORARY if match[5] else match[4])
+    attempt, sequence, rank, kind, temporary_suffix = match.groups()
+    save = SaveId(int(attempt), int(sequence))
+    return SaveFile(save, None if rank is None else int(rank), TEMPORARY if temporary_suffix else kind)
 
 
-def is_metadata_draft(name: str) -> bool:
-    return bool(_METADATA_DRAFT.fullmatch(name))
+def is_temporary_metadata(name: str) -> bool:
+    return bool(_TEMPORARY_METADATA.fullmatch(name))
+
+
+def dcp_metadata_files(names: Collection[str]) -> list[str]:
+    """Return DCP's metadata files among `names`. With `use_collectives=False` there is one for each rank."""
+    if METADATA in names:
+        return [METADATA]
+    return sorted(filter(_RANK_METADATA.fullmatch, names), key=lambda name: (len(name), name))
+
+
+def _escape(folder: str) -> str:
+    return folder.replace("%", "%25").replace("/", "%2F")

@@ -63,7 +63,6 @@ class CheckpointReader:
         self.root: SavedSubtrees = [(rank_group, rank_group.schema.root) for rank_group in self.rank_groups]
         self.own_part.read_values()  # so damage to this rank's file shows, whatever is asked of it
         self.tiers_read = {self.own_part.tier}
-        self.holdings, self.places = self.rank_groups, self.tiers_read  # their former names
 
     def require_all_ranks(self) -> None:
         """Raise `NeedAllRanks`, unless the parts of all ranks are open."""
@@ -98,8 +97,6 @@ class CheckpointReader:
         if len(alike) < len(subtrees) and not self.is_own(subtrees):
             self.differing.append(tree.dotted(path))
         return alike if union else subtrees
-
-    need_everyone, settle = require_all_ranks, resolve_conflict  # their former names
 
     def _is_placeholder(self, subtree: tuple[RankGroupIndex, Node]) -> bool:
         encoded = [values.encode(placeholder, allow_pickle=False) for placeholder in _PLACEHOLDERS]
@@ -169,7 +166,7 @@ class CheckpointReader:
             return [(pieces[0], box)]
         gaps, found = [box], []
         for piece in sorted(pieces, key=lambda piece: (TIERS.index(piece.part.tier), piece.box)):
-            remaining = []
+            remaining: list[Box] = []
             for gap in gaps:
                 if overlap := gap.overlap(piece.box):
                     found.append((piece, overlap))

@@ -86,11 +86,6 @@ class RankPart:
         self.read(start, blocks, self.index.checksums[first:].tolist())
         return data
 
-    @property
-    def place(self) -> str:
-        """The former name of `tier`."""
-        return self.tier
-
 
 OpenPart = Callable[[], RankPart]
 
@@ -176,6 +171,3 @@ def _read(file: Source, offset: int, buffers: Sequence[memoryview]) -> None:
 
 def _unreadable(file: Source, error: OSError) -> DamagedError:
     return DamagedError(f"Cannot read {file.name}: {error.strerror or error}")
-
-
-Part, Parts = RankPart, PartOpener  # their former names

@@ -66,9 +66,6 @@ class PeerConnectionPool:
         self._idle[address].append(connection)
 
 
-Dialer = PeerConnectionPool  # its former name
-
-
 @dataclass
 class PeerFile:
     """One rank's data file in the memory of the agents at `addresses`. It is read like any other `Source`."""

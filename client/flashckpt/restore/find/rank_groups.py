@@ -116,16 +116,10 @@ class RankGroupIndex:
         found: index.Table = np.concatenate(digests).view(np.int64)[starts[table[:, _PART]] + table[:, _ROW]]
         return found
 
-    @property
-    def wholes(self) -> dict[int, StoredPiece]:
-        """The former name of `whole_pieces`."""
-        return self.whole_pieces
-
 
 # What was saved at one path: each rank group that has the path, with its container, tensor or plain value
 # there. The group of the reading rank comes first, if it has the path.
 SavedSubtrees = list[tuple[RankGroupIndex, Node]]
-RankGroups = SavedSubtrees  # its former name
 
 
 class StoredTensor(NamedTuple):

@@ -11,11 +11,10 @@ from flashckpt.restore.foreign import archive, records
 from flashckpt.restore.foreign.contents import Chunk, Deferred, Payload, ReadOptions, Stored
 from flashckpt.restore.foreign.rebuilding import NotPlainError, constant
 from flashckpt.restore.foreign.records import reading
-from flashckpt.session.foreign import metadata_files
 from flashckpt.state.flat import FlatPath, nest, path_for
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, UnsupportedValueError
-from flashckpt_proto.formats.names import METADATA
+from flashckpt_proto.formats.names import METADATA, dcp_metadata_files
 from flashckpt_proto.storage import Folder, Source
 
 # From the file, the offset and length in it, and the dtype and sizes that `.metadata` gives the chunk.
@@ -34,7 +33,7 @@ def framed(source: Source, start: int, length: int, dtype: torch.dtype, sizes: t
 def read(folder: Folder, options: ReadOptions, opener: Opener = framed) -> dict[str, Any]:
     """Classes are known by their fields alone, so tools that derive from DCP's metadata are read too."""
     with reading(folder.location):
-        files = metadata_files(folder.list()) or [METADATA]
+        files = dcp_metadata_files(folder.list()) or [METADATA]
     listing = _Listing(folder, options, opener)
     own = options.rank % len(files)  # of several versions of a value, a rank gets its own
     for name in (files[own], *files[:own], *files[own + 1 :]):

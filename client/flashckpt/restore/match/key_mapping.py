@@ -27,10 +27,12 @@ Children = dict[Key, Node]
 
 
 def conform(saved: CheckpointReader, live: StateDictCache | None, *, flattened: bool) -> None:
-    for holding in saved.holdings:
-        speller = _Speller(saved, holding, live or StateDictCache(None), flattened)
-        holding.schema = replace(holding.schema, root=speller.branch(holding.schema.root, speller.state))
-    saved.root = [(holding, holding.schema.root) for holding in saved.holdings]
+    for rank_group in saved.rank_groups:
+        speller = _Speller(saved, rank_group, live or StateDictCache(None), flattened)
+        rank_group.schema = replace(
+            rank_group.schema, root=speller.branch(rank_group.schema.root, speller.state)
+        )
+    saved.root = [(rank_group, rank_group.schema.root) for rank_group in saved.rank_groups]
 
 
 def containers(live: StateDictCache | None) -> set[str]:
@@ -57,10 +59,10 @@ def _inside(live: StateDictCache, value: Any) -> Mapping[Any, Any] | None:
 
 class _Speller:
     def __init__(
-        self, saved: CheckpointReader, holding: RankGroupIndex, live: StateDictCache, flattened: bool
+        self, saved: CheckpointReader, rank_group: RankGroupIndex, live: StateDictCache, flattened: bool
     ) -> None:
         self.state = live.state
-        self._saved, self._holding, self._live, self._flattened = saved, holding, live, flattened
+        self._saved, self._rank_group, self._live, self._flattened = saved, rank_group, live, flattened
 
     def branch(self, branch: Branch, value: Any) -> Branch:
         content = self._live.contents.get(id(value), value)
@@ -111,7 +113,7 @@ class _Speller:
             group.children.get(PARAMS) for group in groups.children.values() if isinstance(group, Branch)
         )
         found = (
-            self._saved.decode(self._holding.parts[0], ~node, (GROUPS, PARAMS))
+            self._saved.decode(self._rank_group.parts[0], ~node, (GROUPS, PARAMS))
             for node in lists
             if isinstance(node, int) and node < 0
         )

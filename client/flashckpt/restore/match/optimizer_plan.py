@@ -5,7 +5,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.rank_groups import RankGroups, branch_at, describe, notes_at
+from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, describe, notes_at
 from flashckpt.restore.match.parameter_state import ParameterState
 from flashckpt.state.optimizers import GROUPS, IDLE, PARAMS, PARTIAL, REORDERED, STATE, Name, OptimizerState
 from flashckpt_proto.formats.parsing import parsing
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 _LABELS = "param_names"  # of the live parameters, which need not be those that were saved together
 
 
-def plan_optimizer(plan: "Plan", content: OptimizerState, holders: RankGroups, path: KeyPath) -> None:
+def plan_optimizer(plan: "Plan", content: OptimizerState, subtrees: SavedSubtrees, path: KeyPath) -> None:
     saved = plan.saved
-    top = saved.children(holders)
+    top = saved.children(subtrees)
     if STATE not in top or GROUPS not in top:
-        return plan.targets.refuse(path, describe(holders), "an optimizer")
+        return plan.targets.refuse(path, describe(subtrees), "an optimizer")
     groups = list(saved.children(top[GROUPS]).values())
     own_groups = branch_at(top[GROUPS])
     if (count := len(own_groups.children if own_groups else groups)) != len(content.groups):
@@ -69,35 +69,35 @@ def plan_optimizer(plan: "Plan", content: OptimizerState, holders: RankGroups, p
 class _Stored:
     """The saved state by parameter. It asks for the other ranks' parts only if this rank's has no answer."""
 
-    def __init__(self, saved: CheckpointReader, holders: RankGroups, path: KeyPath) -> None:
-        notes = notes_at(holders)
+    def __init__(self, saved: CheckpointReader, subtrees: SavedSubtrees, path: KeyPath) -> None:
+        notes = notes_at(subtrees)
         self._saved, self._partial = saved, bool(notes.get(PARTIAL))
         self.reordered = bool(notes.get(REORDERED))
-        self._states = merged_children(holders) if self._partial else saved.children(holders)
+        self._states = merged_children(subtrees) if self._partial else saved.children(subtrees)
         with parsing(dotted(path)):
             self._idle = set(notes.get(IDLE, ()))
 
-    def find(self, name: Name, own: set[Name]) -> RankGroups:
+    def find(self, name: Name, own: set[Name]) -> SavedSubtrees:
         found = self._states.get(name, [])
-        if name in own and found and found[0][0] is self._saved.holdings[0]:
+        if name in own and found and found[0][0] is self._saved.rank_groups[0]:
             return found
         if name in own and (not self._partial or name in self._idle):
             return []  # this rank kept the parameter, and had no state for it
-        self._saved.need_everyone()
+        self._saved.require_all_ranks()
         return found
 
 
 def _saved_names(
-    plan: "Plan", names: list[Name], holders: RankGroups, where: KeyPath, *, by_position: bool
+    plan: "Plan", names: list[Name], subtrees: SavedSubtrees, where: KeyPath, *, by_position: bool
 ) -> tuple[list[Name], set[Name]]:
     """What the checkpoint calls each parameter of a group, and which names were in this rank's own group."""
     saved, path = plan.saved, (*where, PARAMS)
     with parsing(dotted(path)):
-        lists = [list(saved.decode(part, number, path)) for part, number in saved.versions(holders)] or [[]]
+        lists = [list(saved.decode(part, number, path)) for part, number in saved.versions(subtrees)] or [[]]
         known = {name for found in lists for name in found}
-    own = set(lists[0]) if saved.is_own(holders) else set()
+    own = set(lists[0]) if saved.is_own(subtrees) else set()
     if not own.issuperset(names):
-        saved.need_everyone()
+        saved.require_all_ranks()
     # Where either side has no names, because its modules were not in the state, position is all there is.
     one_sided = len(lists[0]) == len(names) and list(map(type, lists[0])) != list(map(type, names))
     if one_sided and not by_position:

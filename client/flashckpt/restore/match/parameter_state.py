@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from flashckpt.restore.find.rank_groups import RankGroups, branch_at, describe, notes_at, tensor_at
+from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, describe, notes_at, tensor_at
 from flashckpt.restore.match.targets import dtype_of
 from flashckpt.state.optimizers import PLACED, STEP
 from flashckpt.state.sharding import dtensors
@@ -27,18 +27,18 @@ class ParameterState:
         self._current = current if isinstance(current, dict) else {}
         self._step_device = parameter.device if settings.get("capturable") or settings.get("fused") else None
 
-    def rebuilt(self, holders: RankGroups, path: KeyPath) -> Any:
-        if (keys := _keys(holders)) is None:
-            return self._plan.take(holders, path, self._parameter.device)
-        children, placed = self._plan.saved.children(holders), _placed(holders, path)
+    def rebuilt(self, subtrees: SavedSubtrees, path: KeyPath) -> Any:
+        if (keys := _keys(subtrees)) is None:
+            return self._plan.take(subtrees, path, self._parameter.device)
+        children, placed = self._plan.saved.children(subtrees), _placed(subtrees, path)
         return {key: self._item(children[key], (*path, key), placed) for key in keys}
 
-    def flattened(self, flat: Flat, found: list[RankGroups], paths: list[KeyPath]) -> Any:
+    def flattened(self, flat: Flat, found: list[SavedSubtrees], paths: list[KeyPath]) -> Any:
         """From the states of the parameters that FSDP1 has joined, one item of `found` for each."""
-        first, keys = next((path, _keys(holders)) for holders, path in zip(found, paths) if holders)
-        for holders, path in zip(found, paths):
-            if not holders or set(_keys(holders) or ()) != set(keys or ()):
-                kept = "other" if holders else "no"
+        first, keys = next((path, _keys(subtrees)) for subtrees, path in zip(found, paths) if subtrees)
+        for subtrees, path in zip(found, paths):
+            if not subtrees or set(_keys(subtrees) or ()) != set(keys or ()):
+                kept = "other" if subtrees else "no"
                 self._plan.targets.refuse(path, f"{kept} state, unlike {dotted(first)},", _ONE_STATE)
                 return None
         if keys is None:
@@ -49,16 +49,16 @@ class ParameterState:
             for key in keys
         }
 
-    def _item(self, holders: RankGroups, path: KeyPath, placed: dict[Key, dtensors.Dims | None]) -> Any:
-        key, kind, parameter = path[-1], _tensor_type(holders), self._parameter
+    def _item(self, subtrees: SavedSubtrees, path: KeyPath, placed: dict[Key, dtensors.Dims | None]) -> Any:
+        key, kind, parameter = path[-1], _tensor_type(subtrees), self._parameter
         if kind is None or (key == STEP and not placed.get(key)):
-            return self._take(holders, path)
+            return self._take(subtrees, path)
         target = self._reusable(key, kind.shape, kind)
         if target is not None:
-            return self._plan.match(target, holders, path)
+            return self._plan.match(target, subtrees, path)
         sharded, dims = dtensors.is_dtensor(parameter), placed.get(key)
         if key in placed and dims is None:  # each rank's own
-            return self._take(holders, path)
+            return self._take(subtrees, path)
         if sharded and dims is not None:
             with parsing(dotted(path)):
                 if not all(dim is None or dim in range(len(kind.shape)) for dim in dims):
@@ -68,9 +68,9 @@ class ParameterState:
             target = torch.empty_like(parameter.detach(), dtype=dtype_of(kind))
         elif sharded and kind.shape:
             target = dtensors.empty(parameter, kind.shape, dtype_of(kind), [])
-        return self._take(holders, path) if target is None else self._plan.match(target, holders, path)
+        return self._take(subtrees, path) if target is None else self._plan.match(target, subtrees, path)
 
-    def _flat_item(self, flat: Flat, found: list[RankGroups], paths: list[KeyPath]) -> Any:
+    def _flat_item(self, flat: Flat, found: list[SavedSubtrees], paths: list[KeyPath]) -> Any:
         key, kind, parameter = paths[0][-1], _tensor_type(found[0]), self._parameter.detach()
         if (
             not kind
@@ -83,11 +83,11 @@ class ParameterState:
             target = torch.zeros_like(parameter, dtype=dtype_of(kind))  # the padding is never filled
         elif target is None:
             target = parameter.new_zeros(flat.shape, dtype=dtype_of(kind))
-        for view, holders, path in zip(flat.views(target), found, paths):
-            self._plan.match(view, holders, path)
+        for view, subtrees, path in zip(flat.views(target), found, paths):
+            self._plan.match(view, subtrees, path)
         return target
 
-    def _common(self, found: list[RankGroups], paths: list[KeyPath]) -> Any:
+    def _common(self, found: list[SavedSubtrees], paths: list[KeyPath]) -> Any:
         """What all the members of a flat parameter must agree on, such as the step."""
         plan, kind = self._plan, _tensor_type(found[0])
         plan.claimed.update(paths)
@@ -102,15 +102,15 @@ class ParameterState:
                 plan.targets.refuse(odd, f"not the same as {dotted(paths[0])}", _ONE_STATE)
         return self._take(found[0], paths[0])
 
-    def _mark(self, holders: RankGroups, path: KeyPath) -> object:
+    def _mark(self, subtrees: SavedSubtrees, path: KeyPath) -> object:
         """Equal for equal values, with no tensor read."""
-        if kind := _tensor_type(holders):
-            return kind[:2], self._plan.saved.tensor(holders, path).fingerprint()
-        return None if branch_at(holders) else repr(self._plan.take(holders, path))
+        if kind := _tensor_type(subtrees):
+            return kind[:2], self._plan.saved.tensor(subtrees, path).fingerprint()
+        return None if branch_at(subtrees) else repr(self._plan.take(subtrees, path))
 
-    def _take(self, holders: RankGroups, path: KeyPath) -> Any:
+    def _take(self, subtrees: SavedSubtrees, path: KeyPath) -> Any:
         return self._plan.take(
-            holders, path, self._step_device if path[-1] == STEP else self._parameter.device
+            subtrees, path, self._step_device if path[-1] == STEP else self._parameter.device
         )
 
     def _reusable(self, key: Key, shape: tuple[int, ...], kind: TensorType) -> torch.Tensor | None:
@@ -120,23 +120,23 @@ class ParameterState:
         return current if fits else None
 
 
-def _keys(holders: RankGroups) -> list[Key] | None:
+def _keys(subtrees: SavedSubtrees) -> list[Key] | None:
     """None for a state that is not the usual dict."""
-    branch = branch_at(holders)
+    branch = branch_at(subtrees)
     if branch and branch.kind == "dict" and all(type(key) is str for key in branch.children):
         return list(branch.children)
     return None
 
 
-def _placed(holders: RankGroups, path: KeyPath) -> dict[Key, dtensors.Dims | None]:
-    if not (notes := notes_at(holders)):
+def _placed(subtrees: SavedSubtrees, path: KeyPath) -> dict[Key, dtensors.Dims | None]:
+    if not (notes := notes_at(subtrees)):
         return {}
     with parsing(dotted(path)):
         return dict(notes.get(PLACED, {}))
 
 
-def _tensor_type(holders: RankGroups) -> TensorType | None:
-    kind = tensor_at(holders)
+def _tensor_type(subtrees: SavedSubtrees) -> TensorType | None:
+    kind = tensor_at(subtrees)
     return kind if kind and kind.form == "tensor" else None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.rank_groups import RankGroups, branch_at, describe, notes_at, tensor_at
+from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, describe, notes_at, tensor_at
 from flashckpt.restore.match.optimizer_plan import plan_optimizer
 from flashckpt.restore.match.refilling import hides_trained, refill
 from flashckpt.restore.match.targets import Targets
@@ -58,24 +58,24 @@ class Plan:
     def unclaimed(self, rank: int, world_size: int) -> list[KeyPath]:
         """What this rank does not ask for, of the old ranks that it answers for."""
         found: dict[KeyPath, None] = {}
-        for holding in self.saved.holdings:
-            if any(part.index.seal.rank % world_size == rank for part in holding.parts):
-                found.update(dict.fromkeys(self._unclaimed(holding.schema.root, ())))
+        for rank_group in self.saved.rank_groups:
+            if any(part.index.seal.rank % world_size == rank for part in rank_group.parts):
+                found.update(dict.fromkeys(self._unclaimed(rank_group.schema.root, ())))
         return list(found)
 
     def claims(self, path: KeyPath) -> bool:
         return any(path[:length] in self.claimed for length in range(len(path) + 1))
 
-    def take(self, holders: RankGroups, path: KeyPath, device: torch.device | None = None) -> Any:
+    def take(self, subtrees: SavedSubtrees, path: KeyPath, device: torch.device | None = None) -> Any:
         """What was saved, as new objects."""
         self.claimed.add(path)
-        holders = self.saved.settle(holders, path, union=self._union)
-        node = holders[0][1]
+        subtrees = self.saved.resolve_conflict(subtrees, path, union=self._union)
+        node = subtrees[0][1]
         if isinstance(node, int):
-            return self.saved.value(holders, path) if node < 0 else self.targets.new(holders, path, device)
-        children = self.saved.children(holders)
-        whole = self._union or notes_at(holders).get(PARTIAL)
-        if not self.saved.is_own(holders) and not whole and len(children) > len(node.children):
+            return self.saved.value(subtrees, path) if node < 0 else self.targets.new(subtrees, path, device)
+        children = self.saved.children(subtrees)
+        whole = self._union or notes_at(subtrees).get(PARTIAL)
+        if not self.saved.is_own(subtrees) and not whole and len(children) > len(node.children):
             self.saved.differing.append(tree.dotted(path))
         items = {
             key: self.take(children[key], (*path, key), device)
@@ -86,30 +86,30 @@ class Plan:
         with parsing(tree.dotted(path)):
             return _mapping(node, {self._live_key(key): item for key, item in items.items()})
 
-    def match(self, live: Any, holders: RankGroups, path: KeyPath, *, loose: bool = False) -> Any:
+    def match(self, live: Any, subtrees: SavedSubtrees, path: KeyPath, *, loose: bool = False) -> Any:
         """What should stand where `live` does. `loose` is for what an object's own `state_dict` gave."""
         kind = type(live)
         if isinstance(live, _TENSORS):
-            if loose and type(live) is torch.Tensor and not (tensor_at(holders) and live.numel()):
-                return self.take(holders, path, live.device)
+            if loose and type(live) is torch.Tensor and not (tensor_at(subtrees) and live.numel()):
+                return self.take(subtrees, path, live.device)
             self.claimed.add(path)
-            return self.targets.fill(live, holders, path)
+            return self.targets.fill(live, subtrees, path)
         if id(live) in self._live.contents:
-            self._object(live, holders, path)
+            self._object(live, subtrees, path)
             return live
         if kind is np.ndarray and not loose:
-            return self._array(live, holders, path)
-        if _is_fresh_optimizer(live) and _has_tensors(holders[0][1]):
+            return self._array(live, subtrees, path)
+        if _is_fresh_optimizer(live) and _has_tensors(subtrees[0][1]):
             self.bare_optimizers.append(tree.dotted(path))
         filled = kind in MAPPINGS and live and not loose
         kinds = _TENSORS if loose else (*_TENSORS, *generators.KINDS)
         if filled or ((kind in MAPPINGS or kind in SEQUENCES) and self._live.holds(live, kinds)):
-            return self._container(live, holders, path, loose)
+            return self._container(live, subtrees, path, loose)
         if loose:
-            return self.take(holders, path)
+            return self.take(subtrees, path)
         if self.saved.allow_pickle and hides_trained(live):
             self.replaced.append(tree.dotted(path))
-        return refill(live, self.take(holders, path), self.actions)
+        return refill(live, self.take(subtrees, path), self.actions)
 
     def _root(self, state: Any) -> Any:
         if type(state) in MAPPINGS:
@@ -122,12 +122,12 @@ class Plan:
             raise UsageError("The plain values of a tuple cannot be restored in place. Use a dict or a list.")
         return state
 
-    def _container(self, live: Any, holders: RankGroups, path: KeyPath, loose: bool) -> Any:
-        node, mapping = branch_at(holders), type(live) in MAPPINGS
+    def _container(self, live: Any, subtrees: SavedSubtrees, path: KeyPath, loose: bool) -> Any:
+        node, mapping = branch_at(subtrees), type(live) in MAPPINGS
         if node is None or (node.kind in tree.MAPPINGS) != mapping:
-            self.targets.refuse(path, describe(holders), f"a {type(live).__name__}")
+            self.targets.refuse(path, describe(subtrees), f"a {type(live).__name__}")
             return live
-        children, changes, gone = self.saved.children(holders), {}, []
+        children, changes, gone = self.saved.children(subtrees), {}, []
         for key, item in live.items() if mapping else enumerate(live):
             stored = key if type(key) is str else self._key(key)
             if stored in children:
@@ -149,35 +149,35 @@ class Plan:
         return live
 
     def miss(self, path: KeyPath) -> None:
-        self.saved.need_everyone()
+        self.saved.require_all_ranks()
         self.missing.append(tree.dotted(path))
 
-    def _object(self, live: Any, holders: RankGroups, path: KeyPath) -> None:
+    def _object(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> None:
         content = self._live.contents[id(live)]
         if isinstance(content, OptimizerState):
-            plan_optimizer(self, content, holders, path)
+            plan_optimizer(self, content, subtrees, path)
         elif isinstance(content, LoaderState):
-            self.actions.append(partial(content.load, self.take(holders, path)))
+            self.actions.append(partial(content.load, self.take(subtrees, path)))
         elif isinstance(content, ModuleState):
             # Extra state may change its shape, and is never the module's own memory.
             entries = {k: None if k.endswith(EXTRA_STATE) else v for k, v in content.entries.items()}
-            found = self.saved.children(holders)
+            found = self.saved.children(subtrees)
             entries.update((k, v) for k, v in content.entries.items() if k not in found)
-            self._container(entries, holders, path, False)
+            self._container(entries, subtrees, path, False)
             self.actions.append(partial(content.load, entries))
         else:
-            loaded = self.match(content, holders, path, loose=True)
+            loaded = self.match(content, subtrees, path, loose=True)
             (self._last if isinstance(live, RngState) else self.actions).append(
                 partial(live.load_state_dict, loaded)
             )
 
-    def _array(self, live: "np.ndarray[Any, Any]", holders: RankGroups, path: KeyPath) -> Any:
+    def _array(self, live: "np.ndarray[Any, Any]", subtrees: SavedSubtrees, path: KeyPath) -> Any:
         self.claimed.add(path)
-        if tensor_at(holders):
-            return self.targets.fill_array(live, holders, path, self.actions)
-        value = self.take(holders, path)
+        if tensor_at(subtrees):
+            return self.targets.fill_array(live, subtrees, path, self.actions)
+        value = self.take(subtrees, path)
         if type(value) is not np.ndarray or (value.shape, value.dtype) != (live.shape, live.dtype):
-            found = f"{value.dtype} {list(value.shape)}" if type(value) is np.ndarray else describe(holders)
+            found = f"{value.dtype} {list(value.shape)}" if type(value) is np.ndarray else describe(subtrees)
             self.targets.refuse(path, found, f"{live.dtype} {list(live.shape)}")
         elif live.flags.writeable:
             self.actions.append(partial(np.copyto, live, value))

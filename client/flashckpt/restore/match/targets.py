@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.rank_groups import RankGroups, StoredPiece, StoredTensor, describe, tensor_at
+from flashckpt.restore.find.rank_groups import SavedSubtrees, StoredPiece, StoredTensor, describe, tensor_at
 from flashckpt.state import tensors
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shards import sharded
@@ -31,8 +31,8 @@ class Targets:
         self._saved = saved
         self._problems: list[str] = []
         self._new: dict[Any, Any] = {}
-        self._by_address: dict[int, tuple[torch.Tensor, RankGroups, KeyPath]] = {}
-        self._own = saved.holdings[0] if saved.same_world else None
+        self._by_address: dict[int, tuple[torch.Tensor, SavedSubtrees, KeyPath]] = {}
+        self._own = saved.rank_groups[0] if saved.same_world else None
 
     def refuse(self, path: KeyPath, saved: str, live: str) -> None:
         self.reject(path, f"is {saved} in the checkpoint and {live} here")
@@ -48,8 +48,8 @@ class Targets:
         """Writing to their memory has told autograd nothing."""
         torch.autograd.graph.increment_version([entry[0] for entry in self._by_address.values()])
 
-    def new(self, holders: RankGroups, path: KeyPath, device: torch.device | None) -> Any:
-        stored = self._saved.tensor(holders, path)
+    def new(self, subtrees: SavedSubtrees, path: KeyPath, device: torch.device | None) -> Any:
+        stored = self._saved.tensor(subtrees, path)
         kind, identity = stored.type, (stored.identity, device)
         if identity not in self._new:
             # Covering comes first: a shape that no bytes back must not be allocated.
@@ -64,9 +64,9 @@ class Targets:
             return torch.nn.Parameter(tensor, tensor.is_floating_point() or tensor.is_complex())
         return tensor.numpy() if kind.form == "numpy" and tensor.is_cpu else tensor
 
-    def fill(self, live: Any, holders: RankGroups, path: KeyPath) -> Any:
+    def fill(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any:
         """`live`, or a new tensor if its elements share memory."""
-        if type(live) in tensors.PLAIN and self._fill_whole(live, holders, path):
+        if type(live) in tensors.PLAIN and self._fill_whole(live, subtrees, path):
             return live
         try:
             found = None if type(live) in tensors.PLAIN else sharded(live)
@@ -81,18 +81,18 @@ class Targets:
                 return live
         shape = found.cut.shape if found else tuple(live.shape)
         if not parts:  # a rank that needs no bytes must not ask for the other ranks' parts
-            self._fits(holders, path, dtype_name(live.dtype), shape)
+            self._fits(subtrees, path, dtype_name(live.dtype), shape)
             return live
-        if (stored := self.fitting(holders, path, dtype_name(live.dtype), shape)) is None:
+        if (stored := self.fitting(subtrees, path, dtype_name(live.dtype), shape)) is None:
             return live
         if (
             not found
             and not live.is_contiguous()
             and any(n > 1 and not s for n, s in zip(shape, live.stride()))
         ):
-            return self.new(holders, path, live.device)
+            return self.new(subtrees, path, live.device)
         for box, part in zip(found.cut.boxes if found else [Box.whole(shape)], parts):
-            if box.volume and not self._is_tied(part, holders, path):
+            if box.volume and not self._is_tied(part, subtrees, path):
                 for piece, taken in self._saved.cover(stored, box, path):
                     self.reads.append(
                         Read(piece, taken, part if taken is box else taken.within(box).of(part.detach()))
@@ -102,33 +102,38 @@ class Targets:
     def fill_array(
         self,
         live: "np.ndarray[Any, Any]",
-        holders: RankGroups,
+        subtrees: SavedSubtrees,
         path: KeyPath,
         actions: list[Callable[[], object]],
     ) -> Any:
-        if not self._fits(holders, path, live.dtype.name, live.shape):
+        if not self._fits(subtrees, path, live.dtype.name, live.shape):
             return live
         if live.dtype.isnative and tensors.shares_with_torch(live):
             tensor = torch.from_numpy(live)
-            return live if self.fill(tensor, holders, path) is tensor else self.new(holders, path, None)
-        value = np.asarray(self.new(holders, path, None))
+            return live if self.fill(tensor, subtrees, path) is tensor else self.new(subtrees, path, None)
+        value = np.asarray(self.new(subtrees, path, None))
         if live.flags.writeable:
             actions.append(partial(np.copyto, live, value))
         return live if live.flags.writeable else value
 
     def fitting(
-        self, holders: RankGroups, path: KeyPath, dtype: str, shape: tuple[int, ...]
+        self, subtrees: SavedSubtrees, path: KeyPath, dtype: str, shape: tuple[int, ...]
     ) -> StoredTensor | None:
-        return self._saved.tensor(holders, path) if self._fits(holders, path, dtype, shape) else None
+        return self._saved.tensor(subtrees, path) if self._fits(subtrees, path, dtype, shape) else None
 
-    def _fill_whole(self, live: torch.Tensor, holders: RankGroups, path: KeyPath) -> bool:
+    def _fill_whole(self, live: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> bool:
         """The usual case, made cheap: this rank's own tensor comes back to a dense one like it."""
-        holding, node = holders[0]
-        if holding is not self._own or type(node) is not int or not (piece := holding.wholes.get(node)):
+        rank_group, node = subtrees[0]
+        if (
+            rank_group is not self._own
+            or type(node) is not int
+            or not (piece := rank_group.whole_pieces.get(node))
+        ):
             return False
         try:
             alike = (
-                live.shape == piece.box.sizes and dtype_name(live.dtype) == holding.schema.tensors[node].dtype
+                live.shape == piece.box.sizes
+                and dtype_name(live.dtype) == rank_group.schema.tensors[node].dtype
             )
             address = alike and live.is_contiguous() and live.data_ptr()
         except RuntimeError:  # it is sparse or nested
@@ -136,28 +141,28 @@ class Targets:
         # Only a view can have an address and no memory, and asking every tensor would cost too much.
         if not address or address in self._by_address or (live.storage_offset() and tensors.obstacle(live)):
             return False
-        self._by_address[address] = (live, holders, path)
+        self._by_address[address] = (live, subtrees, path)
         self.reads.append(Read(piece, piece.box, live))
         return True
 
-    def _fits(self, holders: RankGroups, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
-        if (kind := tensor_at(holders)) and (kind.dtype, kind.shape) == (dtype, shape):
+    def _fits(self, subtrees: SavedSubtrees, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
+        if (kind := tensor_at(subtrees)) and (kind.dtype, kind.shape) == (dtype, shape):
             return True
-        self.refuse(path, describe(holders), f"{dtype} {list(shape)}")
+        self.refuse(path, describe(subtrees), f"{dtype} {list(shape)}")
         return False
 
-    def _is_tied(self, part: torch.Tensor, holders: RankGroups, path: KeyPath) -> bool:
+    def _is_tied(self, part: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> bool:
         """Whether this memory is being filled already. Then both keys must have the same value."""
-        other, its_holders, name = self._by_address.setdefault(part.data_ptr(), (part, holders, path))
+        other, its_subtrees, name = self._by_address.setdefault(part.data_ptr(), (part, subtrees, path))
         if name is path or (other.device, other.shape, other.stride()) != (
             part.device,
             part.shape,
             part.stride(),
         ):
             return False
-        earlier, stored = self._saved.tensor(its_holders, name), self._saved.tensor(holders, path)
+        earlier, stored = self._saved.tensor(its_subtrees, name), self._saved.tensor(subtrees, path)
         if earlier.identity != stored.identity:
-            self._saved.need_everyone()
+            self._saved.require_all_ranks()
             if earlier.fingerprint() != stored.fingerprint():
                 self._problems.append(
                     f"{dotted(name)} and {dotted(path)} are tied here, and were saved apart"

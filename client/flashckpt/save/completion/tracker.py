@@ -9,8 +9,8 @@ from flashckpt.save.completion.handle import Outcomes, SaveHandle
 from flashckpt.save.completion.replication import Replication, ReplicationState
 from flashckpt.save.completion.vote import CompletionVote
 from flashckpt.session.run_session import RunSession
+from flashckpt_proto.catalog import newest_committed
 from flashckpt_proto.errors import CheckpointError, DeadlineError
-from flashckpt_proto.formats.folder import newest_committed
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SAME_SAVES, SaveId
 

@@ -1,0 +1,100 @@
+"""Removes saves from a run's folder: those that `retention.py` says go, and the files of failed saves.
+
+The persister prunes after each commit, before it reports that commit. So pruning has ended when a trainer's
+`wait()` or `close()` returns. Every node prunes, and only files that flashckpt wrote are ever removed.
+"""
+
+from collections.abc import Collection
+
+from flashckpt_agent.disk.retention import RetentionPolicy, plan_retention
+from flashckpt_proto import catalog
+from flashckpt_proto.formats import names
+from flashckpt_proto.formats.folder import StepFolder, folder_records
+from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SaveId
+from flashckpt_proto.storage import Folder
+
+
+class Pruner:
+    """Prunes one run."""
+
+    def __init__(self, run: Folder) -> None:
+        self._run = run
+        self._policy = RetentionPolicy()
+        # Folders that are kept for good are not listed again, so a commit costs the same late in a long run.
+        self._permanent: set[str] = set()
+
+    def prune(self, policy: RetentionPolicy, committed: pb.Seal, in_progress: Collection[SaveId]) -> None:
+        """Prune after the save `committed`. The saves `in_progress` are still on their way to this folder."""
+        if policy != self._policy:
+            self._policy, self._permanent = policy, set()
+        self._permanent.discard(committed.folder or names.step_folder(committed.step))
+        newest = SaveId.of(committed)
+
+        listing = catalog.list_run(self._run, skip=self._permanent)
+        folder_of: dict[Manifest, str] = {}
+        for stored in listing.saves():
+            if stored.manifest and stored.manifest.run_id == committed.run_id:
+                folder_of[stored.manifest] = stored.name
+            else:
+                _remove_failed_saves(stored.listing, newest, in_progress)
+        for name, saves in listing.stale_records.items():
+            self._remove_records(name, {save for save in saves if save < newest})
+
+        plan = plan_retention(folder_of, policy)
+        self._permanent.update(folder_of[manifest] for manifest in plan.permanent)
+        for manifest in plan.expired:
+            folder = self._run.child(folder_of[manifest])
+            remove_committed_save(folder, manifest.id)
+            # A later save to the same folder may have failed.
+            _remove_failed_saves(StepFolder.list(folder), newest, in_progress)
+
+    def _remove_records(self, name: str, saves: set[SaveId]) -> None:
+        """Remove the records that `saves` named this folder, unless a slow node has written there since."""
+        for save in saves - StepFolder.list(self._run.child(name)).save_ids:
+            folder_records(self._run).remove(names.folder_record(save, name))
+
+
+def remove_committed_save(folder: Folder, save: SaveId) -> None:
+    """Remove a committed save and any older one from its folder, so that a kill leaves it whole or gone.
+
+    The manifest goes first. Before that, a pending file tells readers that it will be missing on purpose.
+    """
+    try:
+        folder.claim(names.save_file(save, names.PENDING))
+    except FileNotFoundError:  # another node has removed the folder already
+        return
+    listing = StepFolder.list(folder)
+    for name, file in sorted(listing.files.items(), key=lambda item: item[1].save):
+        if file.kind == names.MANIFEST and file.save <= save:
+            folder.remove(name)
+    folder.sync()
+    _remove_files(listing, {other for other in listing.save_ids if other <= save})
+
+
+def _remove_failed_saves(listing: StepFolder, newest: SaveId, in_progress: Collection[SaveId]) -> None:
+    """In a folder with no committed save, remove the files of the saves that can no longer be committed."""
+    if listing.committed is not None:
+        return
+    if listing.has_metadata and not listing.has_pending:
+        return  # This is another program's checkpoint, or one of ours that has lost its manifest.
+    if failed := {save for save in listing.save_ids if save < newest and save not in in_progress}:
+        _remove_files(listing, failed)
+
+
+def _remove_files(listing: StepFolder, saves: set[SaveId]) -> None:
+    """Remove the files of `saves`, `.metadata` unless another save needs it, and the folder if empty."""
+    folder = listing.folder
+    staying = (file for file in listing.files.values() if file.save not in saves)
+    if not any(file.kind in (names.PENDING, names.MANIFEST) for file in staying):
+        for name in listing.others:
+            if name == names.METADATA or names.is_temporary_metadata(name):
+                folder.remove(name)
+        folder.sync()  # Stock PyTorch must never find `.metadata` without its data.
+    # Indexes go before the data that they vouch for, and the pending file goes last.
+    order = {names.INDEX: 0, names.PENDING: 2}
+    for name, file in sorted(listing.files.items(), key=lambda item: order.get(item[1].kind, 1)):
+        if file.save in saves:
+            folder.remove(name)
+    folder.remove_if_empty()
