@@ -58,7 +58,7 @@ def node(tmp_path_factory, monkeypatch):
         yield node
         if exiting := sys.modules.get("flashckpt.exit_hooks"):
             for wait in list(exiting._waits):  # Checkpointers that the test left open
-                wait.__self__._leave()
+                wait.__self__.abort()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from flashckpt_proto.errors import CheckpointError, CheckpointWarning
 if TYPE_CHECKING:
     from flashckpt.checkpointer import Checkpointer
     from flashckpt.restore.load import load
-    from flashckpt.restore.restorer import Restored
+    from flashckpt.restore.restorer import LatestSave, Restored
     from flashckpt.save.completion.handle import SaveHandle
     from flashckpt.state.rng import RngState
 
@@ -24,6 +24,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointWarning",
     "Checkpointer",
+    "LatestSave",
     "Restored",
     "RngState",
     "SaveHandle",
@@ -34,6 +35,7 @@ __all__ = [
 
 _HOMES = {
     "Checkpointer": "checkpointer",
+    "LatestSave": "restore.restorer",
     "Restored": "restore.restorer",
     "RngState": "state.rng",
     "SaveHandle": "save.completion.handle",

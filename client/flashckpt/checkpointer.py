@@ -1,19 +1,16 @@
-"""The public face of a run."""
+"""`Checkpointer`, through which a training script saves and restores one run."""
 
 import os
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
 
-from flashckpt import exit_hooks, gc_pause, liveness, options
+from flashckpt import exit_hooks, gc_pause, options
+from flashckpt.call_guard import CallGuard
+from flashckpt.internals import CheckpointerInternals
 from flashckpt.options import DISK, MEMORY, Local, StorageType
-from flashckpt.restore.find.pinned_saves import PinnedSaves
-from flashckpt.restore.restorer import Outcome, Request, Restored, Restorer
+from flashckpt.restore.restorer import LatestSave, Request, Restored
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
@@ -21,14 +18,7 @@ from flashckpt.session import catalog
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import name_in_run
-from flashckpt_proto.errors import (
-    CheckpointError,
-    CheckpointWarning,
-    DeadlineError,
-    UnavailableError,
-    UsageError,
-    some_of,
-)
+from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import open_folder
@@ -37,7 +27,7 @@ _Path = str | os.PathLike[str]
 
 
 class Checkpointer:
-    """One run of checkpoints in `directory`. Every rank makes one, after any `init_process_group`.
+    """Saves and restores the run in `directory`. Every rank makes one, after any `init_process_group`.
 
     Args:
         keep_last: keep only so many DISK saves, the newest. By default all stay.
@@ -81,23 +71,21 @@ class Checkpointer:
             timeout=options.seconds("timeout", timeout),
             job=os.environ.get("FLASHCKPT_JOB", ""),
         )
-        options.copy_threads(1)
-        self.directory = folder.location
-        self._allow_pickle = options.switch("allow_pickle", allow_pickle)
+        options.copy_threads(1)  # a bad FLASHCKPT_THREADS should raise before any rank waits for this one
+        allow_pickle = options.switch("allow_pickle", allow_pickle)
         overlap = options.switch("overlap", overlap)
         replicas = options.whole_number("replicas", replicas, 0)
+        self.directory = folder.location
+        self._guard = CallGuard(self.directory)
         self._session = RunSession(folder, policy, Group(process_group, policy.timeout), replicas)
         self._tracker = Tracker(self._session)
-        self._saver = Saver(
-            self._session, self._tracker, replicated, allow_pickle=self._allow_pickle, overlap=overlap
-        )
         self._outcomes = self._tracker.outcomes
-        self._sequence = 0
-        self._restored: catalog.Candidate | None = None
-        self._closed = False
-        self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self._user: int | None = None
+        self._saver = Saver(
+            self._session, self._tracker, replicated, allow_pickle=allow_pickle, overlap=overlap
+        )
+        self.internals = CheckpointerInternals(
+            self._session, self._guard, self._outcomes, self._saver, allow_pickle
+        )
         exit_hooks.register(self._wait_at_exit)
 
     def __enter__(self) -> "Checkpointer":
@@ -106,182 +94,158 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
-        elif not self._closed and os.getpid() == self._pid:
+        else:
             self._leave()
 
     def save_checkpoint(
         self, step: int, state: Any, storage: StorageType = DISK, *, folder: _Path | None = None
     ) -> SaveHandle:
-        """Copies `state` to shared memory, and returns once it may change again.
+        """Copies `state` to shared memory, and returns a handle that tells the save's outcome.
 
         `folder` takes the place of `step-N`: a path relative to the run's folder, or a full one inside it.
-        Raises if an earlier save has failed in the background, after this one has been made.
+        If an earlier save has failed in the background, this raises its error, after making this save.
         """
+        session = self._session
         step, storage = options.whole_number("step", step, 0), options.storage_type(storage)
-        name = "" if folder is None else name_in_run(self._session.folder, folder, step)
-        with self._turn():
-            if self._session.read_only:
-                raise CheckpointError(f"Cannot save to {self.directory}: {self._session.read_only}.")
-            self._sequence += 1
-            handle = self._saver.save(state, self._sequence, step, storage, name)
-        self._tracker.replication.warn()
-        self._outcomes.raise_unreported(but=handle)
+        name = "" if folder is None else name_in_run(session.folder, folder, step)
+        with self._guard.exclusive():
+            if session.read_only:
+                raise CheckpointError(f"Cannot save to {self.directory}: {session.read_only}.")
+            session.last_sequence += 1
+            handle = self._saver.save(state, session.last_sequence, step, storage, name)
+        self._report_failures(but=handle)
         return handle
 
-    @gc_pause.paused()  # until the plan has been dropped, or its objects would all be looked at
+    @gc_pause.paused()  # until the plan has been dropped, or a collection would walk all its objects
     def restore(
         self, state: Any, step: int | None = None, *, strict: bool = True, folder: _Path | None = None
     ) -> Restored | None:
-        """Fills `state` in place from the newest save, `step` or `folder`. None in a new run. Collective."""
-        name, strict = self._folder_name(folder), options.switch("strict", strict)
-        outcome = self._resume(Request(state, True, _step(step), strict, self._allow_pickle, folder=name))
+        """Fills `state` in place from the newest save, or from that of `step` or `folder`. Collective.
+
+        Returns None if nothing was ever saved.
+        """
+        request = self._request(step, folder, state=state, strict=options.switch("strict", strict))
+        outcome = self.internals.resume(request)
         return outcome.restored if outcome else None
 
     def load_checkpoint(self, step: int | None = None, *, folder: _Path | None = None) -> Any:
-        """This rank's saved tree, as CPU tensors of its own. `{}` if nothing was saved. Collective."""
-        name = self._folder_name(folder)
-        outcome = self._resume(Request(None, False, _step(step), True, self._allow_pickle, folder=name))
+        """Returns this rank's saved tree as new CPU tensors, or `{}` if nothing was saved. Collective."""
+        outcome = self.internals.resume(self._request(step, folder, template=False))
         return outcome.plan.tree if outcome else {}
 
+    def latest(self) -> LatestSave | None:
+        """Returns the save that `restore` would pick, or None if nothing was ever saved. Collective.
+
+        It reads no tensor, so a restore may still find damage in one and fall back to an older save.
+        """
+        with self.internals.restorer(self._request(None, None, template=False)) as restorer:
+            return restorer.latest()
+
     def prepare(self, state: Any) -> None:
-        """Readies the slots for `state` in the background, so that the first save is as fast as the rest."""
-        with self._turn():
+        """Allocates the slots for `state` in the background, so that the first save is as fast as any."""
+        with self._guard.exclusive():
             self._saver.prepare(state)
 
     def wait(self) -> None:
         """Waits for all pending saves, their callbacks and `prepare`. Raises if a save has failed."""
-        self._check_process()
-        self._outcomes.wait(self._outcomes.pending())
-        self._outcomes.wait_for_callbacks()
+        self._guard.check_process()
+        self._outcomes.wait_for_all()
         self._saver.wait()
-        self._tracker.replication.warn()
-        self._outcomes.raise_unreported()
+        self._report_failures()
 
     def steps(self) -> list[int]:
-        """The steps on disk and the newest in this node's memory, in ascending order."""
-        self._check_process()
+        """Returns the steps on disk and the newest in this node's memory, in ascending order."""
+        self._guard.check_process()
         steps = {
             candidate.step for candidate in catalog.on_disk(self._session.folder) if not candidate.problem
         }
-        if not self._closed:
+        if not self._guard.closed:
             self._saver.wait_sealed()
-            held = [slot.seal for slot in self._session.offer(hold=False).slots if slot.complete]
-            steps.update(seal.step for seal in sorted(held, key=SaveId.of)[-1:])
+            complete = [slot.seal for slot in self._session.offer(hold=False).slots if slot.complete]
+            if complete:
+                steps.add(max(complete, key=SaveId.of).step)
         return sorted(steps)
 
     def close(self) -> None:
-        """Waits, puts the newest save on disk (unless `rescue=False`), and frees the memory.
+        """Waits for pending saves, puts the newest on disk (unless `rescue=False`), and frees the memory.
 
         If that save cannot be written, this raises and the memory stays.
         """
-        if self._closed:
+        if self._guard.closed:
             return
-        self._check_process()
+        self._guard.check_process()
         try:
-            self._outcomes.wait(self._outcomes.pending())
-            self._outcomes.wait_for_callbacks()
-            with self._turn():
-                self._tracker.end_at(self._sequence)
+            self._outcomes.wait_for_all()
+            with self._guard.exclusive():
+                self._tracker.end_at(self._session.last_sequence)
                 self._persist_newest()
                 self._saver.close()
                 self._tracker.close()
                 self._session.agent.close_trainer(self._session.reference)
         finally:
             self._leave()
+        self._report_failures()
+
+    def abort(self) -> None:
+        """Leaves the run at once, as a `with` block does after an exception. It is not collective.
+
+        The saves stay in memory for a restart, and the agent finishes the pending writes and rescues the
+        newest save. After `close` or `abort`, and in a forked child, this does nothing.
+        """
+        self._guard.check_not_nested()
+        self._leave()
+
+    def _request(self, step: int | None, folder: _Path | None, **fields: Any) -> Request:
+        """Checks the arguments that choose a save, and returns the request for a restore of it."""
+        return Request(
+            folder=self.internals.folder_name(folder),
+            step=None if step is None else options.whole_number("step", step, 0),
+            allow_pickle=self.internals.allow_pickle,
+            **fields,
+        )
+
+    def _report_failures(self, *, but: SaveHandle | None = None) -> None:
+        """Warns of the saves that were not replicated, and raises for those that failed, once for each."""
         self._tracker.replication.warn()
-        self._outcomes.raise_unreported()
-
-    def _read(self, request: Request) -> Outcome | None:
-        session = self._session
-        with self._turn(), PinnedSaves(session) as memory:
-            self._outcomes.wait(self._outcomes.pending(), for_disk=False)
-            memory.locate()
-            threads = options.copy_threads(len(session.trainer.node_ranks))
-            group = session.group
-            return Restorer(request, session.folder, group, group.rank, group.size, threads, memory).restore()
-
-    def _resume(self, request: Request) -> Outcome | None:
-        """A read that the job goes on from. The launcher and the agent hear of it, and slots are readied."""
-        session, outcome = self._session, self._read(request)
-        if outcome is None:
-            liveness.report_resume(None, None)
-            if session.group.rank == 0 and (strays := catalog.strays(session.folder)):
-                warnings.warn(
-                    f"{self.directory} has no save of its own, so this is a fresh start, but there are "
-                    f"checkpoints in it: {some_of(strays)}. To resume from one, pass its name as folder=.",
-                    CheckpointWarning,
-                    4,
-                )
-            return None
-        liveness.report_resume(outcome.restored.step, outcome.restored.source)
-        session.agent.restored(pb.RestoredRequest(source=outcome.restored.source))
-        self._restored = outcome.candidate if request.step is None and not request.folder else None
-        if not (self._sequence or session.read_only) and outcome.plan.saved.same_world:
-            reads = outcome.plan.targets.reads if torch.accelerator.is_available() else ()
-            device = next((read.target.device for read in reads if not read.target.is_cpu), None)
-            self._saver.prepare_for(outcome.plan.saved.own_part.index, device)
-        return outcome
-
-    def _folder_name(self, folder: _Path | None) -> str | None:
-        return None if folder is None else name_in_run(self._session.folder, folder)
+        self._outcomes.raise_unreported(but=but)
 
     def _persist_newest(self) -> None:
-        trainer, newest = self._session.trainer, self._outcomes.newest_complete
-        if not trainer.run.rescue or self._session.read_only:
+        """Writes the run's newest save to disk unless it is there, because `close` frees the memory next.
+
+        That is this attempt's newest complete save or, if it has made none, the one that it resumed from.
+        """
+        session, newest, resumed = self._session, self._outcomes.newest_complete, self.internals.resumed_from
+        if not session.trainer.run.rescue or session.read_only:
             return
         if newest is not None and (newest.storage is MEMORY or newest.error):
-            self._persist(SaveId(trainer.attempt, newest._sequence), newest.step)
-        elif not self._sequence and self._restored and self._restored.whole:
+            self._persist(SaveId(session.trainer.attempt, newest.sequence), newest.step)
+        elif not session.last_sequence and resumed and resumed.whole:
             with suppress(UnavailableError):  # this node has none of it, or the job that made it has gone on
-                self._persist(self._restored.id, self._restored.step)
+                self._persist(resumed.id, resumed.step)
 
     def _persist(self, save: SaveId, step: int) -> None:
         self._session.agent.persist(pb.PersistRequest(trainer=self._session.reference, save=save.message()))
         self._tracker.follow(save, step, DISK, None).wait()
 
     def _leave(self) -> None:
-        self._closed = True
+        """Stops the background threads and gives up the lease. It is the end of `close` and of `abort`."""
+        if self._guard.closed or self._guard.in_forked_child:
+            return
+        self._guard.closed = True
         exit_hooks.unregister(self._wait_at_exit)
-        self._tracker.stop_voting()
+        self._tracker.stop()
         with suppress(DeadlineError):  # an overlapped save whose call has returned should still be sealed
             self._saver.wait_sealed()
         self._session.leave()
-        self._saver.close()
+        self._guard.when_idle(self._saver.close)
 
     def _wait_at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            self._outcomes.wait([handle for handle in self._outcomes.pending() if handle.storage is DISK])
-            if not self._outcomes.pending():
-                self._outcomes.wait_for_callbacks()
-            self._tracker.stop_voting()
-            self._saver.close()
-            self._outcomes.raise_unreported()
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """One call at a time. A signal handler that saves inside a save would wait for itself."""
-        self._check_process()
-        if self._user == threading.get_ident():
-            raise UsageError(
-                "A Checkpointer was called from inside its own call. In a signal handler, set a flag."
-            )
-        with self._lock:
-            if self._closed:
-                raise UsageError(f"The Checkpointer of {self.directory} is closed.")
-            self._user = threading.get_ident()
-            liveness.heartbeat()
-            try:
-                yield
-            finally:
-                self._user = None
-                liveness.heartbeat()
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise UsageError(
-                "A Checkpointer cannot be used in a forked child. Make a new one in a spawned process."
-            )
-
-
-def _step(step: int | None) -> int | None:
-    return None if step is None else options.whole_number("step", step, 0)
+        """Waits for the DISK saves of a script that ends without `close`, and raises if one has failed."""
+        if self._guard.in_forked_child:
+            return
+        self._outcomes.wait([handle for handle in self._outcomes.pending() if handle.storage is DISK])
+        if not self._outcomes.pending():  # a pending MEMORY save would hold the callbacks up
+            self._outcomes.wait_for_all()
+        self._tracker.stop()
+        self._saver.close()
+        self._outcomes.raise_unreported()

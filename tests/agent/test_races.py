@@ -46,7 +46,7 @@ def test_a_share_that_is_not_mounted_is_not_taken_for_a_deleted_folder(node, tmp
     checkpointer.save_checkpoint(1, stamped(1), MEMORY)
     checkpointer.wait()  # also for the warming, which would start another agent
     node.kill_agent()
-    checkpointer._leave()
+    checkpointer.abort()
 
     share.rename(tmp_path / "away")
     bare.mkdir()
@@ -86,7 +86,7 @@ def test_a_slow_first_look_at_the_folder_does_not_pass_for_a_missing_node(folder
     checkpointer.save_checkpoint(1, stamped(1), MEMORY)
     checkpointer.wait()  # also for the warming, which would start another agent
     node.kill_agent()
-    checkpointer._leave()
+    checkpointer.abort()
 
     looking, go_on, standing = threading.Event(), threading.Event(), Commit.standing
 
@@ -116,8 +116,8 @@ def test_a_flush_does_not_wait_for_a_rescue_that_the_other_nodes_have_passed_ove
         checkpointer.save_checkpoint(1, stamped(1, rank), MEMORY).wait()
         if rank == 0:
             checkpointer.save_checkpoint(2, stamped(2, rank), MEMORY)
-            checkpointer._tracker.stop_voting()
-            checkpointer._session.link.close()  # or it would start another agent
+            checkpointer._tracker.stop()
+            checkpointer._session.agent.close()  # or it would start another agent
             machines[0].kill_agent()
         die()
 
@@ -147,15 +147,15 @@ def test_a_retry_does_not_fail_on_the_marker_of_the_first_try(folder, nodes):
         with pytest.raises(CheckpointError, match="Step 1 was not written"):
             checkpointer.save_checkpoint(1, stamped(1, rank), DISK).wait()
         if rank == 0:
-            call = checkpointer._session.call
+            watch = checkpointer._session.agent.watch
 
-            def noting(method, request):
-                reply = call(method, request)
-                if method == "Watch" and (reply.saves[0].disk_error or reply.version == request.version):
+            def noting(request):
+                reply = watch(request)
+                if reply.saves[0].disk_error or reply.version == request.version:
                     (folder / "looked").touch()  # its retry has failed, or is at rest
                 return reply
 
-            checkpointer._session.call = noting
+            checkpointer._session.agent.watch = noting
         else:
             until((folder / "looked").exists)
             machines[1].release_disk()

@@ -131,7 +131,7 @@ def test_no_thread_is_inside_the_store_when_a_script_ends_with_a_save_pending(fo
                 threading.Event(),
                 threading.Event(),
             )
-            vote, order = tally._vote, []
+            vote, order = tally._count_ready, []
 
             def slow_vote(*arguments):
                 inside.set()
@@ -139,7 +139,7 @@ def test_no_thread_is_inside_the_store_when_a_script_ends_with_a_save_pending(fo
                 order.append("vote")
                 return vote(*arguments)
 
-            tally._vote = slow_vote
+            tally._count_ready = slow_vote
             checkpointer.save_checkpoint(1, stamped(1), MEMORY)
             assert inside.wait(60)
             exit_hooks._finish()

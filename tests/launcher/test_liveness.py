@@ -6,7 +6,7 @@ import pytest
 from flashckpt import DISK, CheckpointError, liveness
 from flashckpt.launcher.report import Restart, say
 from flashckpt.liveness import LivenessFile, Resume
-from flashckpt.save.completion.handle import Outcomes
+from flashckpt.save.completion.outcomes import Outcomes
 
 
 def test_heartbeats_and_the_first_found_save_reach_the_launcher(tmp_path, monkeypatch):
@@ -15,7 +15,7 @@ def test_heartbeats_and_the_first_found_save_reach_the_launcher(tmp_path, monkey
     started = file.last_heartbeat()
     liveness.heartbeat()
     assert file.last_heartbeat() > started and file.resume() is None
-    liveness.report_resume(None, None)
+    liveness.report_fresh_start()
     assert file.resume().step == ""
     liveness.report_resume(0, "peer")
     liveness.report_resume(5, "disk")

@@ -72,9 +72,7 @@ def test_checksums_pause_for_a_copy_until_a_reader_needs_them(folder, node):
     with Checkpointer(folder, rescue=False) as ckpt:
         ckpt.save_checkpoint(1, {"weights": torch.ones(1000)}, MEMORY)
         ckpt.wait()
-        ckpt._session.call(
-            "Reserve", pb.ReserveRequest(trainer=ckpt._session.reference, sequence=2, needed=1)
-        )
+        ckpt._session.agent.reserve(pb.ReserveRequest(trainer=ckpt._session.reference, sequence=2, needed=1))
         (node.root / "go").touch()
         until((node.root / "go.paused").exists)
         assert hashed() == [False, False]

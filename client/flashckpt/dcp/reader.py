@@ -50,12 +50,12 @@ class FlashReader(StorageReader):
         self.restored: Restored | None = None
         self._checkpointer = checkpointer
         self._step = None if step is None else options.whole_number("step", step, 0)
-        self._folder = checkpointer._folder_name(folder)
+        self._folder = checkpointer.internals.folder_name(folder)
         self._leaves: dict[str, listing.Leaf] = {}
         self._metadata = Metadata({})
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self._folder = self._checkpointer._folder_name(checkpoint_id) or self._folder
+        self._folder = self._checkpointer.internals.folder_name(checkpoint_id) or self._folder
 
     def read_metadata(self) -> Metadata:
         """Each key's shape, dtype and chunks, with its path in `planner_data`. Collective."""
@@ -91,10 +91,10 @@ class FlashReader(StorageReader):
 
     def _restore(self, extend: Callable[[Plan], None], *, resumes: bool) -> Restored:
         """The state is empty, so all that is read is what `extend` adds."""
-        checkpointer = self._checkpointer
-        request = Request({}, step=self._step, allow_pickle=checkpointer._allow_pickle, folder=self._folder)
+        checkpointer, internals = self._checkpointer, self._checkpointer.internals
+        request = Request({}, step=self._step, allow_pickle=internals.allow_pickle, folder=self._folder)
         request = replace(request, extend=extend)
-        outcome = checkpointer._resume(request) if resumes else checkpointer._read(request)
+        outcome = internals.resume(request) if resumes else internals.read(request)
         if outcome is None:
             raise AbsentError(f"{checkpointer.directory} has no save yet. Its `steps()` tells beforehand.")
         return outcome.restored

@@ -43,7 +43,7 @@ class FlashWriter(StorageWriter, AsyncStager):
         self.storage = options.storage_type(storage)
         self.handle: SaveHandle | None = None
         self._checkpointer, self._folder = checkpointer, folder
-        self._group = checkpointer._session.group
+        self._group = checkpointer.internals.group
         self._caller = threading.current_thread()
         self._worker: threading.Thread | None = None
         self._captured = threading.Event()
@@ -92,11 +92,11 @@ class FlashWriter(StorageWriter, AsyncStager):
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        checkpointer = self._checkpointer
+        checkpointer, internals = self._checkpointer, self._checkpointer.internals
         try:
             with self._on_the_callers_stream(), torch.no_grad():
-                with checkpointer._turn():
-                    state = planned_state(plan, planner, self._group, allow_pickle=checkpointer._allow_pickle)
+                with internals.exclusive():
+                    state = planned_state(plan, planner, self._group, allow_pickle=internals.allow_pickle)
                 self.handle = checkpointer.save_checkpoint(
                     self.step, state, self.storage, folder=self._folder
                 )

@@ -56,7 +56,7 @@ def make_folder(path: str) -> None:
 
 def leave(checkpointer: Checkpointer) -> None:
     """As after a crash: nothing waits for the other ranks, and the memory stays for the restart."""
-    checkpointer.__exit__(RuntimeError, RuntimeError(), None)
+    checkpointer.abort()
 
 
 def warn(message: str) -> None:

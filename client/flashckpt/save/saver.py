@@ -155,8 +155,8 @@ class Saver:
         )
         for _ in range(_TRIES - 1):
             with suppress(SlotLostError):
-                return self._mappings.ready(self._session.call("Reserve", request), device)
-        return self._mappings.ready(self._session.call("Reserve", request), device)
+                return self._mappings.ready(self._session.agent.reserve(request), device)
+        return self._mappings.ready(self._session.agent.reserve(request), device)
 
     def _copy(self, layout: Layout, mapping: Mapping, deferred: frozenset[int]) -> SlotCopy:
         copy = self._copies.get(mapping)
@@ -170,8 +170,8 @@ class Saver:
     ) -> SaveHandle:
         assert self._overlap is not None
         seal, flight = plan.seal, AsyncCopy(plan.seal.step, detector, mapping.view, self._session.timeout)
-        handle = self._tracker.outcomes.open(seal.sequence, seal.step, StorageType(seal.storage))
-        handle._wait_captured = flight.wait_captured
+        storage = StorageType(seal.storage)
+        handle = self._tracker.outcomes.open(seal.sequence, seal.step, storage, flight.wait_captured)
         copy.later.share(plan.snapshot)
         stall = time.monotonic() - started
         self._overlap.start(flight, partial(self._fly, flight, plan, mapping, copy, handle, stall))
@@ -206,7 +206,7 @@ class Saver:
                 trainer=self._session.reference, slot=mapping.file, seal=plan.seal, stall=stall
             )
             try:
-                progress: pb.Progress = self._session.call("Seal", request)
+                progress = self._session.agent.seal(request)
                 break
             except SlotLostError:
                 with self._abandoning(plan.seal):
@@ -240,6 +240,6 @@ class Saver:
                 error=reason.decode(errors="ignore"),
             )
             with suppress(CheckpointError):
-                self._session.link.call("Confirm", request, 0)
+                self._session.agent.confirm(request, timeout=0)
             self._tracker.abandon(save, error)
             raise

@@ -156,13 +156,6 @@ class AgentClient:
         self._closed = True
         self._disconnect(self._connection)
 
-    def call(self, method: str, request: Any, timeout: float) -> Any:
-        if method == "Watch":
-            return self.watch(request)
-        if method == "Seal":
-            return self.seal(request)
-        return self._call(_Rpc(method, object), request, timeout)
-
     def _call(self, rpc: _Rpc[_Reply], request: object, timeout: float | None = None) -> _Reply:
         """Makes one RPC, and repeats it until the deadline if the agent is lost or has forgotten us."""
         timeout = self._timeout if timeout is None else timeout

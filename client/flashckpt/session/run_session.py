@@ -31,11 +31,12 @@ class RunSession:
     def __init__(self, folder: Folder, policy: pb.Run, group: Group, replicas: int = 0) -> None:
         self.folder = folder
         self.group = group
-        self.agent = self.link = AgentClient(policy.timeout, self._open)
+        self.agent = AgentClient(policy.timeout, self._open)
         self.trainer = pb.Trainer(run=policy, token=secrets.token_hex(12), rank=group.rank)
         self.read_only = ""  # why, if the folder cannot be written
         self.node_of: list[int] = []  # by rank
         self.addresses: list[str] = []  # of the nodes' peer ports, with replicas
+        self.last_sequence = 0  # the number of this attempt's newest save; 0 before the first
         self._replicas = replicas
         self._leases: list[BinaryIO] = []
         self._lease_lock = threading.Lock()
@@ -50,9 +51,6 @@ class RunSession:
     @property
     def timeout(self) -> float:
         return self.trainer.run.timeout
-
-    def call(self, method: str, request: Any) -> Any:
-        return self.agent.call(method, request, self.timeout)
 
     def offer(self, *, hold: bool) -> pb.OfferReply:
         reader = self.trainer.token if hold else ""

@@ -1,43 +1,54 @@
-"""Follows sealed saves to their outcome, on a thread that runs only while some are pending."""
+"""Follows sealed saves to their outcome, on a background thread."""
 
 import threading
 import time
 from dataclasses import dataclass, field
 
 from flashckpt.options import DISK, StorageType
-from flashckpt.save.completion.handle import Outcomes, SaveHandle
+from flashckpt.save.completion.handle import SaveHandle
+from flashckpt.save.completion.outcomes import Outcomes
 from flashckpt.save.completion.replication import Replication, ReplicationState
-from flashckpt.save.completion.vote import CompletionVote
+from flashckpt.save.completion.vote import CompletionVote, NodeVote
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import newest_committed
 from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SAME_SAVES, SaveId
 
-_WAIT = 0.5
-_POLL = (0.001, 0.05)  # for another node's vote
+_WATCH_SECONDS = 0.5  # how long one Watch call blocks when nothing changes
+_MIN_VOTE_POLL, _MAX_VOTE_POLL = 0.001, 0.05  # the same while another node's vote is awaited
+_MAX_SAVES_AHEAD = 3  # of one node over another
 
 
 @dataclass(eq=False)
-class _Watched:
-    save: SaveId
+class _TrackedSave:
+    """A sealed save that has no outcome yet, or whose replication has no verdict."""
+
+    id: SaveId
     handle: SaveHandle
-    since: float = field(default_factory=time.monotonic)
-    voting: bool = False
+    sealed_at: float = field(default_factory=time.monotonic)
+    awaits_votes: bool = False  # this node has sealed it, and waits to hear that the others have
     replication: ReplicationState = field(default_factory=ReplicationState)
 
 
 class Tracker:
+    """Asks the agent how the pending saves stand, votes on them with the other nodes, and resolves them.
+
+    Its thread starts with the first save that the seal does not settle. It then sleeps between saves,
+    because starting a thread would cost each `save_checkpoint` more than waking one.
+    """
+
     def __init__(self, session: RunSession) -> None:
         self.outcomes = Outcomes(session.timeout)
         self._session = session
-        self._lock = threading.Lock()
-        self._watched: list[_Watched] = []
-        self._running = False
+        self._changed = threading.Condition()
+        self._tracked: list[_TrackedSave] = []
+        self._thread_runs = False
+        self._stopping = False
         nodes, rank = len(set(session.node_of)), session.group.rank
-        leads = nodes > 1 and rank == session.trainer.node_ranks[0]
-        self._completion_vote = CompletionVote(session.group.store, nodes, rank == 0) if leads else None
-        self.replication = Replication(session, leads)
+        votes = nodes > 1 and rank == session.trainer.node_ranks[0]
+        self._completion_vote = CompletionVote(session.group.store, nodes, rank == 0) if votes else None
+        self.replication = Replication(session, votes)
 
     def follow(
         self,
@@ -47,137 +58,164 @@ class Tracker:
         progress: pb.Progress | None,
         handle: SaveHandle | None = None,
     ) -> SaveHandle:
-        """`progress` is what the agent said at the seal; often that settles it."""
-        current = save.attempt == self._session.trainer.attempt
-        watched = _Watched(save, handle or self.outcomes.open(save.sequence if current else 0, step, storage))
-        watched.replication.open = progress is not None and bool(self._session.addresses)
-        if (
-            progress is None
-            or self._completion_vote
-            or watched.replication.open
-            or not self._settle(watched, progress)
-        ):
-            with self._lock:
-                self._watched.append(watched)
-                if not self._running:
-                    self._running = True
-                    threading.Thread(target=self._watch, name="flashckpt-tracker", daemon=True).start()
-        return watched.handle
+        """Tracks a save until it has an outcome, and returns its handle: `handle`, or else a new one.
+
+        `progress` is the agent's reply to the seal, which often settles the save at once. It is None for an
+        earlier save that is now being written to disk.
+        """
+        if handle is None:
+            handle = self.outcomes.open(save.sequence if self._is_ours(save) else 0, step, storage)
+        tracked = _TrackedSave(save, handle)
+        tracked.replication.pending = progress is not None and bool(self._session.addresses)
+        needs_vote = self._completion_vote is not None or tracked.replication.pending
+        if progress is not None and not needs_vote and self._settle(tracked, progress):
+            return handle
+        with self._changed:
+            self._tracked.append(tracked)
+            if not self._thread_runs:
+                self._thread_runs = True
+                threading.Thread(target=self._run, name="flashckpt-tracker", daemon=True).start()
+            self._changed.notify()
+        return handle
 
     def abandon(self, save: SaveId, error: BaseException) -> None:
-        """Tells the other nodes of a save that this rank did not seal."""
+        """Tells the other nodes that this rank will not seal `save`."""
         if self._completion_vote:
-            self._completion_vote.verdict(
-                pb.Progress(save=save.message()), f"Rank {self._session.group.rank} failed: {error!a}"
-            )
+            reason = f"Rank {self._session.group.rank} failed: {error!a}"
+            self._completion_vote.verdict(NodeVote(save.sequence, error=reason))
 
     def end_at(self, sequence: int) -> None:
-        """Tells the other nodes that no later save will be complete. They may be three saves ahead."""
+        """Tells the other nodes that this rank will make no save after `sequence`."""
         if self._completion_vote:
             reason = f"Rank {self._session.group.rank} ended without making this save. {SAME_SAVES}"
-            for later in range(sequence + 1, sequence + 4):
-                self._completion_vote.verdict(pb.Progress(save=pb.SaveId(sequence=later)), reason)
+            for later in range(sequence + 1, sequence + 1 + _MAX_SAVES_AHEAD):
+                self._completion_vote.verdict(NodeVote(later, error=reason))
 
-    def stop_voting(self) -> None:
+    def stop(self) -> None:
+        """Leaves the c10d store alone from now on, and lets the threads end once no save is pending."""
+        self.outcomes.close()
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
         self.replication.close()
         if self._completion_vote:
             self._completion_vote.stop()
 
     def close(self) -> None:
+        """Signs off from the votes at a clean end."""
         self.replication.close()
         if self._completion_vote:
             self._completion_vote.close()
 
-    def _watch(self) -> None:
-        version, seen = 0, None
-        while True:
-            with self._lock:
-                self._watched = watched = [
-                    e for e in self._watched if e.replication.open or not e.handle.done()
-                ]
-                if not watched:
-                    self._running = False
-                    return
-                watched = list(watched)
+    def _run(self) -> None:
+        version, newest_seen = 0, None
+        while saves := self._wait_for_saves():
             try:
-                # A save that has joined the list may have changed before the version that was last seen.
-                reply = self._ask(watched, version if watched[-1] is seen else 0)
-                version, seen = reply.version, watched[-1]
-                for entry, progress in zip(watched, reply.saves):
-                    self._vote(entry, progress)
-                    self.replication.advance(entry.replication, entry.handle.step, progress, entry.since)
-                    self._settle(entry, progress)
+                # A save that has just joined the list may have changed before the version last seen.
+                reply = self._watch(saves, version if saves[-1] is newest_seen else 0)
+                version, newest_seen = reply.version, saves[-1]
+                for save, progress in zip(saves, reply.saves):
+                    self._vote(save, progress)
+                    self.replication.advance(save.replication, save.handle.step, progress, save.sealed_at)
+                    self._settle(save, progress)
             except Exception as error:
-                for entry in watched:
-                    entry.replication.open = False
-                    failure = CheckpointError(
-                        f"The outcome of the save of step {entry.handle.step} is unknown: {error}"
-                    )
-                    self.outcomes.resolve(entry.handle, failure)
+                for save in saves:
+                    save.replication.pending = False
+                    message = f"The outcome of the save of step {save.handle.step} is unknown: {error}"
+                    self.outcomes.resolve(save.handle, CheckpointError(message))
 
-    def _ask(self, watched: list[_Watched], version: int) -> pb.WatchReply:
-        waits = [(time.monotonic() - entry.since) / 10 for entry in watched if entry.voting]
-        waits += [(time.monotonic() - e.replication.voted_at) / 10 for e in watched if e.replication.voted_at]
+    def _wait_for_saves(self) -> list[_TrackedSave]:
+        """Blocks until there are saves to track, and returns them. An empty list ends the thread."""
+        with self._changed:
+            self._tracked = [s for s in self._tracked if s.replication.pending or not s.handle.done()]
+            self._changed.wait_for(lambda: self._tracked or self._stopping)
+            self._thread_runs = bool(self._tracked)
+            return list(self._tracked)
+
+    def _watch(self, saves: list[_TrackedSave], version: int) -> pb.WatchReply:
+        """Asks the agent how the saves stand, once the run has changed since `version` or time is up.
+
+        The agent does not see votes arrive. While one is awaited, the call therefore blocks for only a tenth
+        of the time that has been waited so far.
+        """
+        waiting_since = [save.sealed_at for save in saves if save.awaits_votes]
+        waiting_since += [save.replication.voted_at for save in saves if save.replication.voted_at]
+        wait = _WATCH_SECONDS
+        if waiting_since:
+            wait = min(max((time.monotonic() - max(waiting_since)) / 10, _MIN_VOTE_POLL), _MAX_VOTE_POLL)
         request = pb.WatchRequest(
             run_key=self._session.reference.run_key,
-            saves=[entry.save.message() for entry in watched],
+            saves=[save.id.message() for save in saves],
             version=version,
-            wait=min(max(min(waits), _POLL[0]), _POLL[1]) if waits else _WAIT,
+            wait=wait,
         )
-        reply: pb.WatchReply = self._session.call("Watch", request)
-        return reply
+        return self._session.agent.watch(request)
 
-    def _vote(self, entry: _Watched, progress: pb.Progress) -> None:
-        entry.voting = False
-        if (
-            self._completion_vote is None
-            or progress.complete
-            or entry.save.attempt != self._session.trainer.attempt
-        ):
+    def _vote(self, save: _TrackedSave, progress: pb.Progress) -> None:
+        """Votes on whether the save is complete. A verdict goes to the agent, and into `progress`."""
+        save.awaits_votes = False
+        if self._completion_vote is None or progress.complete or not self._is_ours(save.id):
             return
-        verdict = self._completion_vote.verdict(progress, progress.error or self._overdue(entry))
-        entry.voting = verdict is None and progress.node_sealed
-        if verdict is not None and not progress.error:
-            request = pb.ConfirmRequest(
-                run_key=self._session.reference.run_key, save=progress.save, error=verdict
+        error = progress.error or self._overdue_reason(save)
+        verdict = self._completion_vote.verdict(
+            NodeVote(save.id.sequence, progress.node_sealed, progress.claims, error)
+        )
+        if verdict is None:
+            save.awaits_votes = progress.node_sealed
+        elif not progress.error:
+            run_key = self._session.reference.run_key
+            self._session.agent.confirm(
+                pb.ConfirmRequest(run_key=run_key, save=progress.save, error=verdict.reason)
             )
-            self._session.agent.confirm(request)
-            progress.complete, progress.error = not verdict, verdict
+            progress.complete, progress.error = verdict.passed, verdict.reason
 
-    def _overdue(self, entry: _Watched) -> str:
-        late = time.monotonic() - entry.since > self._session.timeout
-        return f"Not every rank made this save within {self._session.timeout:g} s. {SAME_SAVES}" * late
-
-    def _settle(self, entry: _Watched, progress: pb.Progress) -> bool:
-        handle, error = entry.handle, None
-        failed = f"The save of step {handle.step} failed."
-        # Until its verdict a save must stay watched, or this node would never reuse the slots before it.
-        decided = progress.complete or entry.save.attempt != self._session.trainer.attempt
+    def _settle(self, save: _TrackedSave, progress: pb.Progress) -> bool:
+        """Resolves the save's handle if `progress` shows its outcome, and returns whether it does."""
+        handle = save.handle
         if progress.complete:
             self.outcomes.mark_complete(handle)
-        if progress.error:
-            error = CheckpointError(f"{failed} {progress.error}")
-        elif progress.disk_error and handle.storage is DISK and decided:
-            error = CheckpointError(progress.disk_error)
-        elif not progress.known or (
-            progress.complete and not progress.node_sealed and not progress.committed
-        ):
-            # A new agent has only what was in memory, and a save leaves that when it is done with.
-            if not (self._on_disk(entry.save) if handle.storage is DISK else progress.complete):
-                error = CheckpointError(f"{failed} The agent was restarted, and did not find it in memory.")
-        elif not progress.complete and (reason := self._overdue(entry)):
-            error = DeadlineError(f"{failed} {reason}")
-        elif not (progress.committed if handle.storage is DISK else progress.complete):
-            return False
-        if error and not progress.complete:
-            entry.replication.open = False
-        elif not error and handle.storage is not DISK:
-            if entry.replication.open:
-                return False
-            error = entry.replication.error
-        self.outcomes.resolve(handle, error)
-        return True
+        if error := self._failure(save, progress):
+            if not progress.complete:
+                save.replication.pending = False
+            self.outcomes.resolve(handle, error)
+            return True
+        if handle.storage is DISK:
+            finished = progress.committed or _left_memory(progress)
+        else:
+            finished = progress.complete and not save.replication.pending
+        if finished:
+            self.outcomes.resolve(handle, None if handle.storage is DISK else save.replication.error)
+        return finished
 
-    def _on_disk(self, save: SaveId) -> bool:
-        """Committed, or replaced by a newer commit."""
-        return newest_committed(self._session.folder) >= save
+    def _failure(self, save: _TrackedSave, progress: pb.Progress) -> CheckpointError | None:
+        """Returns why the save has failed, or None if it has succeeded or still may."""
+        to_disk, failed = save.handle.storage is DISK, f"The save of step {save.handle.step} failed."
+        if progress.error:
+            return CheckpointError(f"{failed} {progress.error}")
+        # Until its verdict a save must stay tracked, or this node would never reuse the slots before it.
+        has_verdict = progress.complete or not self._is_ours(save.id)
+        if progress.disk_error and to_disk and has_verdict:
+            return CheckpointError(progress.disk_error)
+        if _left_memory(progress):
+            # It left for a good reason if it was committed, or if a newer save has replaced it.
+            succeeded = newest_committed(self._session.folder) >= save.id if to_disk else progress.complete
+            if succeeded:
+                return None
+            return CheckpointError(f"{failed} The agent was restarted, and did not find it in memory.")
+        if not progress.complete and (reason := self._overdue_reason(save)):
+            return DeadlineError(f"{failed} {reason}")
+        return None
+
+    def _overdue_reason(self, save: _TrackedSave) -> str | None:
+        if time.monotonic() - save.sealed_at <= self._session.timeout:
+            return None
+        return f"Not every rank made this save within {self._session.timeout:g} s. {SAME_SAVES}"
+
+    def _is_ours(self, save: SaveId) -> bool:
+        """Returns whether this attempt made the save. `close()` may also write one that it restored."""
+        return save.attempt == self._session.trainer.attempt
+
+
+def _left_memory(progress: pb.Progress) -> bool:
+    """Returns whether the agent has lost track of the save: a new agent knows only what was in its slots."""
+    return not progress.known or (progress.complete and not progress.node_sealed and not progress.committed)

@@ -49,7 +49,7 @@ class SlotPreallocator:
         if earlier:
             earlier.join()
         with suppress(CheckpointError, OSError):  # the save that needs the slot will say so
-            for file in self._session.call("Warm", request).slots if not self._closing else ():
+            for file in self._session.agent.warm(request).slots if not self._closing else ():
                 self._mappings.get(file).warm(device, lambda: self._closing)
 
 
