@@ -12,8 +12,10 @@ import time
 import traceback
 import warnings
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 from harness import forking
 
@@ -22,29 +24,60 @@ try:
 except ImportError:  # a GPU machine may lack it, so tests marked `gpu` pass no closures
     import pickle
 
-KILLED = "killed"
+KILLED = "killed"  # the result of a rank that SIGKILL ended
 _groups = []
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "torch",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.optim",
-        "flashckpt.checkpointer",
-        "flashckpt.restore.load",
-    ]
+
+
+class RankServer:
+    """A process that has imported some modules once, and from which ranks are forked.
+
+    It starts when the first rank is asked for. With `python_path`, it looks for modules there first.
+    """
+
+    def __init__(self, *modules, python_path=()):
+        self._server = forkserver.ForkServer()
+        self._server.set_forkserver_preload(["pytest", *modules])
+        self._python_path = list(map(str, python_path))
+
+    def start(self, process):
+        """Starts a `Process` of the "forkserver" context as a fork of this server."""
+        path = os.pathsep.join([*self._python_path, *forking.python_path(os.environ)])
+        with (
+            mock.patch.object(forkserver, "connect_to_new_process", self._server.connect_to_new_process),
+            mock.patch.object(sys, "path", [*self._python_path, *sys.path]),
+            mock.patch.dict(os.environ, PYTHONPATH=path),
+        ):
+            process.start()
+
+
+TORCH_SERVER = RankServer(
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.optim",
+    "flashckpt.checkpointer",
+    "flashckpt.restore.load",
+)
+FRAMEWORKS_SERVER = RankServer(
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torchdata.stateful_dataloader",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
+    "flashckpt.integrations.accelerate",
+    "flashckpt.integrations.lightning",
+    "flashckpt.integrations.transformers",
 )
 
 
 def die():
+    """Ends the calling process with SIGKILL."""
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def run_ranks(ranks, function, *arguments, **options):
-    """The ranks' results, with KILLED for one that a signal ended. Raises if one raised."""
+    """Runs a `Job` to its end, and returns its results."""
     with Job(ranks, function, *arguments, **options) as job:
         return job.results()
 
@@ -55,7 +88,7 @@ class Job:
     The function may be a closure. With `group=False` there is no process group.
     """
 
-    def __init__(self, ranks, function, *arguments, group=True):
+    def __init__(self, ranks, function, *arguments, group=True, server=TORCH_SERVER):
         import torch.distributed as dist
 
         environments = [{}] * ranks if isinstance(ranks, int) else [node.env for node in ranks]
@@ -73,13 +106,13 @@ class Job:
             pickle.register_pickle_by_value(sys.modules[function.__module__])
         call = pickle.dumps((function, arguments))
         self.processes = [
-            _context.Process(
+            multiprocessing.get_context("forkserver").Process(
                 target=_main, args=(rank, len(environments), port, {**os.environ, **env}, self.folder, call)
             )
             for rank, env in enumerate(environments)
         ]
         for process in self.processes:
-            process.start()
+            server.start(process)
 
     def __enter__(self):
         return self
@@ -93,6 +126,7 @@ class Job:
         self._folder.cleanup()
 
     def kill(self, *ranks):
+        """Ends these ranks with SIGKILL, or all of them if none is named."""
         chosen = [self.processes[rank] for rank in ranks] or self.processes
         for process in chosen:
             process.kill()
@@ -104,6 +138,7 @@ class Job:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def results(self, timeout=240):
+        """Waits for the ranks and returns each one's result, or KILLED. Raises if one raised."""
         deadline = time.monotonic() + timeout
         while running := [process.sentinel for process in self.processes if process.is_alive()]:
             self._raise_failures()
@@ -126,8 +161,11 @@ class Job:
 
 
 def _give_gloo_one_worker():
-    """A group's two workers each note the name of their last collective in one string, with no lock. For a
-    long name, such as that of the gather in `full_tensor`, that now and then frees it twice and aborts."""
+    """Makes each gloo group run one worker thread instead of two, which avoids a race in torch.
+
+    Both threads write the name of their last collective to one string, with no lock. For a long name, such as
+    that of the gather in `full_tensor`, that now and then frees the string twice and aborts the process.
+    """
     from torch.distributed import distributed_c10d as c10d
 
     gloo = c10d.ProcessGroupGloo
@@ -143,6 +181,7 @@ def _give_gloo_one_worker():
 
 
 def _main(rank, size, port, environment, folder, call):
+    """Runs in a rank: joins the process group, makes the call, and writes its result to a file."""
     import torch
     import torch.distributed as dist
 

@@ -2,40 +2,22 @@
 
 import importlib
 import json
-import multiprocessing.forkserver
+import multiprocessing
 import os
-from unittest.mock import patch
 
 from flashckpt.session import catalog
 from flashckpt_proto.storage import open_folder
-from harness import KILLED, Job, until
+from harness import KILLED, run_ranks, until
+from harness.ranks import FRAMEWORKS_SERVER
 
 # Epochs have five steps: the first boundary, the middle of the second epoch, and its end.
 STOPS = (5, 7, 10)
 STEPS = 15
 
-_server = multiprocessing.forkserver.ForkServer()
-_server.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torchdata.stateful_dataloader",
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.qwen3_moe.modeling_qwen3_moe",
-        "flashckpt.integrations.accelerate",
-        "flashckpt.integrations.lightning",
-        "flashckpt.integrations.transformers",
-    ]
-)
-
 
 def run(ranks, script, *arguments, **options):
     """Each rank's result of `script`, which is "module.function" in `scripts/`."""
-    with patch.object(multiprocessing.forkserver, "connect_to_new_process", _server.connect_to_new_process):
-        job = Job(ranks, _call, script, arguments, options, group=ranks > 1)
-    with job:
-        return job.results()
+    return run_ranks(ranks, _call, script, arguments, options, group=ranks > 1, server=FRAMEWORKS_SERVER)
 
 
 def _call(rank, script, arguments, options):
