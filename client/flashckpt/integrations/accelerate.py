@@ -1,7 +1,7 @@
-"""An `Accelerator` whose `save_state` and `load_state` are flash checkpoints."""
+"""Provides an `Accelerator` whose `save_state` and `load_state` write and read flash checkpoints."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
-from flashckpt.integrations import settings
-from flashckpt.integrations.accelerate_loaders import Tracked, track
+from flashckpt.integrations.accelerate_loaders import TrackedLoader, track
 from flashckpt.integrations.open_runs import OpenRuns
+from flashckpt.integrations.private.accelerate import prepared_by
+from flashckpt.integrations.save_folders import AnyPath, make_folder, restore_folder
+from flashckpt.integrations.state_keys import numbered_keys
+from flashckpt.integrations.user_errors import check_pickle_allowed, checked_options, warn
 from flashckpt.options import DISK, MEMORY, StorageType
 from flashckpt.restore.restorer import Restored
 from flashckpt.state.rng import RngState
@@ -22,12 +25,13 @@ from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder
 
 _UNSUPPORTED = ("DEEPSPEED", "MEGATRON_LM", "XLA")
-_LATEST = "latest"  # inside a folder without a number, which may be one of many jobs' in its parent
-_STOCK_FILE = "random_states_0.pkl"
+# A folder with no number is a run of its own, as its parent may hold many jobs. Its save has this name.
+_LATEST = "latest"
+_STOCK_FILE = "random_states_0.pkl"  # every checkpoint that Accelerate itself writes has this file
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """Takes all of `accelerate.Accelerator`'s arguments, and:
+    """An `accelerate.Accelerator` that saves flash checkpoints. It takes all of that one's arguments, and:
 
     Args:
         disk_every: every so many calls of `save_state` go to disk, and the others stay in memory.
@@ -42,9 +46,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         self._disk_every = options.whole_number("disk_every", disk_every, 1)
-        self._options = settings.checked_options(checkpointer_options)
+        self._options = checked_options(checkpointer_options)
         self._runs = OpenRuns(self._open_run)
-        self._wrapped: dict[int, Any] = {}  # Accelerate lists a model without its DDP, which proves replicas
+        # Accelerate lists a model without its DDP wrapper, and only that shows that its weights are replicas.
+        self._wrappers_by_model_id: dict[int, Any] = {}
         super().__init__(*args, **kwargs)
         check_supported(self)
         if self.project_configuration.save_on_each_node:
@@ -52,52 +57,56 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def save_state(
         self,
-        output_dir: settings.Path | None = None,
+        output_dir: AnyPath | None = None,
         safe_serialization: bool = True,
         *,
         storage: StorageType | None = None,
         **save_model_func_kwargs: Any,
     ) -> Path:
-        """Returns once the state is in memory. `storage` overrides `disk_every` for this call."""
-        _refuse("save_state", save_model_func_kwargs)
+        """Save the state, and return once it is in memory. `storage` overrides `disk_every` for this call."""
+        _refuse_arguments("save_state", save_model_func_kwargs)
         if not safe_serialization:
-            settings.warn("safe_serialization=False has no effect: a flash checkpoint has one format.")
+            warn("safe_serialization=False has no effect: a flash checkpoint has one format.")
         if self.step % self.gradient_accumulation_steps and not self.sync_gradients:
-            settings.warn("save_state was called while gradients accumulate. Those are not saved.")
-        count = self.save_iteration
+            warn("save_state was called while gradients accumulate. Those are not saved.")
+        earlier_saves, prepared = self.save_iteration, prepared_by(self)
         if self.project_configuration.automatic_checkpoint_naming:
-            output_dir = os.path.join(self._automatic_run(), f"checkpoint_{count}")
+            output_dir = os.path.join(self._automatic_run(), f"checkpoint_{earlier_saves}")
         if output_dir is None:
             raise UsageError("save_state needs a folder, unless automatic_checkpoint_naming is on.")
         if storage is None:
-            storage = MEMORY if (count + 1) % self._disk_every else DISK
+            storage = DISK if (earlier_saves + 1) % self._disk_every == 0 else MEMORY
         storage = options.storage_type(storage)
-        if storage is MEMORY and (self._save_model_state_pre_hook or self._load_model_state_pre_hook):
+        if storage is MEMORY and (prepared.save_hooks or prepared.load_hooks):
             raise UsageError("Save and load hooks keep files in a save's folder, so every save must be DISK.")
         run, name = self._locate_save(output_dir)
         checkpointer = self._runs.get(run)
         if storage is DISK:
-            settings.make_folder(f"{run}/{name or ''}")
-        for hook in self._save_model_state_pre_hook.values():
-            hook(self._models, [model.state_dict() for model in self._models], os.fspath(output_dir))
-        step = catalog.step_in(name or "")
-        state = {**self._state(), "rng": RngState().state_dict(), "accelerator": self._progress(name)}
+            make_folder(f"{run}/{name or ''}")
+        for hook in prepared.save_hooks.values():
+            hook(prepared.models, [model.state_dict() for model in prepared.models], os.fspath(output_dir))
+        named_step = catalog.step_in(name or "")
+        step = earlier_saves if named_step is None else named_step
+        state = {**self._live_objects(), "rng": RngState().state_dict(), "accelerator": self._progress(name)}
         self.project_configuration.iteration += 1
-        checkpointer.save_checkpoint(count if step is None else step, state, storage, folder=name or _LATEST)
+        checkpointer.save_checkpoint(step, state, storage, folder=name or _LATEST)
         return Path(output_dir)
 
     def load_state(
         self,
-        input_dir: settings.Path | None = None,
+        input_dir: AnyPath | None = None,
         load_kwargs: Mapping[str, Any] | None = None,
         *,
         missing_ok: bool = False,
         strict: bool = True,
         **load_model_func_kwargs: Any,
     ) -> Restored | None:
-        """Loads one save's folder, or the newest save below a run's. `missing_ok`: None if there is none."""
+        """Restore the save in `input_dir`, or the newest below it if it is a run's folder.
+
+        If there is none, this raises, or with `missing_ok` returns None.
+        """
         load_model_func_kwargs.pop("map_location", None)  # tensors are filled where they are
-        _refuse("load_state", {**(load_kwargs or {}), **load_model_func_kwargs})
+        _refuse_arguments("load_state", {**(load_kwargs or {}), **load_model_func_kwargs})
         if input_dir is None:
             if not self.project_configuration.automatic_checkpoint_naming:
                 raise UsageError("load_state needs a folder, unless automatic_checkpoint_naming is on.")
@@ -105,64 +114,68 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             run, name = open_folder(input_dir).location, None
         else:
             run, name = catalog.locate(input_dir)
-        state: dict[str, Any] = {**self._state(), "rng": None, "accelerator": None}
+        # A key whose value is None is filled with whatever was saved there.
+        state: dict[str, Any] = {**self._live_objects(), "rng": None, "accelerator": None}
         checkpointer = self._runs.get(run) if _may_open(run, name, missing_ok) else None
-        if checkpointer and (restored := settings.restore(checkpointer, state, name, strict)):
-            self._resume(state["accelerator"], run)
+        if checkpointer and (restored := restore_folder(checkpointer, state, name, strict)):
+            self._restore_progress(state["accelerator"], run)
             RngState().load_state_dict(state["rng"])
             return restored
-        if stock := _stock_folder(Path(run, name or "")):
-            return self._load_stock(stock, strict)
+        if stock_folder := _find_stock_folder(Path(run, name or "")):
+            return self._load_stock_folder(stock_folder, strict)
         if not missing_ok:
             raise AbsentError(f"{input_dir} has no save. To start afresh in that case, pass missing_ok=True.")
         return None
 
     def wait_for_saves(self) -> None:
-        """Waits until the DISK saves are committed, and raises if a save has failed."""
+        """Wait until the DISK saves are committed, and raise if a save has failed."""
         self._runs.wait()
 
     def end_training(self) -> None:
-        """Also puts the newest save on disk, and frees the memory."""
+        """Put the newest save on disk and free the memory, and then end as Accelerate does."""
         self._runs.close()
         super().end_training()
 
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        prepared = super().prepare_model(model, *args, **kwargs)
-        if self._models:
-            self._wrapped[id(self._models[-1])] = prepared
-        return prepared
+        wrapper = super().prepare_model(model, *args, **kwargs)
+        if models := prepared_by(self).models:
+            self._wrappers_by_model_id[id(models[-1])] = wrapper
+        return wrapper
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
-        prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
-        tracked = track(prepared)
-        self._dataloaders[:] = [tracked if one is prepared else one for one in self._dataloaders]
+        untracked = super().prepare_data_loader(data_loader, *args, **kwargs)
+        tracked, loaders = track(untracked), prepared_by(self).loaders
+        loaders[:] = [tracked if loader is untracked else loader for loader in loaders]
         return tracked
 
     def free_memory(self, *objects: Any) -> Any:
-        self._wrapped.clear()
+        self._wrappers_by_model_id.clear()
         return super().free_memory(*objects)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        """A restored loader skips by itself, and must not do so twice."""
-        if isinstance(dataloader, Tracked):
-            if num_batches == dataloader.to_skip:
+        """Skip as Accelerate does, unless the loader was restored and skips the same batches by itself."""
+        if isinstance(dataloader, TrackedLoader):
+            if num_batches == dataloader.batches_to_skip:
                 return dataloader
-            _give_up(dataloader, f"the script skips {num_batches}")
+            _drop_restored_position(dataloader, f"the script skips {num_batches}")
         return super().skip_first_batches(dataloader, num_batches)
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
+        """Note which loaders the script trains on, and then run the backward pass."""
         active = self.gradient_state.active_dataloader
-        for loader in filter(lambda loader: isinstance(loader, Tracked), self._dataloaders):
-            loader.trained_on |= loader.iterating
-            if loader.to_skip and _is_copy(active, loader):
-                _give_up(loader, "the script uses a copy (call accelerator.skip_first_batches instead)")
+        for loader in prepared_by(self).loaders:
+            if isinstance(loader, TrackedLoader):
+                loader.trained_on |= loader.iterating
+                if loader.batches_to_skip and _is_untracked_copy(active, loader):
+                    reason = "the script uses a copy (call accelerator.skip_first_batches instead)"
+                    _drop_restored_position(loader, reason)
         super().backward(loss, **kwargs)
 
     def _automatic_run(self) -> str:
         """Return the folder that holds the saves of `automatic_checkpoint_naming`."""
         return os.path.join(self.project_dir, "checkpoints")
 
-    def _locate_save(self, output_dir: settings.Path) -> tuple[str, str | None]:
+    def _locate_save(self, output_dir: AnyPath) -> tuple[str, str | None]:
         """Return a save's run and its name there. The next save of an open run asks the storage nothing."""
         save = catalog.split_by_name(output_dir)
         if catalog.is_numbered(save.name) and save.run in self._runs:
@@ -171,46 +184,54 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _open_run(self, directory: str) -> Checkpointer:
         project = self.project_configuration
-        keep = project.total_limit if project.automatic_checkpoint_naming else None
-        return Checkpointer(directory, **{"keep_last": keep, **self._options})
+        keep_last = project.total_limit if project.automatic_checkpoint_naming else None
+        return Checkpointer(directory, **{"keep_last": keep_last, **self._options})
 
-    def _state(self) -> dict[str, Any]:
+    def _live_objects(self) -> dict[str, Any]:
+        """Return the part of the state that a restore fills in place."""
+        prepared = prepared_by(self)
+        models = [self._wrappers_by_model_id.get(id(model), model) for model in prepared.models]
         return {
-            **_named("model", (self._wrapped.get(id(model), model) for model in self._models)),
-            **_named("optimizer", map(bare_optimizer, self._optimizers)),
-            **_named("scheduler", self._schedulers),
-            **_named("scaler", [] if self.scaler is None else [self.scaler]),
-            **_named("registered", self._custom_objects),
+            **numbered_keys("model", models),
+            **numbered_keys("optimizer", map(unwrap_optimizer, prepared.optimizers)),
+            **numbered_keys("scheduler", prepared.schedulers),
+            **numbered_keys("scaler", [] if self.scaler is None else [self.scaler]),
+            **numbered_keys("registered", prepared.registered),
         }
 
     def _progress(self, name: str | None) -> dict[str, Any]:
+        """Return the Accelerator's counters and the loaders' positions, for the save in the folder `name`."""
+        prepared = prepared_by(self)
         return {
             "step": self.step,
             "iteration": self.save_iteration + 1,
             "folder": name,
-            "registered": len(self._custom_objects),
+            "registered": len(prepared.registered),
             "loaders": [
-                one.save_position() if isinstance(one, Tracked) else None for one in self._dataloaders
+                loader.save_position() if isinstance(loader, TrackedLoader) else None
+                for loader in prepared.loaders
             ],
         }
 
-    def _resume(self, progress: dict[str, Any], run: str) -> None:
-        if progress["registered"] != len(self._custom_objects):
+    def _restore_progress(self, progress: dict[str, Any], run: str) -> None:
+        """Apply what `_progress` returned, and call the load hooks."""
+        prepared = prepared_by(self)
+        if progress["registered"] != len(prepared.registered):
             raise MismatchError(
                 f"The save holds {progress['registered']} registered objects, and "
-                f"{len(self._custom_objects)} are registered here."
+                f"{len(prepared.registered)} are registered here."
             )
         self.step, self.project_configuration.iteration = progress["step"], progress["iteration"]
-        for loader, saved in zip(self._dataloaders, progress["loaders"]):
-            if isinstance(loader, Tracked) and saved:
+        for loader, saved in zip(prepared.loaders, progress["loaders"]):
+            if isinstance(loader, TrackedLoader) and saved:
                 loader.load_position(saved)
-        for hook in self._load_model_state_pre_hook.values():
-            hook(list(self._models), os.path.join(run, progress["folder"] or ""))
+        for hook in prepared.load_hooks.values():
+            hook(list(prepared.models), os.path.join(run, progress["folder"] or ""))
 
-    def _load_stock(self, folder: Path, strict: bool) -> Restored:
-        """A job that switches in mid-run starts from a folder that Accelerate itself wrote."""
-        if self._custom_objects or self.distributed_type == accelerate.DistributedType.FSDP:
-            settings.check_pickle_allowed("Accelerate", folder, self._options)
+    def _load_stock_folder(self, folder: Path, strict: bool) -> Restored:
+        """Have Accelerate load a checkpoint of its own, for a job that switches to flashckpt in mid-run."""
+        if prepared_by(self).registered or self.distributed_type == accelerate.DistributedType.FSDP:
+            check_pickle_allowed("Accelerate", folder, self._options)
         super().load_state(str(folder), strict=strict)
         step = catalog.step_in(folder.name) or 0
         if self.project_configuration.automatic_checkpoint_naming:
@@ -219,28 +240,27 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
 
 def check_supported(accelerator: Any) -> None:
+    """Raise if the job runs on an engine whose state a Checkpointer cannot reach."""
     if (kind := accelerator.distributed_type.value) in _UNSUPPORTED:
         raise UsageError(f"Flash checkpoints do not support {kind}, which keeps the state in its own engine.")
 
 
-def bare_optimizer(optimizer: Any) -> Any:
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """Return the torch optimizer inside Accelerate's wrappers."""
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
 
 
-def _named(name: str, values: Iterable[Any]) -> dict[str, Any]:
-    return {f"{name}_{number}" if number else name: value for number, value in enumerate(values)}
-
-
-def _refuse(call: str, arguments: Mapping[str, Any]) -> None:
+def _refuse_arguments(call: str, arguments: Mapping[str, Any]) -> None:
     if arguments:
         raise UsageError(f"{call} cannot honour {', '.join(arguments)} with flash checkpoints.")
 
 
 def _may_open(run: str, name: str | None, missing_ok: bool) -> bool:
-    """Opening a folder makes it a run. That must not happen to a mistyped one, or to `out` for `out/123456`.
+    """Return whether `load_state` may open a Checkpointer on `run`.
 
+    Opening a folder makes it a run. That must not happen to a mistyped one, or to `out` for `out/123456`.
     All ranks must answer alike, so other files, which one of them may be writing, do not count.
     """
     if name is None:
@@ -249,20 +269,23 @@ def _may_open(run: str, name: str | None, missing_ok: bool) -> bool:
     return bool(listing.files) or listing.has_metadata or catalog.is_run(run)
 
 
-def _is_copy(other: Any, loader: Any) -> bool:
-    return other is not None and not isinstance(other, Tracked) and other.dataset is loader.dataset
+def _is_untracked_copy(other: Any, loader: Any) -> bool:
+    """Return whether `other` is a copy of `loader`, as the function `accelerate.skip_first_batches` makes."""
+    return other is not None and not isinstance(other, TrackedLoader) and other.dataset is loader.dataset
 
 
-def _give_up(loader: Tracked, reason: str) -> None:
-    if done := loader.to_skip:
-        loader.start_anew()
-        settings.warn(
-            f"The save was made after {done} batches of its epoch, but {reason}. The rest of this epoch may "
-            "have other samples than in an unbroken run."
+def _drop_restored_position(loader: TrackedLoader, reason: str) -> None:
+    """Leave the skipping to the script, and warn that the order of the samples may then differ."""
+    if batches := loader.batches_to_skip:
+        loader.reset_position()
+        warn(
+            f"The save was made after {batches} batches of its epoch, but {reason}. The rest of this epoch "
+            "may have other samples than in an unbroken run."
         )
 
 
-def _stock_folder(path: Path) -> Path | None:
+def _find_stock_folder(path: Path) -> Path | None:
+    """Return the checkpoint that Accelerate itself wrote at `path`, or the last that it wrote below it."""
     if (path / _STOCK_FILE).exists():
         return path
     found = [file.parent for file in path.glob(f"*/{_STOCK_FILE}") if catalog.is_numbered(file.parent.name)]

@@ -1,5 +1,6 @@
-"""A Lightning callback that saves to memory often, to disk now and then, and resumes `fit` by itself."""
+"""Provides a Lightning callback that saves to memory often and to disk now and then, and resumes `fit`."""
 
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -9,8 +10,10 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
-from flashckpt.integrations import lightning_state, settings
-from flashckpt.integrations.lightning_loops import Loops
+from flashckpt.integrations import lightning_state
+from flashckpt.integrations.lightning_loops import LoopTracker
+from flashckpt.integrations.save_folders import AnyPath
+from flashckpt.integrations.user_errors import checked_options, warn
 from flashckpt.options import DISK, MEMORY
 from flashckpt.restore.restorer import Restored
 from flashckpt.state.rng import RngState
@@ -18,18 +21,18 @@ from flashckpt_proto.errors import UsageError
 
 
 class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
-    """Give it to the `Trainer` as a callback. It takes the place of the default `ModelCheckpoint`.
+    """A callback that saves and resumes `fit`. It takes the place of the default `ModelCheckpoint`.
 
     Args:
         dirpath: the run's folder. `fit` resumes from its newest save, if it has one.
-        memory_every: the optimizer steps between saves to memory.
-        disk_every: those between saves to disk. The end of `fit` is saved to disk too.
+        memory_every: the number of optimizer steps between saves to memory.
+        disk_every: the number of optimizer steps between saves to disk. The end of `fit` is saved there too.
         checkpointer_options: keywords for `flashckpt.Checkpointer`, such as `keep_last`.
     """
 
     def __init__(
         self,
-        dirpath: settings.Path,
+        dirpath: AnyPath,
         *,
         memory_every: int = 10,
         disk_every: int = 500,
@@ -39,10 +42,11 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
         self.resumed: Restored | None = None  # what the last `fit` started from
         self._memory_every = options.whole_number("memory_every", memory_every, 1)
         self._disk_every = options.whole_number("disk_every", disk_every, 1)
-        self._options = settings.checked_options(checkpointer_options)
-        self._run: Checkpointer | None = None
-        self._loops: Loops | None = None
-        self._saved_step = self._disk_step = 0
+        self._options = checked_options(checkpointer_options)
+        # These two exist only during `fit`.
+        self._checkpointer: Checkpointer | None = None
+        self._tracker: LoopTracker | None = None
+        self._last_saved_step = self._last_disk_step = 0
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, DeepSpeedStrategy | XLAStrategy | SingleDeviceXLAStrategy):
@@ -57,64 +61,77 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not trainer.fast_dev_run:
-            self._run = Checkpointer(self.dirpath, **self._options)
-            self._loops = Loops(trainer, lambda: self._restore(trainer), lambda: self._save_if_due(trainer))
+            self._checkpointer = Checkpointer(self.dirpath, **self._options)
+            self._tracker = LoopTracker(
+                trainer, partial(self._restore, trainer), partial(self._save_if_due, trainer)
+            )
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._saved_step = self._disk_step = trainer.global_step
+        self._last_saved_step = self._last_disk_step = trainer.global_step
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._run:
-            self._run.wait()
+        if self._checkpointer:
+            self._checkpointer.wait()
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if run := self._detach():
-            run.close()
+        if checkpointer := self._detach():
+            checkpointer.close()
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
-        if run := self._detach():
-            settings.leave(run)
+        # As after a crash, nothing waits for the other ranks, and the memory stays for the restart.
+        if checkpointer := self._detach():
+            checkpointer.abort()
 
     def _detach(self) -> Checkpointer | None:
-        if self._loops:
-            self._loops.release()
-        run, self._run, self._loops = self._run, None, None
-        return run
+        """Stop following the loops, and return the Checkpointer for the caller to end."""
+        if self._tracker:
+            self._tracker.detach()
+        checkpointer, self._checkpointer, self._tracker = self._checkpointer, None, None
+        return checkpointer
 
     def _restore(self, trainer: pl.Trainer) -> bool:
-        assert self._run and self._loops
+        """Restore the newest save, and return whether there was one."""
+        assert self._checkpointer and self._tracker
         self.resumed = None
         if trainer.global_step:  # a second `fit` goes on from what the process has
             return False
+        # A key whose value is None is filled with whatever was saved there.
         state: dict[str, Any] = {
-            **lightning_state.live(trainer),
+            **lightning_state.model_and_optimizers(trainer),
             "rng": None,
             "lightning": None,
             "data": None,
         }
-        self.resumed = self._run.restore(state)
+        self.resumed = self._checkpointer.restore(state)
         if self.resumed is None:
             return False
         if trainer.ckpt_path:
-            settings.warn(
-                f"Resuming from step {self.resumed.step} in {self._run.directory}, and not from ckpt_path. "
-                "To start from that, give FlashCheckpoint a new folder."
+            warn(
+                f"Resuming from step {self.resumed.step} in {self._checkpointer.directory}, and not from "
+                "ckpt_path. To start from that, give FlashCheckpoint a new folder."
             )
         rank_zero_info(f"Resuming at step {self.resumed.step}, from {self.resumed.source}.")
-        lightning_state.load(trainer, state["lightning"])
-        self._loops.resume(state["data"], lambda: RngState().load_state_dict(state["rng"]))
+        lightning_state.load_rest(trainer, state["lightning"])
+        self._tracker.resume_at(state["data"], state["rng"])
         return True
 
-    def _save_if_due(self, trainer: pl.Trainer) -> None:
-        assert self._run and self._loops
+    def _save_if_due(self, trainer: pl.Trainer, *, is_last: bool) -> None:
+        """Save if a multiple of an interval has been reached. With several optimizers, steps jump past it."""
+        assert self._checkpointer and self._tracker
         step = trainer.global_step
-        to_disk = step // self._disk_every > self._disk_step // self._disk_every or self._loops.ending
-        if not (to_disk or step // self._memory_every > self._saved_step // self._memory_every):
+        if is_last or step // self._disk_every > self._last_disk_step // self._disk_every:
+            storage, self._last_disk_step = DISK, step
+        elif step // self._memory_every > self._last_saved_step // self._memory_every:
+            storage = MEMORY
+        else:
             return
-        self._saved_step, self._disk_step = step, step if to_disk else self._disk_step
-        rest = {"rng": RngState(), "lightning": lightning_state.dump(trainer), "data": self._loops.data()}
-        self._run.save_checkpoint(
-            step, {**lightning_state.live(trainer), **rest}, DISK if to_disk else MEMORY
-        )
+        self._last_saved_step = step
+        state = {
+            **lightning_state.model_and_optimizers(trainer),
+            "rng": RngState(),
+            "lightning": lightning_state.dump_rest(trainer),
+            "data": self._tracker.data_state(),
+        }
+        self._checkpointer.save_checkpoint(step, state, storage)

@@ -1,160 +1,180 @@
-"""Saves between two turns of Lightning's loops, and resumes there.
+"""Finds the moments to save between two iterations of Lightning's loops, and resumes the data there.
 
-Every public hook is in the middle of a turn, and a run resumed from one skips that turn's validation or
-plateau scheduler and starts its loader again. So this wraps private steps of the loops, during one `fit`.
+Every public hook of Lightning is in the middle of an iteration. A run that resumes from there skips that
+iteration's validation or plateau scheduler, and starts its loader again. So this wraps private steps of the
+loops for the length of one `fit`.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
-
-from flashckpt.integrations import loader_rng, position, settings
-from flashckpt.integrations.position import Position
+from flashckpt.integrations import loader_rng
+from flashckpt.integrations.epoch_position import EpochPosition
+from flashckpt.integrations.loaders import has_own_state, start_workers, workers_running
+from flashckpt.integrations.private.lightning import FitLoops, set_batches_fetched, takes_batches_itself
+from flashckpt.integrations.user_errors import warn
 from flashckpt.state.loaders import load
+from flashckpt.state.rng import RngState
 
 
-class Loops:
-    def __init__(self, trainer: Any, restore: Callable[[], bool], between_turns: Callable[[], None]) -> None:
-        self._trainer, self._fit, self._epoch = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._restore, self._between_turns = restore, between_turns
-        self._position = Position()
-        self._states: list[Any] | None = None  # of loaders that have been read one batch ahead
-        self._saved: dict[str, Any] | None = None
-        self._set_rng: Callable[[], None] = lambda: None
-        self.ending = False  # whether this turn was the last
-        self._wrappers: list[tuple[Any, str, Callable[..., None]]] = [
-            (trainer._checkpoint_connector, "restore_training_state", self._restore_training_state),
-            (self._fit, "_load_combined_loader_states", self._before_first_iterator),
-            (self._fit, "on_advance_start", self._begin_epoch),
-            (self._epoch, "on_run_start", self._begin_batches),
-            (self._epoch, "on_advance_end", self._end_batch),
-            (self._fit, "on_advance_end", self._end_epoch),
-        ]
-        for owner, name, wrapper in self._wrappers:
-            setattr(owner, name, partial(wrapper, getattr(owner, name)))
+class SaveIfDue(Protocol):
+    """Is called wherever a save could be made. `is_last` is true if `fit` ends there."""
 
-    def release(self) -> None:
-        for owner, name, _ in self._wrappers:
-            delattr(owner, name)
+    def __call__(self, *, is_last: bool) -> None: ...
 
-    def data(self) -> dict[str, Any]:
-        loaders, others = self._loaders, self._validation_loaders
+
+class LoopTracker:
+    """Follows the loops of one `fit`. It knows the position in the data, and can go back to a saved one.
+
+    Args:
+        restore: is called where Lightning would restore its own checkpoint. If it returns False, Lightning
+            does. Otherwise it has called `resume_at`.
+        save_if_due: is called after each optimizer step, once its validation and schedulers are done.
+    """
+
+    def __init__(self, trainer: Any, restore: Callable[[], bool], save_if_due: SaveIfDue) -> None:
+        self._trainer, self._loops = trainer, FitLoops(trainer)
+        self._restore, self._save_if_due = restore, save_if_due
+        self._position = EpochPosition()
+        self._states_before_read_ahead: list[Any] | None = None
+        # These come from a restore, and wait for the loops to reach the place where they apply.
+        self._saved_data: dict[str, Any] | None = None
+        self._saved_rng: dict[str, Any] = {}
+        self._loops.wrap_steps(
+            restore_training_state=self._restore_training_state,
+            load_loader_states=self._before_first_iterator,
+            start_epoch=self._start_epoch,
+            start_batches=self._start_batches,
+            end_batch=self._end_batch,
+            end_epoch=self._end_epoch,
+        )
+
+    def detach(self) -> None:
+        """Give Lightning its own steps back."""
+        self._loops.unwrap_steps()
+
+    def data_state(self) -> dict[str, Any]:
+        """Return what a save holds of the training and validation loaders."""
+        train, validation = self._loops.train_loaders, self._loops.validation_loaders
+        has_read_ahead = self._position.batches > 0 and self._loops.reads_ahead
         return {
             "position": vars(self._position),
-            "length": self._fit.max_batches,
-            "states": self._states if self._position.batches and self._reads_ahead else self._loader_states(),
-            "generators": [loader_rng.of_loaders(loaders), loader_rng.of_loaders(others)],
-            "workers": position.have_workers(others),
-            "reloaded": self._fit._last_train_dl_reload_epoch,
+            "length": self._loops.batches_per_epoch,
+            "states": self._states_before_read_ahead if has_read_ahead else self._loader_states(),
+            "generators": [loader_rng.get_loader_state(train), loader_rng.get_loader_state(validation)],
+            "workers": workers_running(validation),
+            "reloaded": self._loops.last_reload_epoch,
         }
 
-    def resume(self, data: dict[str, Any], set_rng: Callable[[], None]) -> None:
-        self._saved, self._set_rng = data, set_rng
-        if not data["position"]["batches"]:
-            self._forget_restart()
+    def resume_at(self, data_state: dict[str, Any], rng_state: dict[str, Any]) -> None:
+        """Have the loops go on from a saved `data_state()` and the state of a `RngState`.
 
-    @property
-    def _loaders(self) -> list[Any]:
-        return list(self._fit._combined_loader.flattened)
+        Both are applied only when the epoch starts, because Lightning draws random numbers until then.
+        """
+        self._saved_data, self._saved_rng = data_state, rng_state
+        if _is_between_epochs(data_state):
+            self._loops.clear_restarting()
 
-    @property
-    def _validation_loaders(self) -> list[Any]:
-        combined = self._epoch.val_loop._combined_loader
-        return [] if combined is None else list(combined.flattened)
+    def _restore_training_state(self, stock_step: Callable[[], None]) -> None:
+        if not self._restore():
+            stock_step()
 
-    @property
-    def _reads_ahead(self) -> bool:
-        return self._fit._data_fetcher.length is None
+    def _before_first_iterator(self, stock_step: Callable[[], None]) -> None:
+        """Record the first epoch's start. Lightning makes that iterator early, right after this step."""
+        stock_step()
+        self._position.record_epoch_start(self._loops.train_loaders)
+
+    def _start_epoch(self, stock_step: Callable[[], None]) -> None:
+        """Apply a save that was made between two epochs."""
+        if saved := self._saved_data:
+            self._loops.last_reload_epoch = saved["reloaded"]
+            if _is_between_epochs(saved):
+                self._saved_data = None
+                self._load_finished_loaders(saved["states"] or [])
+                self._restore_generators(saved)
+        stock_step()
+
+    def _start_batches(self, stock_step: Callable[[Any], None], fetcher: Any) -> None:
+        """Record the epoch's start, or apply a save that was made in the middle of the epoch."""
+        if self._trainer.current_epoch > 0 and not self._loops.restarting:
+            self._position.record_epoch_start(self._loops.train_loaders)  # the step makes the iterator
+        stock_step(fetcher)
+        if saved := self._saved_data:
+            self._saved_data = None
+            self._loops.clear_restarting()
+            self._restore_generators(saved)
+            self._skip_used_batches(saved, fetcher)
+        self._before_fetch()
+
+    def _end_batch(self, stock_step: Callable[[Any], None], fetcher: Any) -> None:
+        """Offer a save, unless gradients are accumulating or `_end_epoch` is about to."""
+        stock_step(fetcher)
+        self._position.batches = self._loops.batches_completed
+        if not (self._loops.at_last_batch or self._loops.accumulating_gradients):
+            self._save_if_due(is_last=self._is_stopping())
+        self._before_fetch()
+
+    def _end_epoch(self, stock_step: Callable[[], None]) -> None:
+        """Offer a save. Lightning also ends an epoch that was cut short, which `_end_batch` has saved."""
+        stock_step()
+        if self._loops.at_last_batch or not self._is_stopping():
+            self._position.batches = 0
+            was_last_epoch = 0 <= self._trainer.max_epochs <= self._trainer.current_epoch
+            self._save_if_due(is_last=was_last_epoch or self._is_stopping())
+
+    def _is_stopping(self) -> bool:
+        """Return whether `fit` ends now, by early stopping or at `max_steps`. That is -1 for no limit."""
+        stops_early = self._trainer.should_stop and self._loops.can_stop_early
+        return bool(stops_early or 0 <= self._trainer.max_steps <= self._trainer.global_step)
+
+    def _before_fetch(self) -> None:
+        """Record what the next fetch will change.
+
+        If Lightning reads ahead, that fetch leaves the loaders one batch past the next save. So that save
+        needs their states of now.
+        """
+        self._position.record_fetch()
+        if self._loops.reads_ahead:
+            self._states_before_read_ahead = self._loader_states()
 
     def _loader_states(self) -> list[Any] | None:
-        stateful = all(map(position.has_own_state, self._loaders))
-        return [loader.state_dict() for loader in self._loaders] if stateful else None
+        """Return the training loaders' own states, or None unless all have one."""
+        loaders = self._loops.train_loaders
+        return [loader.state_dict() for loader in loaders] if all(map(has_own_state, loaders)) else None
 
-    def _restore_training_state(self, stock: Callable[[], None]) -> None:
-        if not self._restore():
-            stock()
+    def _restore_generators(self, saved: dict[str, Any]) -> None:
+        """Set the loaders' generators and the global ones to what they were at the save."""
+        train_state, validation_state = saved["generators"]
+        start_workers(self._loops.validation_loaders, saved["workers"])
+        loader_rng.set_loader_state(self._loops.train_loaders, train_state)
+        loader_rng.set_loader_state(self._loops.validation_loaders, validation_state)
+        RngState().load_state_dict(self._saved_rng)
 
-    def _before_first_iterator(self, stock: Callable[[], None]) -> None:
-        stock()
-        self._position.start(self._loaders)
-
-    def _begin_epoch(self, stock: Callable[[], None]) -> None:
-        if saved := self._saved:
-            self._fit._last_train_dl_reload_epoch = saved["reloaded"]
-            if not saved["position"]["batches"]:
-                self._saved = None
-                self._use_up(saved["states"])
-                self._set_draws(saved)
-        stock()
-
-    def _begin_batches(self, stock: Callable[[Any], None], fetcher: Any) -> None:
-        if self._trainer.current_epoch and not (self._fit.is_resuming or self._epoch.restarting):
-            self._position.start(self._loaders)  # Lightning is about to make the iterator
-        stock(fetcher)
-        if saved := self._saved:
-            self._saved = None
-            self._forget_restart()
-            self._set_draws(saved)
-            self._go_back(saved, fetcher)
-        self._fetching()
-
-    def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
-        stock(fetcher)
-        self._position.batches = self._epoch.batch_progress.current.completed
-        if not (self._epoch._num_ready_batches_reached() or self._epoch._should_accumulate()):
-            self.ending = self._stops
-            self._between_turns()
-        self._fetching()
-
-    def _end_epoch(self, stock: Callable[[], None]) -> None:
-        stock()
-        # Lightning also ends an epoch that was cut short. That was saved where it stood.
-        if self._epoch._num_ready_batches_reached() or not self._stops:
-            self._position.batches = 0
-            self.ending = self._stops or 0 <= self._fit.max_epochs <= self._trainer.current_epoch
-            self._between_turns()
-
-    @property
-    def _stops(self) -> bool:
-        early = self._trainer.should_stop and self._fit._can_stop_early
-        return bool(early or 0 <= self._fit.max_steps <= self._trainer.global_step)
-
-    def _fetching(self) -> None:
-        self._position.fetching()
-        if self._reads_ahead:
-            self._states = self._loader_states()
-
-    def _forget_restart(self) -> None:
-        """Lightning's own resuming makes up for saves in the middle of a turn."""
-        for loop in (self._fit, self._epoch, self._epoch.val_loop):
-            loop.on_iteration_done()
-
-    def _set_draws(self, saved: dict[str, Any]) -> None:
-        position.start_workers(self._validation_loaders, saved["workers"])
-        for loaders, generators in zip((self._loaders, self._validation_loaders), saved["generators"]):
-            loader_rng.set_loaders(loaders, generators)
-        self._set_rng()
-
-    def _use_up(self, states: list[Any] | None) -> None:
-        """Between epochs, loaders get their state and are left at its end, as the unbroken run left them."""
-        for loader, state in zip(self._loaders, states or ()):
+    def _load_finished_loaders(self, states: list[Any]) -> None:
+        """Load states from the end of an epoch, and leave the loaders there, as an unbroken run has them."""
+        for loader, state in zip(self._loops.train_loaders, states):
             load(loader, state)
             iter(loader)
 
-    def _go_back(self, saved: dict[str, Any], fetcher: Any) -> None:
-        place = self._position = Position(**saved["position"])
-        if not isinstance(fetcher, _PrefetchDataFetcher):
-            return settings.warn("A training_step that takes dataloader_iter starts its loader again.")
-        if saved["length"] != self._fit.max_batches:
-            settings.warn(
-                f"An epoch had {saved['length']} batches and now has {self._fit.max_batches}. It goes on "
-                f"after batch {place.batches}, so this epoch will repeat or miss some samples."
+    def _skip_used_batches(self, saved: dict[str, Any], fetcher: Any) -> None:
+        """Make the fetcher's next batch the one that follows the save."""
+        position = self._position = EpochPosition(**saved["position"])
+        loaders, length = self._loops.train_loaders, self._loops.batches_per_epoch
+        if not takes_batches_itself(fetcher):
+            warn("A training_step that takes dataloader_iter starts its loader again.")
+            return
+        if saved["length"] != length:
+            warn(
+                f"An epoch had {saved['length']} batches and now has {length}. It goes on "
+                f"after batch {position.batches}, so this epoch will repeat or miss some samples."
             )
         if saved["states"] and self._loader_states():
-            place.resume(self._loaders, saved["states"], partial(iter, fetcher))
+            position.resume_from_states(loaders, saved["states"], partial(iter, fetcher))
         else:
-            place.replay(self._loaders, partial(iter, fetcher), by_index=True)
-        fetcher.fetched = place.batches
-        return None
+            position.resume_by_replay(loaders, partial(iter, fetcher), by_index=True)
+        set_batches_fetched(fetcher, position.batches)
+
+
+def _is_between_epochs(data_state: dict[str, Any]) -> bool:
+    return not data_state["position"]["batches"]

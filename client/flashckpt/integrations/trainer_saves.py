@@ -1,4 +1,4 @@
-"""Where a Hugging Face Trainer's saves go: `checkpoint-N` in `output_dir`, and the best weights apart."""
+"""Keeps a Hugging Face Trainer's saves: `checkpoint-N` in `output_dir`, and the best weights apart."""
 
 import os
 from contextlib import ExitStack
@@ -8,99 +8,101 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 
 from flashckpt.checkpointer import Checkpointer
-from flashckpt.integrations import settings
+from flashckpt.integrations.save_folders import AnyPath, make_folder, restore_folder
+from flashckpt.integrations.user_errors import warn
 from flashckpt.options import StorageType
 from flashckpt.restore.restorer import Restored
 from flashckpt_proto import catalog
-from flashckpt_proto.errors import AbsentError, UsageError
+from flashckpt_proto.errors import AbsentError
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder
 
-_BEST = "checkpoint-best"  # so named that a push to the Hub leaves it out
-_REFUSED = {
-    "save_only_model": "such a save could not be resumed. Call save_model for the weights alone",
-    "save_on_each_node": "all nodes must share output_dir",
-    "enable_jit_checkpoint": "the agent writes the newest save to disk by itself when the job is stopped",
-}
-
-
-def check_arguments(args: Any) -> None:
-    for name, reason in _REFUSED.items():
-        if getattr(args, name):
-            raise UsageError(f"{name} cannot be used with flash checkpoints: {reason}.")
-    if args.push_to_hub and args.hub_strategy != "end":
-        settings.warn('Flash checkpoints are not pushed to the Hub, so hub_strategy is taken as "end".')
+_BEST = "checkpoint-best"  # a push to the Hub leaves out folders with such a name
 
 
 class TrainerSaves(ExitStack):
-    """The runs of one call of `train`. Leaving it by an exception keeps their memory for the restart."""
+    """Holds the Checkpointers of one call of `train`.
+
+    It closes them at the end of its `with` block. After an exception their memory stays for the restart.
+    """
 
     def __init__(self, args: Any, options: dict[str, Any]) -> None:
         super().__init__()
         self._options = options
         limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
-        self._run = self.enter_context(Checkpointer(args.output_dir, **{"keep_last": limit, **options}))
+        self._checkpointer = self.enter_context(
+            Checkpointer(args.output_dir, **{"keep_last": limit, **options})
+        )
         self._best: Checkpointer | None = None
-        self.directory = self._run.directory
+        self.directory = self._checkpointer.directory
 
-    def stock_folder(self, wanted: settings.Path | bool | None) -> str | None:
-        """A job that switches in mid-run starts from a folder that the Trainer itself wrote."""
-        if wanted is True:
+    def find_stock_folder(self, resume_from_checkpoint: AnyPath | bool | None) -> str | None:
+        """Return the folder to resume from if the stock Trainer wrote it, and otherwise None.
+
+        A job that switches to flashckpt in mid-run starts from such a folder. A flash save always wins.
+        """
+        if resume_from_checkpoint is True:
             found = [file.parent for file in Path(self.directory).glob(f"checkpoint-*/{TRAINER_STATE_NAME}")]
-            if not found or self._run.restore({}):
+            if not found or self._checkpointer.restore({}):
                 return None
             return str(max(found, key=lambda folder: catalog.step_in(folder.name) or 0))
-        if isinstance(wanted, bool | None) or not Path(wanted, TRAINER_STATE_NAME).is_file():
+        if resume_from_checkpoint is False or resume_from_checkpoint is None:
             return None
-        saved_again = StepFolder.list(open_folder(wanted)).committed
-        return None if saved_again else os.fspath(wanted)
+        if not Path(resume_from_checkpoint, TRAINER_STATE_NAME).is_file():
+            return None
+        has_flash_save = StepFolder.list(open_folder(resume_from_checkpoint)).committed
+        return None if has_flash_save else os.fspath(resume_from_checkpoint)
 
     def make_folder(self, step: int) -> None:
-        settings.make_folder(f"{self.directory}/checkpoint-{step}")
+        make_folder(f"{self.directory}/checkpoint-{step}")
 
     def save(self, step: int, state: Any, storage: StorageType) -> None:
-        self._run.save_checkpoint(step, state, storage, folder=f"checkpoint-{step}")
+        self._checkpointer.save_checkpoint(step, state, storage, folder=f"checkpoint-{step}")
 
     def wait(self) -> None:
-        self._run.wait()
+        self._checkpointer.wait()
 
-    def restore(self, state: Any, path: settings.Path | None) -> Restored | None:
-        """From the newest save, or from `path`, which may be another run's."""
+    def restore(self, state: Any, path: AnyPath | None) -> Restored | None:
+        """Restore the save at `path`, which may be another run's. With None, restore the newest if any."""
         if path is None:
-            return self._run.restore(state)
+            return self._checkpointer.restore(state)
         run, name = catalog.locate(path)
         if run == self.directory:
-            restored = settings.restore(self._run, state, name)
+            restored = restore_folder(self._checkpointer, state, name)
         else:
             with Checkpointer(run, **{**self._options, "rescue": False}) as other:
-                restored = settings.restore(other, state, name)
+                restored = restore_folder(other, state, name)
         if restored is None:
             raise AbsentError(f"{path} has no save to resume from.")
         return restored
 
-    def keep_best(self, step: int, model: Any) -> str:
-        self._best_run().save_checkpoint(step, {"model": model})
+    def save_best(self, step: int, model: Any) -> str:
+        """Save the weights as the best so far, and return their folder.
+
+        They are a run of their own, so that `save_total_limit` never prunes them.
+        """
+        self._best_checkpointer().save_checkpoint(step, {"model": model})
         return os.path.join(self.directory, _BEST, f"step-{step}")
 
-    def load_best(self, state: Any, model: Any) -> bool:
-        """False if the best is in a folder that the Trainer itself wrote."""
-        run, _ = os.path.split(state.best_model_checkpoint)
+    def load_best(self, trainer_state: Any, model: Any) -> bool:
+        """Restore the best weights. Return False if they are in a folder that the stock Trainer wrote."""
+        run = os.path.dirname(trainer_state.best_model_checkpoint)
         if os.path.basename(run) != _BEST:
             return False
-        if run != os.path.join(self.directory, _BEST):  # the job was resumed from another one's folder
+        if run == os.path.join(self.directory, _BEST):
+            restored = self._best_checkpointer().restore({"model": model})
+        else:  # the job was resumed from another job's folder
             restored = self.restore({"model": model}, run)
-        else:
-            restored = self._best_run().restore({"model": model})
         if restored is None:
-            raise AbsentError(f"{state.best_model_checkpoint}, which had the best weights, is gone.")
-        if restored.step != state.best_global_step:
-            settings.warn(
+            raise AbsentError(f"{trainer_state.best_model_checkpoint}, which had the best weights, is gone.")
+        if restored.step != trainer_state.best_global_step:
+            warn(
                 f"Loaded the weights of step {restored.step}, which were the best before the job resumed, "
-                f"in place of those of step {state.best_global_step}."
+                f"in place of those of step {trainer_state.best_global_step}."
             )
         return True
 
-    def _best_run(self) -> Checkpointer:
+    def _best_checkpointer(self) -> Checkpointer:
         if self._best is None:
             options: dict[str, Any] = {**self._options, "keep_last": 1, "keep_every": None}
             self._best = self.enter_context(Checkpointer(os.path.join(self.directory, _BEST), **options))

@@ -10,19 +10,28 @@ import logging
 import os
 import socket
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import IO, Any, cast
-from unittest import mock
 
 from torch.distributed import Store
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
+from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticAgent, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.errors import record
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 from torch.distributed.launcher import api as launcher_api
+
+from flashckpt.torch_private.checks import require, require_used_by
+
+require(LocalElasticAgent, "_initialize_workers", "_monitor_workers", "_stop_workers", "_invoke_run")
+require_used_by(SimpleElasticAgent.__init__, "_remaining_restarts")
+require_used_by(launcher_api.launch_agent, "LocalElasticAgent")
+require_used_by(DynamicRendezvousHandler.__init__, "_state_holder")
+for _name in ("_popen", "_stdout", "_stderr"):
+    require_used_by(SubprocessHandler.__init__, _name)
 
 StartProcess = Callable[
     [Sequence[str], Mapping[str, str], IO[str] | None, IO[str] | None], subprocess.Popen[bytes]
@@ -78,11 +87,22 @@ def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], star
         lambda entry: "child thread" not in str(entry.msg)
     )
     with (
-        mock.patch.object(launcher_api, "LocalElasticAgent", Agent),
-        mock.patch.object(SubprocessHandler, "_popen", popen),
-        mock.patch.object(RendezvousStoreInfo, "build", own_address),
+        _replaced(launcher_api, "LocalElasticAgent", Agent),
+        _replaced(SubprocessHandler, "_popen", popen),
+        _replaced(RendezvousStoreInfo, "build", own_address),
     ):
         record(torchrun.run)(args)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Replace an attribute of a module or a class for the block."""
+    original = vars(owner)[name]
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def polling(store: Store, wait: Callable[[Callable[[], bool]], None]) -> Store:
