@@ -47,7 +47,8 @@ def serve(settings: Settings, stop: StopSignals) -> int:
         if settings.on_demand:
             return 0
         raise UsageError(f"An agent already runs in {settings.runtime}. See `flashckpt status`.")
-    node = Node(settings.runtime, Segments(settings.shm, settings.runtime, settings.memory_limit))
+    store = Segments(settings.shm, settings.runtime, settings.memory_limit, allows_sparse=settings.on_demand)
+    node = Node(settings.runtime, store)
     try:
         node.store.budget.room()
     except OSError as error:

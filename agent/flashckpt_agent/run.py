@@ -1,15 +1,16 @@
-"""One run on this node: its trainers, its slots, and its way to disk. Called with the lock held."""
+"""A run joins the ledger, the slots, the persister and the replication of one folder on this node."""
 
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.persister import Persister
+from flashckpt_agent.ledger import Disk, Ledger, Peers, Slot, slot_choice
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.records import Disk, Peers, Slot
 from flashckpt_proto.catalog import newest_manifest
 from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -20,42 +21,51 @@ if TYPE_CHECKING:
     from flashckpt_agent.peers.replication_service import ReplicationService
 
 
-class Durable(NamedTuple):
+class DurableSave(NamedTuple):
+    """A save on disk, as the status and the metrics show it."""
+
     save: SaveId
     step: int
     time: float
 
 
 class Run:
+    """One run on this node. Its methods are called with the lock held, unless they say otherwise."""
+
     def __init__(
         self, policy: pb.Run, folder: Folder, store: Segments, lock: threading.Lock, counters: Counters
     ) -> None:
-        self.policy = policy  # of the last trainer that saved
-        self.trainers: dict[str, pb.Trainer] = {}
-        self.slots = Slots(store, lock)
-        self.ledger = self.slots.ledger
+        self.ledger = Ledger(policy)
+        self.slots = Slots(self.ledger, store, lock)
         self.persister = Persister(self.slots, folder, lambda: self.policy, counters)
-        self.station: ReplicationService | None = None
-        self.jobs = {policy.job}
+        self.replication: ReplicationService | None = None
+        self.jobs = {policy.job}  # the launchers that may flush it
         self.idle_since = time.monotonic()
         self.known_since = time.time()
-        self._crashed_attempt = 0
         self._counters = counters
-        self._found: Durable | None = None
+        self._found_on_disk: DurableSave | None = None
         self._last_failed = NO_SAVE
 
-    def survey(self) -> None:
+    @property
+    def policy(self) -> pb.Run:
+        return self.ledger.policy
+
+    @property
+    def trainers(self) -> Mapping[str, pb.Trainer]:
+        return self.ledger.trainers
+
+    def find_newest_on_disk(self) -> None:
         """Finds the newest save that was on disk before, for the reports alone. Called without the lock."""
         with suppress(OSError, CheckpointError):
             if manifest := newest_manifest(self.persister.folder):
-                self._found = Durable(manifest.id, manifest.step, manifest.time)
+                self._found_on_disk = DurableSave(manifest.id, manifest.step, manifest.time)
 
     @property
-    def durable(self) -> Durable | None:
+    def durable(self) -> DurableSave | None:
         """The newest save on disk."""
         newest = self.persister.newest
-        written = Durable(newest.id, newest.seal.step, newest.seal.time) if newest else None
-        return max(filter(None, (written, self._found)), default=None)
+        written = DurableSave(newest.id, newest.seal.step, newest.seal.time) if newest else None
+        return max(filter(None, (written, self._found_on_disk)), default=None)
 
     def note_failure(self, save: SaveId, error: str) -> None:
         """Counts a save that failed before the disk: once, however many ranks hear of it."""
@@ -64,48 +74,59 @@ class Run:
             self._counters.failures["save"] += 1
 
     def publish(self) -> None:
+        """Acts on a change of the ledger: updates the slots, and starts any write or delivery."""
         self.slots.publish()
         self.wake()
 
     def wake(self) -> None:
+        """Starts the persister and the sender if they have work."""
         self.persister.wake()
-        if self.station:
-            self.station.wake()
+        if self.replication:
+            self.replication.wake()
 
-    def pair(self, trainer: pb.Trainer) -> str:
-        """Takes a trainer's terms for the peers. Gives the address of the peer port, if it asks for one."""
+    def start_replication(self, trainer: pb.Trainer) -> str:
+        """Opens the peer port if the trainer asks for replicas, and returns its address, or else ""."""
         if not trainer.HasField("peering"):
             return ""
-        from flashckpt_agent.peers.replication_service import (
-            ReplicationService,  # most agents are spared its start-up time
-        )
+        # It is imported here so that an agent without replicas starts sooner.
+        from flashckpt_agent.peers.replication_service import ReplicationService
 
-        self.trainers[trainer.token] = trainer
-        self.station = self.station or ReplicationService(self.slots, self.trainers)
-        return self.station.listen(trainer.peering)
+        self.ledger.update_trainer(trainer)
+        self.replication = self.replication or ReplicationService(self.slots, self.trainers)
+        return self.replication.listen(trainer.peering)
 
     def join(self, trainer: pb.Trainer) -> None:
-        self.trainers[trainer.token] = trainer
+        self.ledger.join(trainer)
         self.jobs.add(trainer.run.job)
-        self.ledger.arrive(trainer.attempt, trainer.rank)
 
     def leave(self, token: str, *, clean: bool) -> bool:
-        """True if the job has ended well, so that its memory may go."""
-        trainer = self.trainers.pop(token)
-        self.ledger.depart(trainer.attempt, trainer.rank)
-        self.slots.release(token)
+        """Removes a trainer that has closed or died. Returns whether its job has ended well."""
+        self.slots.tickets.revoke_all()
+        ended_well = self.ledger.leave(token, clean=clean)
         self.idle_since = time.monotonic()
-        if not clean:
-            self._crashed_attempt = trainer.attempt
-        if not self.trainers or (not clean and trainer.attempt == self.ledger.attempt):
-            self.rescue()
         self.publish()
-        return not self.trainers and trainer.attempt > self._crashed_attempt
+        return ended_well
+
+    def persist(self, trainer: pb.Trainer, save: SaveId) -> bool:
+        """Queues a save for the disk as its trainer closes. Returns False if it is no longer in memory."""
+        self.slots.tickets.revoke_all()
+        self.ledger.depart(trainer.attempt, trainer.rank)  # so that no other rank waits for its next save
+        in_memory = self.ledger.request(save)
+        self.publish()
+        return in_memory
+
+    def finish_adoption(self) -> None:
+        """Does what the deaths of trainers would have caused, had an agent been running at the time."""
+        for slot in slot_choice.orphaned_slots(self.ledger):
+            self.slots.discard(slot)
+        self.ledger.finish_adoption()
+        self.publish()
 
     def rescue(self) -> None:
-        if self.policy.rescue:
-            self.ledger.rescue()
-            self.publish()
+        """Queues the saves that a restarted job might need for the disk, unless the policy forbids it."""
+        self.slots.tickets.revoke_all()
+        self.ledger.rescue()
+        self.publish()
 
     def flush(self, deadline: float) -> None:
         """Waits until the disk is up to date, and raises if the newest write failed."""
@@ -113,25 +134,16 @@ class Run:
             if time.monotonic() > deadline:
                 raise DeadlineError(f"The agent is still writing to {self.policy.directory}.")
             self.slots.changed.wait(0.25)
-        ended = (Disk.COMMITTED, Disk.FAILED)
-        tried = [save for save in self.ledger.saves.values() if save.disk in ended and not save.error]
-        if tried and (newest := max(tried, key=lambda save: save.id)).disk is Disk.FAILED:
-            raise CheckpointError(newest.disk_error)
-
-    @property
-    def on_disk(self) -> bool:
-        """Whether this node's part of every save that may be the newest is written."""
-        return all(save.disk is Disk.WRITTEN for save in self.ledger.at_risk())
+        if failed := self.ledger.failed_newest_write():
+            raise CheckpointError(failed.disk_error)
 
     def free(self) -> None:
         """Gives the memory back, unless someone is using it."""
-        busy = any(slot.growing for slot in self.ledger.slots)
-        if not (self.trainers or busy or any(save.needs_slots for save in self.ledger.saves.values())):
-            # Oldest first, so that a kill on the way never leaves an old save to pass for the newest.
-            for slot in sorted(self.ledger.slots, key=lambda slot: slot.save or NO_SAVE):
-                self.slots.discard(slot)
+        for slot in slot_choice.slots_to_free(self.ledger):
+            self.slots.discard(slot)
 
     def progress(self, save_id: SaveId) -> pb.Progress:
+        """Tells a trainer how far a save has come. Of an unknown save, it says whether a newer one has."""
         save = self.ledger.saves.get(save_id)
         if save is None or (save.replicas and not (save.seals or save.error)):
             newer = self.ledger.newest_replicated()
@@ -162,6 +174,8 @@ class Run:
         return reply
 
     def status(self) -> pb.RunStatus:
+        """Describes the run for `flashckpt status` and the metrics."""
+        self.slots.tickets.notice_claims()
         saves = [save for _, save in sorted(self.ledger.saves.items()) if save.seals]
         held = [save for save in saves if save.complete and self.ledger.in_memory(save)]
         pending = (Disk.WANTED, Disk.WRITING, Disk.WRITTEN)
@@ -177,7 +191,7 @@ class Run:
             pending_steps=[save.seal.step for save in saves if save.disk in pending],
             last_error=self.persister.last_error,
             peer_step=replicated.step if replicated else None,
-            peer_problems=self.station.problems() if self.station else [],
+            peer_problems=self.replication.problems() if self.replication else [],
         )
 
     def _slot_status(self, slot: Slot) -> pb.SlotStatus:

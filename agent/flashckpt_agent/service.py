@@ -1,4 +1,4 @@
-"""The gRPC calls. agent.proto says what each is for."""
+"""The service answers the gRPC calls. agent.proto says what each is for."""
 
 import functools
 import os
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from flashckpt_agent.disk.commit import check_run
+from flashckpt_agent.memory import reservations
 from flashckpt_agent.node import Node
 from flashckpt_agent.run import Run
 from flashckpt_proto.errors import CheckpointError, NoSpaceError, UnavailableError, UsageError
@@ -24,10 +25,12 @@ _MESSAGE_CHARACTERS = 1500  # gRPC drops a status that is larger than 8 KiB when
 
 
 class _UnknownTrainerError(Exception):
-    """The client answers by calling Open again."""
+    """The agent does not know the caller, as after a restart. The client then calls Open again."""
 
 
-def _call(method: Callable[["Service", Request], Reply]) -> Callable[..., Any]:
+def _rpc(method: Callable[["Service", Request], Reply]) -> Callable[..., Any]:
+    """Makes a gRPC handler of a method. Its errors reach the client with their type and their text."""
+
     @functools.wraps(method)
     def serve(self: "Service", request: Request, context: grpc.ServicerContext) -> Reply:
         try:
@@ -44,11 +47,13 @@ def _call(method: Callable[["Service", Request], Reply]) -> Callable[..., Any]:
 
 
 class Service(AgentServicer):
+    """Turns each call into changes of a run, under the node's lock."""
+
     def __init__(self, node: Node) -> None:
         self.last_call = time.monotonic()
         self._node = node
 
-    @_call
+    @_rpc
     def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
         store = self._node.store
         budget = store.budget.total()
@@ -58,7 +63,7 @@ class Service(AgentServicer):
             pid=os.getpid(), shm_dir=str(store.folder), used=store.budget.used, budget=budget, runs=runs
         )
 
-    @_call
+    @_rpc
     def Open(self, request: pb.Trainer) -> pb.OpenReply:
         folder = self._node.keyring.folder(request.run, request.access)
         if request.attempt:
@@ -69,14 +74,14 @@ class Service(AgentServicer):
         with self._node.lock:
             return pb.OpenReply(peer_address=self._node.join(request))
 
-    @_call
+    @_rpc
     def Warm(self, request: pb.WarmRequest) -> pb.WarmReply:
         with self._node.lock:
             run, trainer = self._trainer(request.trainer)
             run.slots.near_cpus[trainer.rank] = list(request.near_cpus)
-            return pb.WarmReply(slots=run.slots.warm(trainer, request.capacity))
+            return pb.WarmReply(slots=reservations.preallocate(run.slots, trainer, request.capacity))
 
-    @_call
+    @_rpc
     def Reserve(self, request: pb.ReserveRequest) -> pb.SlotFile:
         try:
             try:
@@ -91,11 +96,11 @@ class Service(AgentServicer):
                 run.note_failure(SaveId(trainer.attempt, request.sequence), str(error))
             raise
 
-    @_call
+    @_rpc
     def Seal(self, request: pb.SealRequest) -> pb.Progress:
         with self._node.lock:
             run, trainer = self._trainer(request.trainer)
-            if slot := run.slots.seal(trainer, request.slot, request.seal):
+            if slot := run.slots.seal(trainer, request):
                 self._node.checksum(run, slot)
                 self._node.counters.stalls.add(request.stall)
             run.wake()
@@ -103,7 +108,7 @@ class Service(AgentServicer):
             run.note_failure(SaveId.of(request.seal), progress.error)
             return progress
 
-    @_call
+    @_rpc
     def Confirm(self, request: pb.ConfirmRequest) -> pb.Empty:
         with self._node.lock:
             run = self._run(request.run_key)
@@ -117,17 +122,15 @@ class Service(AgentServicer):
             run.publish()
         return pb.Empty()
 
-    @_call
+    @_rpc
     def Persist(self, request: pb.PersistRequest) -> pb.Empty:
         with self._node.lock:
             run, trainer = self._trainer(request.trainer)
-            run.ledger.depart(trainer.attempt, trainer.rank)  # it is closing, and no rank may wait for it
-            if not run.ledger.request(SaveId.of(request.save)):
+            if not run.persist(trainer, SaveId.of(request.save)):
                 raise UnavailableError(f"The newest save of {run.policy.directory} is no longer in memory.")
-            run.publish()
         return pb.Empty()
 
-    @_call
+    @_rpc
     def Watch(self, request: pb.WatchRequest) -> pb.WatchReply:
         with self._node.lock:
             run = self._run(request.run_key)
@@ -135,7 +138,7 @@ class Service(AgentServicer):
             saves = [run.progress(SaveId.of(save)) for save in request.saves]
             return pb.WatchReply(version=run.slots.version, saves=saves)
 
-    @_call
+    @_rpc
     def Offer(self, request: pb.OfferRequest) -> pb.OfferReply:
         with self._node.lock:
             if request.reader:
@@ -147,20 +150,20 @@ class Service(AgentServicer):
                 node=self._node.token, attempt=attempt, slots=run.slots.offer(request.reader)
             )
 
-    @_call
+    @_rpc
     def Release(self, request: pb.TrainerRef) -> pb.Empty:
         with self._node.lock:
             self._run(request.run_key).slots.release(request.token)
         return pb.Empty()
 
-    @_call
+    @_rpc
     def Restored(self, request: pb.RestoredRequest) -> pb.Empty:
         with self._node.lock:
             if request.source in self._node.counters.restores:
                 self._node.counters.restores[request.source] += 1
         return pb.Empty()
 
-    @_call
+    @_rpc
     def Flush(self, request: pb.FlushRequest) -> pb.Empty:
         deadline = time.monotonic() + request.timeout
         with self._node.lock:
@@ -181,26 +184,23 @@ class Service(AgentServicer):
             raise failures[0]
         return pb.Empty()
 
-    @_call
+    @_rpc
     def Close(self, request: pb.TrainerRef) -> pb.Empty:
         with self._node.lock:
             run = self._node.runs.get(request.run_key)
             if run is None or (trainer := run.trainers.get(request.token)) is None:
                 return pb.Empty()
-            if last := run.leave(trainer.token, clean=True):
-                run.policy.rescue |= trainer.run.rescue  # the memory may be an earlier job's
-        if last and (failure := self._node.retire(run)):
+            job_has_ended = run.leave(trainer.token, clean=True)
+        if job_has_ended and (failure := self._node.retire(run)):
             raise failure
         return pb.Empty()
 
     def _reserve(self, request: pb.ReserveRequest) -> pb.SlotFile:
         with self._node.lock:
             run, trainer = self._trainer(request.trainer)
-            run.ledger.admit(trainer)
-            run.policy = trainer.run
             run.slots.near_cpus[trainer.rank] = list(request.near_cpus)
             try:
-                return run.slots.reserve(trainer, request.sequence, request.needed, request.capacity)
+                return reservations.reserve(run.slots, trainer, request)
             finally:
                 if trainer.token not in run.trainers:  # it died while it waited
                     run.ledger.depart(trainer.attempt, trainer.rank)

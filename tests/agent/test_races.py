@@ -13,10 +13,9 @@ from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
 from flashckpt.session.agent_client import AgentClient
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.commit import Commit
-from flashckpt_agent.ledger import Ledger
+from flashckpt_agent.ledger import Disk, Ledger
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.node import Node
-from flashckpt_agent.records import Disk
 from flashckpt_proto.rpc import agent_pb2 as pb
 from harness import die, run_ranks, until
 from harness.states import assert_same, stamped
@@ -166,11 +165,11 @@ def test_a_retry_does_not_fail_on_the_marker_of_the_first_try(folder, nodes):
 
 
 def test_a_request_that_joins_a_rescue_does_not_get_the_error_of_the_try_before():
-    ledger = Ledger()
+    ledger = Ledger(pb.Run(rescue=True))
     save = ledger.seal(
         ledger.add(0), pb.Seal(attempt=1, sequence=1, world_size=1, node_ranks=[0], storage=pb.DISK)
     )
-    save.disk, save.disk_error = Disk.FAILED, "the disk is full"
+    ledger.fail_write(save, "the disk is full")
     ledger.rescue()
     assert ledger.request(save.id)
     assert (save.disk, save.disk_error) == (Disk.WANTED, "")

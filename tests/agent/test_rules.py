@@ -18,8 +18,10 @@ from flashckpt.session import catalog
 from flashckpt_agent import node as nodes
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.metadata import signature
+from flashckpt_agent.ledger import Disk, slot_choice
+from flashckpt_agent.memory import reservations
 from flashckpt_agent.memory.segments import Segments
-from flashckpt_agent.records import Disk
+from flashckpt_proto import slot_tickets
 from flashckpt_proto.catalog import list_run
 from flashckpt_proto.formats import folder as formats
 from flashckpt_proto.formats import index, names
@@ -103,6 +105,7 @@ class Job(RuleBasedStateMachine):
             (self.home / str(number)).mkdir()
             self.agents.append(Agent(self.home / str(number), self.policy, []))
         self.attempt, self.trainers = 0, {}
+        self.claims = 0  # of tickets
         self.calls, self.sealed = {}, {}  # by save: its step and storage; the ranks that have sealed it
         self.durable = SaveId(0, 0)  # the newest that an agent has reported as committed
         self.restart()
@@ -153,16 +156,32 @@ class Job(RuleBasedStateMachine):
                 self.reserve(agent, trainer, save)
 
     def reserve(self, agent, trainer, save):
-        ledger = agent.run.ledger
-        ledger.admit(trainer)
-        agent.run.publish()
-        if ledger.choose(trainer.rank, save) or ledger.may_add(trainer.rank):
-            self.reserved[trainer.rank] = file = agent.run.slots.reserve(
-                trainer, save.sequence, CAPACITY, CAPACITY
-            )
+        if file := self.claim_ticket(trainer, save) or self.call_reserve(agent, trainer, save):
+            self.reserved[trainer.rank] = self.mapped[trainer.rank][file.path] = file
             with open(file.path, "r+b") as slot:
                 slot.seek(header.HEADER_BYTES)
                 slot.write(b"half written")
+
+    def claim_ticket(self, trainer, save):
+        """Takes a slot as a trainer does, with no word to the agent."""
+        seal = pb.Seal(attempt=save.attempt, sequence=save.sequence, rank=trainer.rank)
+        for file in self.mapped[trainer.rank].values():
+            if Path(file.path).exists():
+                with open(file.path, "r+b") as slot:
+                    if slot_tickets.claim(slot.fileno(), pb.SlotRecord(run=self.policy, seal=seal)):
+                        self.claims += 1
+                        return file
+        return None
+
+    def call_reserve(self, agent, trainer, save):
+        """Calls Reserve, unless that would wait."""
+        ledger, rank = agent.run.ledger, trainer.rank
+        ledger.begin_save(trainer, save)
+        agent.run.publish()
+        if slot_choice.choose_slot(ledger, rank, save) or slot_choice.may_add_slot(ledger, rank):
+            request = pb.ReserveRequest(sequence=save.sequence, needed=CAPACITY, capacity=CAPACITY)
+            return reservations.reserve(agent.run.slots, trainer, request)
+        return None
 
     def seal(self, agent, trainer, save, step, to_disk):
         rank, file = trainer.rank, self.reserved.pop(trainer.rank)
@@ -181,7 +200,7 @@ class Job(RuleBasedStateMachine):
         with open(file.path, "r+b") as slot:
             slot.seek(seal.origin)
             slot.write(content(save, rank) + LAYOUT.draft(seal, np.empty((0, index.VALUE_COLUMNS), np.int64)))
-        agent.run.slots.seal(trainer, file, seal)
+        agent.run.slots.seal(trainer, pb.SealRequest(slot=file, seal=seal, wants_ticket=True))
         self.sealed.setdefault(save, set()).add(rank)
         self.next[rank] += 1
 
@@ -202,6 +221,36 @@ class Job(RuleBasedStateMachine):
                     if save.attempt == self.attempt:
                         self.agents[node].run.ledger.confirm(save)
                 self.agents[node].run.publish()
+
+    @rule(number=NUMBER)
+    def prepare(self, number):
+        if trainer := self.trainers.get(number % len(self.ranks)):
+            agent = self.agent_of(trainer.rank)
+            with agent.node.lock:
+                for file in reservations.preallocate(agent.run.slots, trainer, CAPACITY):
+                    self.mapped[trainer.rank][file.path] = file
+
+    @rule(number=NUMBER)
+    def read_while_the_job_saves(self, number):
+        """What a reader was offered stays as it is, tickets or not, until it lets go."""
+        agent = self.agents[number % len(self.agents)]
+        with agent.node.lock:
+            offered = agent.run.slots.offer("reader")
+        for _ in range(2):
+            self.save_everywhere(0, False)
+        assert {(SaveId.of(slot.seal), slot.seal.rank) for slot in offered} <= set(agent.held())
+        with agent.node.lock:
+            agent.run.slots.release("reader")
+
+    @rule()
+    def close(self):
+        """Each rank asks for the newest complete save on disk, and leaves."""
+        newest = max(self.complete(), default=None)
+        for rank in list(self.trainers):
+            agent, trainer = self.agent_of(rank), self.trainers.pop(rank)
+            with agent.node.lock:
+                assert newest is None or agent.run.persist(trainer, newest)
+                agent.run.leave(trainer.token, clean=True)
 
     @rule(number=NUMBER, action=st.sampled_from(["write", "poll"]), fatal_call=st.none() | NUMBER)
     def work(self, number, action, fatal_call):
@@ -252,6 +301,7 @@ class Job(RuleBasedStateMachine):
         assert newest == max(self.complete(), default=None)
         self.attempt += 1
         self.next, self.reserved = dict.fromkeys(self.ranks, 1), {}
+        self.mapped = {rank: {} for rank in self.ranks}  # the slot files that each trainer knows, by path
         for rank in self.ranks:
             self.trainers[rank] = trainer = pb.Trainer(
                 run=self.policy,
@@ -311,3 +361,13 @@ Job.TestCase.settings = settings(
     suppress_health_check=list(HealthCheck),
 )
 TestRules = seed(1)(Job).TestCase
+
+
+def test_the_models_steady_saves_go_by_ticket():
+    job = Job()
+    job.start(node_of=[0, 1], keep_last=1, rescue=False)
+    for step in range(5):
+        job.save_everywhere(step, False)
+    claims = job.claims
+    job.teardown()
+    assert claims == 3 * 2

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from flashckpt.session import catalog, peer_setup
+from flashckpt_agent.ledger import Ledger, Peers, slot_choice
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.records import Peers
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
@@ -24,8 +24,8 @@ AMPLE = 4  # slots for each rank
 
 class Agent:
     def __init__(self, left_behind=()):
-        self.slots = Slots(SimpleNamespace(budget=None), threading.Lock())
-        self.ledger = self.slots.ledger
+        self.ledger = Ledger(pb.Run())
+        self.slots = Slots(self.ledger, SimpleNamespace(budget=None), threading.Lock())
         found = [(segment, header.read("", segment.view)) for segment in left_behind]
         for segment, head in sorted(found, key=lambda entry: entry[1].record.seal.attempt):
             if head.state is not header.State.EMPTY:
@@ -38,7 +38,8 @@ class Agent:
 
     def add(self, rank, replica=False):
         slot = self.ledger.add(rank, replica=replica)
-        self.slots.segments[slot] = SimpleNamespace(view=memoryview(bytearray(256)), remove=lambda: None)
+        view = memoryview(bytearray(256))
+        self.slots.segments[slot] = SimpleNamespace(view=view, remove=lambda: None, note_holes=lambda: None)
         return slot
 
     def write(self, slot, state, seal):
@@ -121,18 +122,18 @@ class Cluster(RuleBasedStateMachine):
         rank %= self.world
         agent, seal = self.admitted(rank // self.each), self.seal_of(rank)
         ledger, save = agent.ledger, SaveId.of(seal)
-        slot = ledger.choose(rank, save)
+        slot = slot_choice.choose_slot(ledger, rank, save)
         if self.reserved.pop(rank, False):
             agent.write(slot, header.State.SEALED, seal)
             ledger.seal(slot, seal)
             self.sizes[save], self.sealed[rank] = self.world, seal.sequence
             if min(self.sealed) == seal.sequence:
                 self.complete = save
-        elif slot or (ledger.may_add(rank) and agent.slots._count(rank) < self.room):
+        elif slot or (slot_choice.may_add_slot(ledger, rank) and len(ledger.slots_of_rank(rank)) < self.room):
             ledger.reserve(slot := slot or agent.add(rank), save)
             agent.write(slot, header.State.RESERVED, seal)
             self.reserved[rank] = True
-        elif ledger.drop_replication(rank) and "no memory" in ledger.trouble:
+        elif ledger.drop_replication(rank) and "no memory" in ledger.replication_problem:
             assert self.room < AMPLE
             self.replicated = None
         agent.publish()
@@ -145,7 +146,8 @@ class Cluster(RuleBasedStateMachine):
         if sender.attempt == self.attempt and (save := sender.next_delivery()):
             holders = [(node + step + 1) % len(self.agents) for step in range(self.replicas)]
             taken = [self.take(holder, seal) for holder in holders for seal in save.seals.values()]
-            save.delivered = all(taken)
+            if all(taken):
+                sender.finish_delivery(save)
 
     def take(self, node, seal):
         agent, save = self.admitted(node), SaveId.of(seal)
@@ -157,10 +159,10 @@ class Cluster(RuleBasedStateMachine):
             agent.write(slot, header.State.SEALED, seal)
             ledger.seal_replica(slot, seal)
         elif slot:
-            ledger.reserve(slot, None)
+            ledger.erase(slot)
         elif ledger.wants_replica(save):
-            slot = ledger.choose_replica(seal.rank)
-            if slot or ledger.may_add_replica(seal.rank):
+            slot = slot_choice.choose_replica_slot(ledger, seal.rank)
+            if slot or slot_choice.may_add_replica_slot(ledger, seal.rank):
                 ledger.reserve(slot := slot or agent.add(seal.rank, replica=True), save)
                 header.clear(agent.slots.segments[slot].view)
                 self.arriving[agent, seal.rank] = slot
@@ -195,9 +197,9 @@ class Cluster(RuleBasedStateMachine):
         ledger = self.agents[node % len(self.agents)].ledger
         if (save := ledger.oldest_pending()) and save.id.attempt == self.attempt:
             if refused and not save.delivered:
-                save.peer_error = "refused"
+                ledger.finish_delivery(save, "refused")
             elif save.complete:
-                ledger.trouble = "slow"
+                ledger.stop_waiting_for_peers("slow")
 
     def everyone(self, *actions, late=None):
         for action in actions:
@@ -238,7 +240,7 @@ class Cluster(RuleBasedStateMachine):
     @rule(lost=st.sets(NUMBER, max_size=2), joining=st.integers(0, 2), turn=NUMBER)
     def restart_job(self, lost, joining, turn):
         for (agent, _), slot in self.arriving.items():
-            agent.ledger.reserve(slot, None)
+            agent.ledger.erase(slot)
         for node, agent in enumerate(self.agents):
             for rank in self.ranks(node):
                 agent.ledger.depart(self.attempt, rank)

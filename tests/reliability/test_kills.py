@@ -16,7 +16,8 @@ SLOTS = "flashckpt_agent.memory.slots:Slots"
 FOLDER = "flashckpt_proto.storage.local:LocalFolder"
 IN_AGENT = {
     "save: slot cleared": ("flashckpt_proto.formats.slot.clear", "", "after"),
-    "save: slot reserved": (f"{SLOTS}.reserve", "", "after"),
+    "save: claim noticed": ("flashckpt_agent.ledger:Ledger.reserve", "", "after"),
+    "save: ticket issued": ("flashckpt_proto.slot_tickets.issue", "", "after"),
     "save: seal arrives": (f"{SLOTS}.seal", "", "before"),
     "save: header sealed": ("flashckpt_agent.ledger:Ledger.seal", "", "before"),
     "save: complete": ("flashckpt_agent.ledger:Ledger.confirm", "", "after"),
@@ -38,9 +39,9 @@ IN_AGENT = {
 IN_TRAINER = {
     "save: before the copy": ("flashckpt.save.staging.slot_copy._move_large", "", "before"),
     "save: in the copy": ("flashckpt.save.staging.slot_copy._move_large", "", "after"),
-    "save: before the seal": ("flashckpt.session.agent_client:AgentClient.call", "Seal", "before"),
-    "save: after the seal": ("flashckpt.session.agent_client:AgentClient.call", "Seal", "after"),
-    "close: after the request": ("flashckpt.session.agent_client:AgentClient.call", "Persist", "after"),
+    "save: before the seal": ("flashckpt.session.agent_client:AgentClient.seal", "", "before"),
+    "save: after the seal": ("flashckpt.session.agent_client:AgentClient.seal", "", "after"),
+    "close: after the request": ("flashckpt.session.agent_client:AgentClient.persist", "", "after"),
 }
 IN_NEW_AGENT = {
     "adopt: one slot": (f"{SLOTS}.adopt", "", "after"),
@@ -66,7 +67,7 @@ class Story:
         self.control, self.folder, self.history = home, home / "run", home / "history"
         self.history.mkdir()
 
-    def witness(self, rank):
+    def recorder(self, rank):
         return RecordingRank(rank, self.folder, self.history, keep_last=1, timeout=60)
 
     def arm(self, rank, *, ranks_too, agent=None):
@@ -78,26 +79,26 @@ class Story:
         until(lambda: (self.control / "armed").exists() or (self.control / "reached").exists())
 
     def train(self, rank, *, ranks_too=True, step=None):
-        witness = self.witness(rank)
-        witness.save(1, DISK).wait()
-        witness.save(2, MEMORY).wait()
-        witness.checkpointer.wait()
+        recorder = self.recorder(rank)
+        recorder.save(1, DISK).wait()
+        recorder.save(2, MEMORY).wait()
+        recorder.checkpointer.wait()
         if step and rank == 1:
             hooks.kill_at(*step, self.control)
         self.arm(rank, ranks_too=ranks_too, agent=step and AgentClient().ensure())
-        witness.save(3, DISK).wait()
-        witness.save(4, MEMORY)
-        witness.checkpointer.close()
+        recorder.save(3, DISK).wait()
+        recorder.save(4, MEMORY)
+        recorder.checkpointer.close()
         until((self.control / "reached").exists)
 
     def crash(self, node):
         """Leaves a save that is in memory only, and no agent."""
 
         def job(rank):
-            witness = self.witness(rank)
-            witness.save(1, DISK).wait()
-            witness.save(2, MEMORY)
-            witness.checkpointer.wait()  # or its warming would start a new agent
+            recorder = self.recorder(rank)
+            recorder.save(1, DISK).wait()
+            recorder.save(2, MEMORY)
+            recorder.checkpointer.wait()  # or its warming would start a new agent
             self.arm(rank, ranks_too=True, agent=AgentClient().ensure())
             if rank == 0:
                 hooks.kill_now(self.control)
@@ -111,10 +112,10 @@ class Story:
 
     def recover(self, node):
         def job(rank):
-            witness = self.witness(rank)
-            witness.restore()
-            witness.save(9, DISK).wait()
-            witness.checkpointer.close()
+            recorder = self.recorder(rank)
+            recorder.restore()
+            recorder.save(9, DISK).wait()
+            recorder.checkpointer.close()
 
         assert (self.control / "reached").exists()
         run_ranks(2, job)
@@ -165,7 +166,7 @@ def test_the_restore_dies_too(story, node, step):
         story.arm(rank, ranks_too=True)
         if rank == 0:
             hooks.kill_at(*IN_RESTORE[step], story.control)
-        story.witness(rank).checkpointer.restore(state_of(0, 0, rank))
+        story.recorder(rank).checkpointer.restore(state_of(0, 0, rank))
 
     story.crash(node)
     assert KILLED in run_ranks(2, job)

@@ -15,9 +15,9 @@ from flashckpt_agent.disk.commit import Commit, Standing
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_agent.disk.pruning import Pruner
 from flashckpt_agent.disk.retention import RetentionPolicy
+from flashckpt_agent.ledger import Disk, Save, Slot
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.records import Disk, Save, Slot
 from flashckpt_agent.scheduling import lower_priority
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats.index import Index
@@ -71,7 +71,7 @@ class Persister:
 
     def behind(self) -> bool:
         """Whether a write or commit is worth waiting for. A rescue's other parts may never come."""
-        if any(save.needs_slots for save in self._slots.ledger.saves.values()):
+        if self._slots.ledger.disk_needs_slots():
             return True
         now = time.monotonic()
         return any(
@@ -103,9 +103,8 @@ class Persister:
         except Exception as error:
             expected = isinstance(error, OSError | CheckpointError)
             self._parked.pop(save.id, None)
-            save.disk, save.disk_failed = Disk.FAILED, True
-            save.disk_error = f"Step {save.seal.step} was not written to {self.folder.location}: {error}"
-            self.last_error = save.disk_error
+            self.last_error = f"Step {save.seal.step} was not written to {self.folder.location}: {error}"
+            self._slots.ledger.fail_write(save, self.last_error)
             self._counters.failures["persist"] += 1
             log.error("%s", save.disk_error, exc_info=not expected)
             self._slots.publish()
@@ -114,14 +113,14 @@ class Persister:
         started, commit = time.monotonic(), Commit(self.folder, save.seal)
         first_try = save.seal.storage == pb.DISK and not save.disk_failed
         self._parked.pop(save.id, None)
-        save.disk = Disk.WRITING
+        self._slots.ledger.start_write(save)
         with self._slots.unlocked():
             written = commit.written()
         for slot in self._slots.ledger.slots_of(save.id) if written is not None else ():
             if slot.rank not in (written or ()):
                 self._write_rank(commit, slot, verify=not first_try)
                 self._counters.persisted_bytes += save.seals[slot.rank].size
-        save.disk = Disk.WRITTEN
+        self._slots.ledger.finish_write(save)
         now = time.monotonic()
         self._parked[save.id] = _Parked(save, commit, first_try, now - started, now)
         self._slots.publish()
@@ -164,7 +163,7 @@ class Persister:
         ]
         if not due or save.disk is not Disk.WRITTEN:
             return
-        save.disk = Disk.WRITING
+        self._slots.ledger.start_write(save)
         for slot in due:
             parked.stand_in_at[slot.rank] = math.inf
             with self._slots.unlocked():
@@ -177,7 +176,8 @@ class Persister:
                         f"Rank {slot.rank}'s replica of step {save.step} was not written: {error}"
                     )
                     log.error("%s", self.last_error)
-        save.disk, parked.since = Disk.WRITTEN, parked.since + time.monotonic() - now
+        self._slots.ledger.finish_write(save)
+        parked.since += time.monotonic() - now
         self._slots.publish()
 
     def _poll(self, save: Save) -> None:
@@ -196,7 +196,7 @@ class Persister:
             self._finish(save, promoted_meanwhile=save.requested != requested)
         elif standing is Standing.WAITING and not save.requested and self._outdated(save, waited):
             del self._parked[save.id]
-            save.disk = Disk.NONE
+            self._slots.ledger.abandon_write(save)
             self._slots.publish()
         elif standing is Standing.WAITING and waited > policy.timeout:
             raise CheckpointError(f"the other nodes' parts did not appear there in {policy.timeout:g} s")
@@ -242,9 +242,7 @@ class Persister:
     def _finish(self, save: Save, *, promoted_meanwhile: bool) -> None:
         parked = self._parked.pop(save.id)
         self._counters.persists.add(parked.took + time.monotonic() - parked.since)
-        if not promoted_meanwhile:  # else it is wanted again, and its manifest will be rewritten
-            save.disk, save.disk_error = Disk.COMMITTED, ""
-        self._slots.ledger.confirm(save.id)
+        self._slots.ledger.commit(save, promoted_meanwhile=promoted_meanwhile)
         for newer in self._parked.values() if not save.requested else ():
             # Every node rescues from its newest save down. Only a replica's part may come later.
             if newer.save.id > save.id and not (newer.save.complete or newer.save.seal.replicas):

@@ -1,4 +1,4 @@
-"""Checksums a sealed slot, off the trainer's time."""
+"""Computes the checksums of a sealed slot. The agent does this so that the trainer need not wait for it."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ _BATCH = 32  # spans: a few milliseconds at most
 
 
 def checksums(slot: memoryview, index: Index, wanted: Callable[[], bool] = lambda: True) -> list[int] | None:
-    """One for each span. None if the save stopped being `wanted` on the way."""
+    """Returns a checksum for each span of the index. It gives up with None once `wanted()` is false."""
     origin = index.seal.origin
     starts, ends = index.spans.starts + origin, index.spans.ends + origin
     sums: list[int] = []

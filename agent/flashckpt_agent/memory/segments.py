@@ -1,4 +1,4 @@
-"""The files in shared memory that back slots."""
+"""Segments are the files in shared memory that back slots."""
 
 import errno
 import fcntl
@@ -6,7 +6,7 @@ import mmap
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -19,13 +19,18 @@ from flashckpt_proto.rpc import agent_pb2 as pb
 
 
 class Segment:
-    """A segment only grows, so a mapping of it stays valid for as long as anyone holds one."""
+    """One slot's file, open and mapped. It only grows, so a mapping stays valid for as long as it is held.
+
+    A segment has all its pages, because touching a hole through a mapping ends in SIGBUS on a full tmpfs.
+    The exception is a `sparse` one, of which only the header may be touched until `fill_holes` has run.
+    """
 
     def __init__(self, path: Path, fd: int, budget: Budget) -> None:
         self.path = path
-        self._fd = fd
-        self._budget = budget
+        self.fd = fd
         self.view = memoryview(b"")
+        self.sparse = False
+        self._budget = budget
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)  # an agent that has lost its socket may still be leaving
             self._map()
@@ -40,34 +45,56 @@ class Segment:
 
     @property
     def linked(self) -> bool:
-        """False if someone has removed its name, as systemd's RemoveIPC and Slurm epilogs do."""
-        return os.fstat(self._fd).st_nlink > 0
+        """Whether it still has its name. systemd's RemoveIPC and Slurm epilogs remove such files."""
+        return os.fstat(self.fd).st_nlink > 0
 
     def file(self) -> pb.SlotFile:
-        return pb.SlotFile(path=str(self.path), inode=os.fstat(self._fd).st_ino, capacity=self.capacity)
+        """Returns what a trainer needs to map it."""
+        inode = os.fstat(self.fd).st_ino
+        return pb.SlotFile(path=str(self.path), inode=inode, capacity=self.capacity, sparse=self.sparse)
 
-    def grow(self, capacity: int) -> None:
-        """Takes the pages now: a sparse file would end in SIGBUS on a full tmpfs."""
+    def grow(self, capacity: int, *, sparse: bool = False) -> None:
+        """Enlarges it within the budget. With `sparse`, a new segment gets pages for its header alone."""
         extra = capacity - self.capacity
         if extra <= 0:
             return
-        with self._budget.allocating(extra):
+        sparse = sparse and not self.capacity
+        with self._budget.allocating(extra), self._explaining_shortage(extra):
             try:
                 if not self.capacity:  # before Linux 6.12, huge=within_size goes by the size so far
-                    os.ftruncate(self._fd, capacity)
-                os.posix_fallocate(self._fd, self.capacity, extra)
-            except OSError as error:
-                os.ftruncate(self._fd, self.capacity)
-                if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
-                    raise self._budget.room().refusal(extra) from error
+                    os.ftruncate(self.fd, capacity)
+                os.posix_fallocate(self.fd, self.capacity, min(extra, slot.HEADER_BYTES) if sparse else extra)
+            except OSError:
+                os.ftruncate(self.fd, self.capacity)
                 raise
             self._map()
+            if sparse:
+                self.note_holes()
+
+    def note_holes(self) -> None:
+        """Marks it as sparse if it lacks pages."""
+        if self._hole_bytes():
+            self.sparse = True
+            self._budget.track_holes(self._hole_bytes)
+
+    def fill_holes(self) -> None:
+        """Allocates the pages that a sparse segment still lacks. It changes no byte."""
+        if self.sparse:
+            with self._explaining_shortage(self._hole_bytes()):
+                os.posix_fallocate(self.fd, 0, self.capacity)
+            self.sparse = False
+            self._budget.untrack_holes(self._hole_bytes)
+
+    def read_header(self) -> slot.Header:
+        """Reads the header without the mapping, since an agent may have died before it allocated a page."""
+        return slot.read(str(self.path), os.pread(self.fd, slot.HEADER_BYTES, 0))
 
     def data(self, seal: pb.Seal) -> memoryview:
-        """The data file."""
+        """Returns the bytes that become the rank's data file on disk."""
         return self.view[seal.origin : seal.origin + seal.size]
 
     def index(self, seal: pb.Seal) -> memoryview:
+        """Returns the bytes of the index, which follows the data."""
         rest = self.view[seal.origin + seal.size :]
         size = index.total_size(str(self.path), rest)
         if seal.origin < slot.HEADER_BYTES or size > len(rest):
@@ -75,28 +102,53 @@ class Segment:
         return rest[:size]
 
     def close(self) -> None:
+        """Lets go of it, and leaves the file for another agent."""
+        self._budget.untrack_holes(self._hole_bytes)
         self._budget.count(-self.capacity)
-        fcntl.flock(self._fd, fcntl.LOCK_UN)
-        os.close(self._fd)
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+        os.close(self.fd)
 
     def remove(self) -> None:
+        """Deletes the file. Its memory is freed when the last mapping of it ends."""
         self.path.unlink(missing_ok=True)
         self.close()
 
+    def _hole_bytes(self) -> int:
+        status = os.fstat(self.fd)
+        return max(0, status.st_size - status.st_blocks * 512)
+
+    @contextmanager
+    def _explaining_shortage(self, nbytes: int) -> Iterator[None]:
+        """Turns the kernel's refusal of `nbytes` into an error that names the limit."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
+                raise self._budget.room().refusal(nbytes) from error
+            raise
+
     def _map(self) -> None:
-        if size := os.fstat(self._fd).st_size:
-            self.view = memoryview(mmap.mmap(self._fd, size))
+        if size := os.fstat(self.fd).st_size:
+            self.view = memoryview(mmap.mmap(self.fd, size))
 
 
 class Segments:
-    """This agent's segments. Their names carry the user, the runtime folder and the format version."""
+    """Creates and finds this agent's segments, whose names carry the user, the runtime folder and the format.
 
-    def __init__(self, folder: Path, runtime: Path, limit: int | None) -> None:
+    A page counts against the cgroup of the process that allocates it. So only an agent that a job has started
+    `allows_sparse` segments, whose pages the trainer allocates. A service has a memory limit of its own.
+    """
+
+    def __init__(
+        self, folder: Path, runtime: Path, limit: int | None, *, allows_sparse: bool = False
+    ) -> None:
         self.folder = folder
+        self._allows_sparse = allows_sparse
         self.budget = Budget(folder, limit)
         self._prefix = f"flashckpt-{os.getuid()}-{xxhash.xxh3_64_hexdigest(os.fsencode(runtime))}-v{VERSION}-"
 
-    def create(self, capacity: int) -> Segment:
+    def create(self, capacity: int, *, sparse: bool = False) -> Segment:
+        """Makes a segment of `capacity` bytes, or raises and leaves no file."""
         path = self.folder / f"{self._prefix}{secrets.token_hex(8)}"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -106,14 +158,14 @@ class Segments:
                 f"Cannot make a slot in {self.folder}: {error.strerror}. Set FLASHCKPT_SHM_DIR to a tmpfs."
             ) from error
         try:
-            segment.grow(capacity)
+            segment.grow(capacity, sparse=sparse and self._allows_sparse)
         except BaseException:
             segment.remove()
             raise
         return segment
 
     def relink(self, lost: Segment) -> Segment:
-        """A named copy of a segment that has lost its name. The header goes last."""
+        """Replaces a segment that has lost its name with a copy. The header goes last, in case of a kill."""
         copy = self.create(lost.capacity)
         copy.view[slot.HEADER_BYTES :] = lost.view[slot.HEADER_BYTES :]
         copy.view[: slot.HEADER_BYTES] = lost.view[: slot.HEADER_BYTES]
@@ -121,6 +173,7 @@ class Segments:
         return copy
 
     def left_behind(self) -> Iterator[Segment]:
+        """Yields the segments of an earlier agent in the same runtime folder."""
         for path in sorted(self.folder.glob(f"{self._prefix}*")):
             with suppress(OSError):
                 if path.lstat().st_uid == os.getuid():

@@ -1,42 +1,45 @@
-"""One run's slots: the ledger's decisions, carried out on segments.
-
-Every method is called with the lock held, unless it says otherwise. The long steps, allocating and
-checksumming, release it.
-"""
+"""`Slots` ties each slot of the ledger to its segment, and keeps the headers and checksums up to date."""
 
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from flashckpt_agent.ledger import SLOTS, Ledger
+from flashckpt_agent.ledger import Disk, Ledger, Peers, Save, Slot, slot_choice
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.segments import Segment, Segments
-from flashckpt_agent.records import Disk, Peers, Save, Slot
+from flashckpt_agent.memory.tickets import Tickets
 from flashckpt_agent.scheduling import running_on
-from flashckpt_proto.errors import DamagedError, DeadlineError, NoSpaceError, SlotLostError
+from flashckpt_proto.errors import DamagedError, NoSpaceError, SlotLostError
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import Flag, State
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import SAME_SAVES, SaveId
+from flashckpt_proto.saves import SaveId
 
-_PAUSE = 5.0  # seconds; a trainer that has given up a copy keeps its slot reserved
+_LONGEST_PAUSE = 5.0  # seconds that checksums wait for copies; a copy that was given up never ends
 
 
 class Slots:
-    def __init__(self, store: Segments, lock: threading.Lock) -> None:
-        self.ledger = Ledger()
+    """One run's slots in shared memory.
+
+    Every method is called with the lock held. The long steps, allocating and checksumming, release it.
+    """
+
+    def __init__(self, ledger: Ledger, store: Segments, lock: threading.Lock) -> None:
+        self.ledger = ledger
         self.segments: dict[Slot, Segment] = {}
+        self.tickets = Tickets(ledger, self.segments, self.discard)
         self.changed = threading.Condition(lock)
-        self.version = time.time_ns()  # so that no two agents show a watcher the same one
-        self._store = store
+        self.version = time.time_ns()  # counts changes; it starts so that no two agents show the same one
         self.budget = store.budget
-        self.near_cpus: dict[int, list[int]] = {}  # by rank
-        self._hashing: dict[tuple[Slot, SaveId | None], bool] = {}  # and whether anyone waits for it
+        self.near_cpus: dict[int, list[int]] = {}  # by rank: the CPUs on whose NUMA node its pages belong
+        self._store = store
+        self._checksumming: dict[tuple[Slot, SaveId | None], bool] = {}  # whether anyone waits for it
 
     @contextmanager
     def unlocked(self) -> Iterator[None]:
+        """Releases the lock for a long step. Anything may have changed afterwards."""
         self.changed.release()
         try:
             yield
@@ -44,252 +47,240 @@ class Slots:
             self.changed.acquire()
 
     def publish(self) -> None:
-        """Brings the headers up to date with the ledger, before anyone can act on a change."""
-        for slot in self.ledger.discardable():
+        """Brings segments, headers and tickets up to date with the ledger, and then wakes all who wait.
+
+        The headers come first so that, after a kill, the next agent knows whatever anyone has acted on.
+        """
+        self.tickets.revoke_outdated()
+        for slot in slot_choice.slots_to_discard(self.ledger):
             self.discard(slot)
+        for slot in slot_choice.slots_to_erase(self.ledger):
+            header.clear(self.segments[slot].view)
+            self.ledger.erase(slot)
         for slot, segment in self.segments.items():
-            if slot.sealed and slot.save:
-                save = self.ledger.saves[slot.save]
-                if save.error and self.ledger.reusable(slot):
-                    header.clear(segment.view)
-                    self.ledger.reserve(slot, None)
-                else:
-                    header.set_flags(segment.view, header.flags(segment.view) & Flag.HASHED | _flags(save))
+            if save := self.ledger.save_in(slot):
+                header.set_flags(segment.view, header.flags(segment.view) & Flag.HASHED | _flags_of(save))
+        self.tickets.issue()
         self.version += 1
         self.changed.notify_all()
 
+    # Memory
+
+    def allocate(self, slot: Slot, capacity: int, needed: int, *, sparse: bool = False) -> None:
+        """Gives a slot `capacity` bytes, or just what is `needed` if memory is short.
+
+        With `sparse`, a new slot gets no pages but its header's. A new slot that gets no memory is removed.
+        """
+        segment = self.segments.get(slot)
+        try:
+            with self._allocating(slot):
+                try:
+                    segment = self._create_or_grow(segment, capacity, sparse)
+                except NoSpaceError:
+                    segment = self._create_or_grow(segment, needed, sparse)
+            self.segments[slot] = segment
+        finally:
+            if slot not in self.segments:
+                self.ledger.remove(slot)
+            self.publish()
+
+    def fill_holes(self, slot: Slot) -> None:
+        """Allocates the pages that a sparse slot lacks, so that it is safe to touch through a mapping."""
+        segment = self.segments[slot]
+        try:
+            with self._allocating(slot):
+                segment.fill_holes()
+        finally:
+            self.publish()
+
     def discard(self, slot: Slot) -> None:
-        self.ledger.slots.remove(slot)
+        """Removes a slot, and gives its memory back."""
+        self.ledger.remove(slot)
         if segment := self.segments.pop(slot, None):
             segment.remove()
 
-    def reserve(self, trainer: pb.Trainer, sequence: int, needed: int, capacity: int) -> pb.SlotFile:
-        save, rank = SaveId(trainer.attempt, sequence), trainer.rank
-        deadline, third_refused = time.monotonic() + trainer.run.timeout, False
-        while True:
-            self.ledger.admit(trainer)
-            slot = self.ledger.choose(rank, save)
-            self.publish()
-            if slot and slot not in self.segments:
-                continue  # it has just been discarded
-            if slot and not self.segments[slot].linked:
-                self.discard(slot)
-            elif slot and self.segments[slot].capacity >= needed:
-                self.ledger.reserve(slot, save)
-                seal = pb.Seal(attempt=save.attempt, sequence=save.sequence, rank=rank)
-                header.write(
-                    self.segments[slot].view, State.RESERVED, pb.SlotRecord(run=trainer.run, seal=seal)
-                )
-                return self.segments[slot].file()
-            elif slot or (self.ledger.may_add(rank) and not (third_refused and self._count(rank) >= SLOTS)):
-                third = slot is None and self._count(rank) >= SLOTS
-                try:
-                    self.allocate(slot or self.ledger.add(rank), capacity, needed)
-                except NoSpaceError:
-                    if not third:
-                        raise
-                    third_refused = True
-            else:
-                self._wait_for_slot(trainer, save, deadline)
-
-    def warm(self, trainer: pb.Trainer, capacity: int) -> list[pb.SlotFile]:
-        rank = trainer.rank
-        with suppress(NoSpaceError):  # the save that needs the slot will say so
-            while True:
-                own = self._own(rank)
-                small = (s for s in own if self.ledger.reusable(s) and self.segments[s].capacity < capacity)
-                if any(slot.growing for slot in own):
-                    self.changed.wait()
-                elif (slot := next(small, None)) or len(own) < SLOTS:
-                    self.allocate(slot := slot or self.ledger.add(rank), capacity, capacity)
-                    if slot not in self.segments:
-                        break  # a newer job has no such rank here
-                else:
-                    break
-        return [self.segments[slot].file() for slot in self._own(rank) if slot in self.segments]
-
-    def seal(self, trainer: pb.Trainer, file: pb.SlotFile, seal: pb.Seal) -> Slot | None:
-        """The slot, unless an earlier try of this call has sealed it."""
-        save = SaveId.of(seal)
-        if save in self.ledger.saves and seal.rank in self.ledger.saves[save].seals:
-            return None
-        self.ledger.admit(trainer)
-        slot = next((s for s, segment in self.segments.items() if str(segment.path) == file.path), None)
-        if slot is None or (slot.rank, slot.save, slot.replica) != (seal.rank, save, False):
-            raise SlotLostError(f"The slot {file.path} was lost while step {seal.step} was copied into it.")
-        self.segments[slot].index(seal)
-        self.relink(slot)
-        header.write(self.segments[slot].view, State.SEALED, pb.SlotRecord(run=trainer.run, seal=seal))
-        self.ledger.seal(slot, seal)
-        self.publish()
-        return slot
-
-    def adopt(self, segment: Segment, found: header.Header) -> Slot:
-        seal = found.record.seal
-        slot = self.ledger.add(seal.rank, replica=found.record.replica)
-        self.segments[slot] = segment
-        self.ledger.reserve(slot, SaveId.of(seal))
-        self.ledger.attempt = max(self.ledger.attempt, seal.attempt)
-        if found.state is State.SEALED:
-            save = (self.ledger.seal_replica if slot.replica else self.ledger.seal)(slot, seal)
-            save.kept |= bool(found.flags & Flag.KEPT)
-            if found.flags & (Flag.REPLICATED | Flag.GIVEN_UP):
-                save.peers = Peers.REPLICATED if found.flags & Flag.REPLICATED else Peers.GIVEN_UP
-            if found.flags & (Flag.COMPLETE | Flag.COMMITTED):
-                self.ledger.confirm(save.id)
-            save.requested |= bool(found.flags & Flag.PROMOTED)
-            if found.flags & Flag.COMMITTED:
-                save.disk = Disk.COMMITTED
-                self.ledger.confirm(save.id)
-            elif save.requested and save.disk is Disk.NONE:
-                self.ledger.request(save.id)
-        return slot
-
     def relink(self, slot: Slot) -> None:
+        """Copies a slot to a new file if someone has deleted its own."""
         if not self.segments[slot].linked and not slot.growing:
             self.segments[slot] = self._store.relink(self.segments[slot])
 
+    def adopt(self, segment: Segment, found: header.Header) -> Slot:
+        """Takes over a segment that an earlier agent left."""
+        if found.state is State.RESERVED:
+            segment.note_holes()
+        slot = self.ledger.adopt(found)
+        self.segments[slot] = segment
+        return slot
+
+    # Seals and checksums
+
+    def seal(self, trainer: pb.Trainer, request: pb.SealRequest) -> Slot | None:
+        """Records that a trainer has filled its slot. Returns the slot, or None if the call is a repeat."""
+        seal, save = request.seal, SaveId.of(request.seal)
+        self.tickets.notice_claims()
+        while True:
+            if save in self.ledger.saves and seal.rank in self.ledger.saves[save].seals:
+                return None
+            self.ledger.admit(trainer)
+            slot = self._reserved_slot(request)
+            if slot.growing:
+                self.changed.wait()
+            elif self.segments[slot].sparse:
+                self.fill_holes(slot)
+            else:
+                break
+        self.segments[slot].index(seal)  # raises if the index does not fit
+        self.relink(slot)
+        header.write(self.segments[slot].view, State.SEALED, pb.SlotRecord(run=trainer.run, seal=seal))
+        self.ledger.seal(slot, seal, wants_ticket=request.wants_ticket)
+        self.publish()
+        return slot
+
     def seal_of(self, slot: Slot) -> pb.Seal:
+        """Returns the seal of a sealed slot or replica."""
         assert slot.save is not None
         save = self.ledger.saves[slot.save]
         return (save.replicas if slot.replica else save.seals)[slot.rank]
 
     def finish_index(self, slot: Slot, save: SaveId | None, *, urgent: bool = True) -> None:
-        """Checksums the slot if it still holds `save`. It may be reused meanwhile, which ends the work.
+        """Puts the checksums into a slot's index, unless they are there or the slot no longer holds `save`.
 
-        Until it is `urgent` to someone, the work pauses while a trainer copies, and leaves it the memory bus.
+        Until it is `urgent` to someone, the work pauses while a trainer copies, to leave it the memory bus.
         """
-        work, patience = (slot, save), time.monotonic() + _PAUSE
-
-        def holds() -> bool:
-            return slot.sealed and slot.save == save and slot in self.segments
+        work, pause_ends = (slot, save), time.monotonic() + _LONGEST_PAUSE
 
         def may_go_on() -> bool:
-            copying = any(other.save and not (other.sealed or other.replica) for other in self.ledger.slots)
-            return self._hashing[work] or not copying or not holds()
+            return self._checksumming[work] or not (
+                self.ledger.trainer_is_copying() and self._holds(slot, save)
+            )
 
         def wanted() -> bool:
             with self.changed:
-                self.changed.wait_for(may_go_on, patience - time.monotonic())
-                return holds()
+                self.tickets.notice_claims()
+                self.changed.wait_for(may_go_on, pause_ends - time.monotonic())
+                return self._holds(slot, save)
 
-        while work in self._hashing:
-            if urgent and not self._hashing[work]:
-                self._hashing[work] = True
+        while work in self._checksumming:  # another thread is at it
+            if urgent and not self._checksumming[work]:
+                self._checksumming[work] = True
                 self.changed.notify_all()
             self.changed.wait()
-        if not holds() or header.flags(self.segments[slot].view) & Flag.HASHED:
+        if not self._holds(slot, save) or header.flags(self.segments[slot].view) & Flag.HASHED:
             return
         segment, seal = self.segments[slot], self.seal_of(slot)
-        draft = Index(str(segment.path), bytearray(segment.index(seal)), draft=True)
-        self._hashing[work] = urgent
+        with self._without_ticket(slot):
+            if not self._holds(slot, save):
+                return
+            draft = Index(str(segment.path), bytearray(segment.index(seal)), draft=True)
+        self._checksumming[work] = urgent
         try:
             with self.unlocked():
                 sums = checksums(segment.view, draft, wanted)
-            if sums is not None and holds():
+            if sums is not None:
                 draft.finish(sums)
                 self.install_index(slot, draft)
         finally:
-            del self._hashing[work]
+            del self._checksumming[work]
             self.changed.notify_all()
 
     def install_index(self, slot: Slot, finished: Index) -> None:
-        """The first stays, for a reader may be using it."""
-        segment = self.segments[slot]
-        if not header.flags(segment.view) & Flag.HASHED:
-            segment.index(finished.seal)[:] = finished.data
-            header.set_flags(segment.view, header.flags(segment.view) | Flag.HASHED)
+        """Writes a finished index over the draft. An earlier one stays, because a reader may be using it."""
+        with self._without_ticket(slot):
+            if not self._holds(slot, SaveId.of(finished.seal)):
+                return
+            segment = self.segments[slot]
+            if not header.flags(segment.view) & Flag.HASHED:
+                segment.index(finished.seal)[:] = finished.data
+                header.set_flags(segment.view, header.flags(segment.view) | Flag.HASHED)
+
+    # Readers
 
     def offer(self, reader: str) -> list[pb.OfferedSlot]:
-        """With a `reader`, the slots are finished, and kept until `release`."""
-        sealed = [(slot, slot.save) for slot in self.segments if slot.sealed and slot.save]
-        sealed = [(slot, save) for slot, save in sealed if not self.ledger.saves[save].error]
+        """Lists the sealed slots. With a `reader`, they are checksummed, and pinned until `release`."""
         if reader:
-            for slot, _ in sealed:
-                slot.readers.add(reader)
-            for slot, save in sealed:
+            self.tickets.revoke_all()
+        else:
+            self.tickets.notice_claims()
+        sealed = {
+            slot: save for slot in self.segments if (save := self.ledger.save_in(slot)) and not save.error
+        }
+        if reader:
+            for slot in sealed:
+                self.ledger.pin(slot, reader)
+            for slot, save in sealed.items():
                 with suppress(DamagedError):  # the reader finds that too, and falls back with a warning
-                    self.finish_index(slot, save)
+                    self.finish_index(slot, save.id)
                 if slot in self.segments:
                     self.relink(slot)
         return [
             pb.OfferedSlot(
                 seal=self.seal_of(slot),
                 file=self.segments[slot].file(),
-                complete=self.ledger.saves[save].complete,
+                complete=save.complete,
                 replica=slot.replica,
-                committed=self.ledger.saves[save].disk is Disk.COMMITTED,
+                committed=save.disk is Disk.COMMITTED,
             )
-            for slot, save in sealed
-            if slot in self.segments and slot.sealed and slot.save == save
+            for slot, save in sealed.items()
+            if self._holds(slot, save.id)
         ]
 
     def release(self, reader: str) -> None:
-        for slot in self.ledger.slots:
-            slot.readers.discard(reader)
+        """Unpins the slots that `offer` pinned for a reader."""
+        self.ledger.unpin(reader)
         self.publish()
 
-    def _own(self, rank: int) -> list[Slot]:
-        return [slot for slot in self.ledger.slots if slot.rank == rank and not slot.replica]
+    def _holds(self, slot: Slot, save: SaveId | None) -> bool:
+        return slot.sealed and slot.save == save and slot in self.segments
 
-    def _count(self, rank: int) -> int:
-        return len(self._own(rank))
+    def _reserved_slot(self, request: pb.SealRequest) -> Slot:
+        """Returns the slot that a seal names, or raises if it is no longer reserved for that save."""
+        path, seal = request.slot.path, request.seal
+        for slot in self.ledger.slots_of_rank(seal.rank):
+            if (
+                slot.save == SaveId.of(seal)
+                and slot in self.segments
+                and str(self.segments[slot].path) == path
+            ):
+                return slot
+        raise SlotLostError(f"The slot {path} was lost while step {seal.step} was copied into it.")
 
-    def allocate(self, slot: Slot, capacity: int, needed: int) -> None:
-        """Gives the slot `capacity` bytes, or just what is `needed` if memory is short."""
-        segment, slot.growing = self.segments.get(slot), True
+    @contextmanager
+    def _without_ticket(self, slot: Slot) -> Iterator[None]:
+        """Keeps the trainer from claiming a slot for a moment. It may turn out to have claimed it already."""
+        had_ticket = slot.ticket is not None
+        self.tickets.revoke(slot)
+        try:
+            yield
+        finally:
+            if had_ticket:
+                self.tickets.issue()
+
+    @contextmanager
+    def _allocating(self, slot: Slot) -> Iterator[None]:
+        """Releases the lock while a slot gets pages, and runs on its rank's NUMA node meanwhile."""
+        self.ledger.start_growing(slot)
         try:
             with self.unlocked(), running_on(self.near_cpus.get(slot.rank, ())):
-                try:
-                    segment = self._sized(segment, capacity)
-                except NoSpaceError:
-                    segment = self._sized(segment, needed)
-            self.segments[slot] = segment
+                yield
         finally:
-            slot.growing = False
-            if slot not in self.segments:
-                self.ledger.slots.remove(slot)
-            self.publish()
+            self.ledger.finish_growing(slot)
 
-    def _sized(self, segment: Segment | None, capacity: int) -> Segment:
+    def _create_or_grow(self, segment: Segment | None, capacity: int, sparse: bool) -> Segment:
         if segment is None:
-            return self._store.create(capacity)
+            return self._store.create(capacity, sparse=sparse)
+        segment.fill_holes()
         segment.grow(capacity)
         return segment
 
-    def _wait_for_slot(self, trainer: pb.Trainer, save: SaveId, deadline: float) -> None:
-        # Ranks that wait side by side wake each other as they look again, so wait for a real change.
-        def ready() -> bool:
-            ousted = self.ledger.attempt != trainer.attempt
-            return (
-                ousted
-                or self.ledger.choose(trainer.rank, save) is not None
-                or self._may_add(trainer.rank) != could
-                or self.ledger.drop_replication(trainer.rank)
-            )
 
-        could = self._may_add(trainer.rank)
-        if self.changed.wait_for(ready, deadline - time.monotonic()):
-            return
-        own = [self.ledger.saves[s.save] for s in self._own(trainer.rank) if s.sealed and s.save]
-        if unfinished := [held.seal.step for held in own if not held.complete]:
-            cause = f"not every rank has saved step {max(unfinished)}. {SAME_SAVES}"
-        else:
-            cause = "the disk or a reader still needs them. Save to disk less often, or raise `timeout`."
-        raise DeadlineError(
-            f"None of rank {trainer.rank}'s slots came free in {trainer.run.timeout:g} s: {cause}"
-        )
-
-    def _may_add(self, rank: int) -> tuple[bool, int]:
-        return self.ledger.may_add(rank), self._count(rank)
-
-
-def _flags(save: Save) -> Flag:
-    return Flag(
-        Flag.COMPLETE * save.complete
-        | Flag.PROMOTED * save.requested
-        | Flag.COMMITTED * (save.disk is Disk.COMMITTED)
-        | Flag.REPLICATED * (save.peers is Peers.REPLICATED)
-        | Flag.GIVEN_UP * (save.peers is Peers.GIVEN_UP)
-        | Flag.KEPT * save.kept
-    )
+def _flags_of(save: Save) -> Flag:
+    """Returns the header flags that tell a later agent what the ledger knows of a save."""
+    facts = {
+        Flag.COMPLETE: save.complete,
+        Flag.PROMOTED: save.requested,
+        Flag.COMMITTED: save.disk is Disk.COMMITTED,
+        Flag.REPLICATED: save.peers is Peers.REPLICATED,
+        Flag.GIVEN_UP: save.peers is Peers.GIVEN_UP,
+        Flag.KEPT: save.kept,
+    }
+    return Flag(sum(flag for flag, holds in facts.items() if holds))

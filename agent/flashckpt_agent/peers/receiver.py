@@ -8,10 +8,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from flashckpt_agent.ledger import SLOTS
+from flashckpt_agent.ledger import SLOTS, Slot, slot_choice
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.peers.checksummed_stream import carry
-from flashckpt_agent.records import Slot
 from flashckpt_proto.errors import CheckpointError, DamagedError, NoSpaceError, PeerError
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.formats.index import Index
@@ -76,7 +75,7 @@ class ReplicaReceiver:
                 if self._arriving.get(put.seal.rank) is connection:
                     del self._arriving[put.seal.rank]
                 if slot and not slot.sealed and slot.save == SaveId.of(put.seal):
-                    self._ledger.reserve(slot, None)
+                    self._ledger.erase(slot)
                     self._slots.publish()
 
     def _admit(self, seal: pb.Seal) -> pb.Trainer:
@@ -96,14 +95,14 @@ class ReplicaReceiver:
         while not self._ledger.copy_of(rank, save):
             if self._arriving.get(rank) is not connection or not self._ledger.wants_replica(save):
                 raise PeerError(UNWANTED)
-            slot = self._ledger.choose_replica(rank)
+            slot = slot_choice.choose_replica_slot(self._ledger, rank)
             if slot and not slots.segments[slot].linked:
                 slots.discard(slot)
             elif slot and slots.segments[slot].capacity >= needed:
                 header.clear(slots.segments[slot].view)
                 self._ledger.reserve(slot, save)
                 return slot
-            elif slot or self._ledger.may_add_replica(rank):
+            elif slot or slot_choice.may_add_replica_slot(self._ledger, rank):
                 self._allocate(slot, put, needed, len(trainer.node_ranks))
             elif not slots.changed.wait(deadline - time.monotonic()):
                 raise PeerError("the disk or a reader still needs its older replicas")

@@ -56,8 +56,9 @@ class ReplicationService:
         if self._peering() is None:
             return []
         found = [*filter(None, [self._port_problem]), *self._sender.problems.values()]
-        if self._ledger.trouble and not any(problem in self._ledger.trouble for problem in found):
-            found.append(self._ledger.trouble)
+        overall = self._ledger.replication_problem
+        if overall and not any(problem in overall for problem in found):
+            found.append(overall)
         return found
 
     def _watch_the_clock(self) -> None:
@@ -66,8 +67,10 @@ class ReplicationService:
             self._head = None
         elif self._head is None or self._head[0] != head.id:
             self._head = head.id, time.monotonic()
-        elif time.monotonic() - self._head[1] > peering.timeout and not self._ledger.trouble:
-            self._ledger.trouble = f"Step {head.step} has not reached all peers in {peering.timeout:g} s."
+        elif time.monotonic() - self._head[1] > peering.timeout and not self._ledger.replication_problem:
+            self._ledger.stop_waiting_for_peers(
+                f"Step {head.step} has not reached all peers in {peering.timeout:g} s."
+            )
             self._slots.publish()
 
     def _close_unused(self) -> None:

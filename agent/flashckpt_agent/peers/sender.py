@@ -10,9 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from flashckpt_agent.ledger import Save, Slot
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.peers.checksummed_stream import carry
-from flashckpt_agent.records import Peers, Save, Slot
 from flashckpt_proto.errors import CheckpointError, DamagedError, PeerError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.peers.connection import Connection, reason
@@ -77,10 +77,7 @@ class Sender:
         for holder in faults.keys() - self.problems.keys():
             log.warning("%s", faults[holder])
         self.problems = faults
-        save.delivered, save.peer_error = not failures, " ".join(failures.values())
-        for queued in self._slots.ledger.saves.values() if faults else ():
-            if queued.seals and self._wanted(queued):  # each would wait as long again
-                queued.peer_error = save.peer_error
+        self._slots.ledger.finish_delivery(save, " ".join(failures.values()), peer_is_failing=bool(faults))
         self._slots.publish()
 
     def _insist(self, save: Save, slot: Slot, holder: str, peering: pb.Peering) -> None:
@@ -124,8 +121,7 @@ class Sender:
             raise PeerError("it answered out of turn")
 
     def _wanted(self, save: Save) -> bool:
-        pending = save.peers is Peers.PENDING and not (save.error or save.peer_error)
-        return pending and bool(self._slots.segments)
+        return save.awaits_replication and bool(self._slots.segments)
 
     def _check(self, save: Save) -> None:
         if not self._wanted(save):

@@ -1,10 +1,11 @@
-"""The header that makes a slot self-describing, so that a new agent can adopt it.
+"""A slot starts with a header that describes it, so that a new agent can adopt it.
 
 The state and the flags are single bytes outside the checksummed record. A record changes only while
 the state is EMPTY, so a kill at any instant leaves either an empty slot or a whole record.
 """
 
 import enum
+import os
 import struct
 from typing import NamedTuple
 
@@ -22,39 +23,56 @@ _STATE_AT, _FLAGS_AT = 12, 13
 
 
 class State(enum.IntEnum):
+    """Whether a slot holds nothing, is being filled, or holds a rank's whole part of a save."""
+
     EMPTY = 0
     RESERVED = 1
     SEALED = 2
 
 
 class Flag(enum.IntFlag):
+    """What has happened to a sealed slot and its save since the seal."""
+
     HASHED = 1  # the index is finished
     COMPLETE = 2  # every rank of the job has sealed this save
     PROMOTED = 4  # a MEMORY save that was later asked for on disk
-    COMMITTED = 8
+    COMMITTED = 8  # it is on disk
     REPLICATED = 16  # every rank's part has reached its peers
     GIVEN_UP = 32  # it never will
     KEPT = 64  # the job falls back to it if a node is lost
 
 
 class Header(NamedTuple):
+    """A parsed slot header."""
+
     state: State
     flags: Flag
     record: pb.SlotRecord
 
 
 def write(slot: memoryview, state: State, record: pb.SlotRecord) -> None:
-    data = record.SerializeToString()
-    if _FIXED.size + len(data) > HEADER_BYTES:
-        raise UsageError(f"A slot's header takes {HEADER_BYTES} bytes at most, and this one has {len(data)}.")
+    """Replaces the header of a mapped slot, and clears its flags. The state is written last."""
+    encoded = _encode_as_empty(record)
     clear(slot)
-    _FIXED.pack_into(slot, 0, _MAGIC, VERSION, State.EMPTY, 0, len(data), xxhash.xxh3_64_intdigest(data))
-    slot[_FIXED.size : _FIXED.size + len(data)] = data
+    slot[: len(encoded)] = encoded
     slot[_STATE_AT] = state
 
 
+def write_to_file(fd: int, state: State, record: pb.SlotRecord) -> None:
+    """Does the same as `write`, through a file descriptor."""
+    encoded = _encode_as_empty(record)
+    os.pwrite(fd, bytes([State.EMPTY]), _STATE_AT)
+    os.pwrite(fd, encoded, 0)
+    os.pwrite(fd, bytes([state]), _STATE_AT)
+
+
 def clear(slot: memoryview) -> None:
+    """Marks a slot as empty."""
     slot[_STATE_AT] = State.EMPTY
+
+
+def has_state(slot: memoryview, state: State) -> bool:
+    return slot[_STATE_AT] == state
 
 
 def flags(slot: memoryview) -> Flag:
@@ -66,6 +84,7 @@ def set_flags(slot: memoryview, value: Flag) -> None:
 
 
 def read(name: str, slot: bytes | memoryview) -> Header:
+    """Parses and verifies the header at the start of `slot`. A DamagedError calls the slot `name`."""
     with parsing(name):
         magic, version, state, flag_bits, length, checksum = _FIXED.unpack_from(slot)
         if state == State.EMPTY:
@@ -77,3 +96,11 @@ def read(name: str, slot: bytes | memoryview) -> Header:
         if xxhash.xxh3_64_intdigest(data) != checksum:
             raise ValueError("its header fails its checksum")
         return Header(State(state), Flag(flag_bits), pb.SlotRecord.FromString(data))
+
+
+def _encode_as_empty(record: pb.SlotRecord) -> bytes:
+    """Returns a whole header whose state is still EMPTY."""
+    data = record.SerializeToString()
+    if _FIXED.size + len(data) > HEADER_BYTES:
+        raise UsageError(f"A slot's header takes {HEADER_BYTES} bytes at most, and this one has {len(data)}.")
+    return _FIXED.pack(_MAGIC, VERSION, State.EMPTY, 0, len(data), xxhash.xxh3_64_intdigest(data)) + data

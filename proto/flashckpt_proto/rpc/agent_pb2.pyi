@@ -151,14 +151,16 @@ class SlotRecord(_message.Message):
     def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., replica: bool = ...) -> None: ...
 
 class SlotFile(_message.Message):
-    __slots__ = ("path", "inode", "capacity")
+    __slots__ = ("path", "inode", "capacity", "sparse")
     PATH_FIELD_NUMBER: _ClassVar[int]
     INODE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
     path: str
     inode: int
     capacity: int
-    def __init__(self, path: _Optional[str] = ..., inode: _Optional[int] = ..., capacity: _Optional[int] = ...) -> None: ...
+    sparse: bool
+    def __init__(self, path: _Optional[str] = ..., inode: _Optional[int] = ..., capacity: _Optional[int] = ..., sparse: bool = ...) -> None: ...
 
 class WarmRequest(_message.Message):
     __slots__ = ("trainer", "capacity", "near_cpus")
@@ -177,30 +179,34 @@ class WarmReply(_message.Message):
     def __init__(self, slots: _Optional[_Iterable[_Union[SlotFile, _Mapping]]] = ...) -> None: ...
 
 class ReserveRequest(_message.Message):
-    __slots__ = ("trainer", "sequence", "needed", "capacity", "near_cpus")
+    __slots__ = ("trainer", "sequence", "needed", "capacity", "near_cpus", "allow_sparse")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NEEDED_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     NEAR_CPUS_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_SPARSE_FIELD_NUMBER: _ClassVar[int]
     trainer: TrainerRef
     sequence: int
     needed: int
     capacity: int
     near_cpus: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., sequence: _Optional[int] = ..., needed: _Optional[int] = ..., capacity: _Optional[int] = ..., near_cpus: _Optional[_Iterable[int]] = ...) -> None: ...
+    allow_sparse: bool
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., sequence: _Optional[int] = ..., needed: _Optional[int] = ..., capacity: _Optional[int] = ..., near_cpus: _Optional[_Iterable[int]] = ..., allow_sparse: bool = ...) -> None: ...
 
 class SealRequest(_message.Message):
-    __slots__ = ("trainer", "slot", "seal", "stall")
+    __slots__ = ("trainer", "slot", "seal", "stall", "wants_ticket")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SEAL_FIELD_NUMBER: _ClassVar[int]
     STALL_FIELD_NUMBER: _ClassVar[int]
+    WANTS_TICKET_FIELD_NUMBER: _ClassVar[int]
     trainer: TrainerRef
     slot: SlotFile
     seal: Seal
     stall: float
-    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., slot: _Optional[_Union[SlotFile, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., stall: _Optional[float] = ...) -> None: ...
+    wants_ticket: bool
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., slot: _Optional[_Union[SlotFile, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., stall: _Optional[float] = ..., wants_ticket: bool = ...) -> None: ...
 
 class ConfirmRequest(_message.Message):
     __slots__ = ("run_key", "save", "error", "of_replicas")

@@ -1,0 +1,32 @@
+"""The ledger: all that an agent knows of one run's slots and saves, and every rule that applies to them.
+
+It does no I/O, reads no clock and takes no lock, so that a model test can drive it through any order of
+events. Other code reads its fields and records, and changes them only by calling a method of `Ledger`.
+
+- `records.py`: what is known of one slot and of one save.
+- `state.py`: the ledger's fields, and the questions that can be asked of them.
+- `slot_choice.py`: which slot a save gets (`choose_slot`), and when one is reused, added or discarded.
+- `transitions.py`: every change of state.
+
+The rules:
+1. A sealed slot is reused only if its save has failed or a newer save is complete on all ranks.
+2. Nor is it reused while a reader or the disk needs it.
+3. A complete save never fails, and a failed one never completes.
+4. Once an attempt has reserved a slot, no older attempt reserves or seals.
+5. A rank has two slots, and a third only while a reader, the disk or an earlier attempt holds one back.
+6. A rank has a ticket, which lets it take a slot without a call, only for the slot that a reservation would
+   get. A ticket erases nothing until it is claimed, and it is revoked before anyone reads that slot.
+
+With replicas, a complete save gets a second verdict, the same on all nodes: replicated, or given up.
+7. Neither the slots nor the replicas of a save are reused before that verdict.
+8. Those of a replicated save are kept until a newer save is replicated.
+9. While replication is failing, no save waits for it. A rank gets a fourth slot; then it votes to give up its
+   newest waiting save; and if memory is too short to go on otherwise, it breaks rule 8.
+"""
+
+from flashckpt_agent.ledger import slot_choice
+from flashckpt_agent.ledger.records import Disk, Peers, Save, Slot
+from flashckpt_agent.ledger.slot_choice import SLOTS
+from flashckpt_agent.ledger.transitions import Ledger
+
+__all__ = ["SLOTS", "Disk", "Ledger", "Peers", "Save", "Slot", "slot_choice"]

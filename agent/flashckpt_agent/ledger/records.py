@@ -1,0 +1,104 @@
+"""What the ledger knows of each slot and each save. Only `Ledger` writes these fields."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SaveId
+
+
+class Disk(enum.Enum):
+    """How far this node's part of a save is on its way to disk."""
+
+    NONE = enum.auto()
+    WANTED = enum.auto()
+    WRITING = enum.auto()
+    WRITTEN = enum.auto()  # this node's part is there; the commit waits for the other nodes
+    COMMITTED = enum.auto()
+    FAILED = enum.auto()
+
+
+class Peers(enum.Enum):
+    """The verdict of all nodes on a save's replicas."""
+
+    NONE = enum.auto()  # the save has no replicas
+    PENDING = enum.auto()
+    REPLICATED = enum.auto()
+    GIVEN_UP = enum.auto()
+
+
+@dataclass(eq=False)
+class Slot:
+    """A place in shared memory for one rank's part of one save. It is free, reserved or sealed."""
+
+    rank: int
+    replica: bool = False  # the rank runs on another node
+    save: SaveId | None = None  # the save that it is reserved for or sealed with; None while it is free
+    sealed: bool = False
+    growing: bool = False  # its memory is being allocated
+    readers: frozenset[str] = frozenset()  # the tokens of the trainers that are restoring from it
+    ticket: SaveId | None = None  # the save for which its trainer may take it at any moment, without a call
+
+    @property
+    def reserved(self) -> bool:
+        """Whether a trainer or a peer may be writing to it."""
+        return self.save is not None and not self.sealed
+
+
+@dataclass(eq=False)
+class Save:
+    """One save as this node sees it. The record outlasts the save's slots."""
+
+    id: SaveId
+    seals: Mapping[int, pb.Seal] = field(default_factory=dict)  # of this node's ranks, by rank
+    complete: bool = False  # every rank of the job has sealed it
+    error: str = ""  # why it will never be complete
+
+    requested: bool = False  # a trainer asked for it on disk; any other write is a rescue
+    disk: Disk = Disk.NONE
+    disk_error: str = ""
+    disk_failed: bool = False  # some write of it has failed, even if a later one succeeded
+
+    replicas: Mapping[int, pb.Seal] = field(default_factory=dict)  # of other nodes' ranks, by rank
+    peers: Peers = Peers.NONE
+    delivered: bool = False  # this node's part has reached all the peers that keep it
+    peer_error: str = ""  # why this node votes to give up its replication, and then why all did
+    kept: bool = False  # the job falls back to it if a node is lost
+
+    @property
+    def seal(self) -> pb.Seal:
+        """The seal of any one of this node's ranks, for the fields on which all agree."""
+        return next(iter(self.seals.values()))
+
+    @property
+    def step(self) -> int:
+        return next(iter((self.seals or self.replicas).values())).step
+
+    @property
+    def node_sealed(self) -> bool:
+        """Whether all of this node's ranks have sealed it."""
+        return bool(self.seals) and len(self.seals) == len(self.seal.node_ranks)
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        """This node's ranks that have not sealed it. Empty until one has, because its seal names the rest."""
+        return [rank for rank in self.seal.node_ranks if rank not in self.seals] if self.seals else []
+
+    @property
+    def needed_for_failover(self) -> bool:
+        """Whether the job may have to restore from it after the loss of a node."""
+        return not self.error and (self.kept or self.peers is Peers.PENDING)
+
+    @property
+    def needs_slots(self) -> bool:
+        """Whether the disk still needs its slots.
+
+        A requested save keeps them until its commit, so that an agent that adopts them knows to finish it.
+        """
+        return self.disk in (Disk.WANTED, Disk.WRITING) or (self.requested and self.disk is Disk.WRITTEN)
+
+    @property
+    def awaits_replication(self) -> bool:
+        """Whether sending it to the peers can still do any good."""
+        return self.peers is Peers.PENDING and not (self.error or self.peer_error)

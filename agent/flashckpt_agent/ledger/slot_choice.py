@@ -1,0 +1,161 @@
+"""Which slot a save gets, when a slot may be reused, and when one is added or discarded.
+
+These functions only read the ledger. `memory/` carries out what they decide.
+"""
+
+from flashckpt_agent.ledger.records import Peers, Save, Slot
+from flashckpt_agent.ledger.state import LedgerState
+from flashckpt_proto.saves import NO_SAVE, SaveId
+
+SLOTS = 2  # for each rank: one holds the newest complete save while the other is filled
+
+
+def choose_slot(ledger: LedgerState, rank: int, save: SaveId) -> Slot | None:
+    """Returns the slot that `rank` is to fill with `save`, or None if it needs a new one or has to wait."""
+    own = ledger.slots_of_rank(rank)
+    for slot in own:
+        # A slot that the rank has reserved already: it is repeating the call, or it gave up its last copy.
+        if slot.reserved and slot.save and slot.save.attempt == save.attempt and not slot.growing:
+            return slot
+    return next((slot for slot in own if reusable(ledger, slot)), None)
+
+
+def may_add_slot(ledger: LedgerState, rank: int) -> bool:
+    """Whether a rank that has no slot to reuse may get a new one, rather than wait (rules 5 and 9)."""
+    own = ledger.slots_of_rank(rank)
+    if any(slot.growing for slot in own):
+        return False
+    if len(own) == SLOTS:
+        return any(_held_back(ledger, slot) for slot in own)
+    if len(own) == SLOTS + 1:
+        return bool(kept_only_for_replication(ledger, rank))
+    return len(own) < SLOTS
+
+
+def choose_replica_slot(ledger: LedgerState, rank: int) -> Slot | None:
+    """Returns the slot that is to receive the next replica of another node's `rank`, if one can be reused."""
+    return next((slot for slot in ledger.slots_of_rank(rank, replicas=True) if reusable(ledger, slot)), None)
+
+
+def may_add_replica_slot(ledger: LedgerState, rank: int) -> bool:
+    """Whether `rank` may get a new replica slot: beyond two, only if no coming verdict would free one."""
+    saves = [ledger.save_in(slot) for slot in ledger.slots_of_rank(rank, replicas=True)]
+    verdict_is_coming = any(save is None or save.peers is Peers.PENDING for save in saves)
+    return len(saves) < SLOTS or (len(saves) < SLOTS + 2 and not verdict_is_coming)
+
+
+def reusable(ledger: LedgerState, slot: Slot) -> bool:
+    """Whether a slot may be overwritten or discarded now (rules 1, 2, 7 and 8)."""
+    return not slot.ticket and not needed(ledger, slot)
+
+
+def needed(ledger: LedgerState, slot: Slot) -> bool:
+    """Whether a slot is being allocated, written or read, or holds a save that may yet be needed."""
+    if slot.growing or slot.readers or slot.reserved:
+        return True
+    save = ledger.save_in(slot)
+    return save is not None and (not _obsolete(ledger, slot) or save.needs_slots or save.needed_for_failover)
+
+
+def slots_for_tickets(ledger: LedgerState) -> list[Slot]:
+    """Returns, for each rank that wants a ticket and has none, the slot that a reservation would get."""
+    chosen = (
+        choose_slot(ledger, rank, save)
+        for rank, save in ledger.tickets_wanted.items()
+        if not any(slot.ticket for slot in ledger.slots_of_rank(rank))
+    )
+    return [slot for slot in chosen if slot and not slot.reserved]
+
+
+def tickets_to_revoke(ledger: LedgerState) -> list[Slot]:
+    """Returns the slots whose ticket would not be issued now, or whose failed save has to be erased."""
+    ticketed = (slot for slot in ledger.slots if slot.ticket)
+    return [
+        slot
+        for slot in ticketed
+        if slot.ticket != ledger.tickets_wanted.get(slot.rank)
+        or needed(ledger, slot)
+        or _failed(ledger, slot)
+    ]
+
+
+def slots_to_erase(ledger: LedgerState) -> list[Slot]:
+    """Returns the slots of failed saves that nothing needs, which a later agent must not take for sound."""
+    return [slot for slot in ledger.slots if _failed(ledger, slot) and reusable(ledger, slot)]
+
+
+def slots_to_discard(ledger: LedgerState) -> list[Slot]:
+    """Returns the slots of ranks that have left the node, and those that an ousted trainer may write to."""
+    return [
+        slot
+        for slot in ledger.slots
+        if (_rank_has_left(ledger, slot) and reusable(ledger, slot))
+        or (slot.reserved and slot.save and slot.save.attempt < ledger.attempt and not slot.growing)
+    ]
+
+
+def orphaned_slots(ledger: LedgerState) -> list[Slot]:
+    """Returns the adopted slots that are reserved for a trainer that has no lease.
+
+    They are discarded and never reused, because the trainer may have lost only its lease, and still write.
+    """
+    present = {(trainer.attempt, trainer.rank) for trainer in ledger.trainers.values()}
+    return [s for s in ledger.slots if s.reserved and s.save and (s.save.attempt, s.rank) not in present]
+
+
+def slots_to_free(ledger: LedgerState) -> list[Slot]:
+    """Returns all the slots of a run that has ended, or none while a trainer or the disk uses the run.
+
+    The oldest save comes first, so that a kill on the way never leaves an old save to pass for the newest.
+    """
+    if ledger.trainers or ledger.disk_needs_slots() or any(slot.growing for slot in ledger.slots):
+        return []
+    return sorted(ledger.slots, key=lambda slot: slot.save or NO_SAVE)
+
+
+def kept_only_for_replication(ledger: LedgerState, rank: int) -> list[Save]:
+    """Returns the saves that stay in a rank's slots only for replication, oldest first.
+
+    The list is empty while waiting can still free a slot: while a save is incomplete, or replication works.
+    """
+    own = ledger.slots_of_rank(rank)
+    held = {slot: save for slot in own if (save := ledger.save_in(slot))}
+    current = [save for save in held.values() if save.id.attempt == ledger.attempt and not save.error]
+    if len(held) < len(own) or not all(save.complete for save in current):
+        return []
+    if not ledger.replication_problem and any(save.peers is Peers.PENDING for save in current):
+        return []
+    spare = (save for slot, save in held.items() if _obsolete(ledger, slot) and not slot.readers)
+    return sorted((s for s in spare if s.needed_for_failover and not s.needs_slots), key=lambda save: save.id)
+
+
+def _obsolete(ledger: LedgerState, slot: Slot) -> bool:
+    """Whether a slot is sealed with a save that the job would not restore while all its nodes are there."""
+    save = ledger.save_in(slot)
+    if save is None:
+        return False
+    if slot.replica:
+        return True
+    # An earlier attempt's save that is newer than the newest whole one has lost a part along with a node.
+    torn = ledger.restorable is not None and ledger.restorable < save.id < SaveId(ledger.attempt, 0)
+    return torn or save.id < ledger.newest_complete or bool(save.error)
+
+
+def _held_back(ledger: LedgerState, slot: Slot) -> bool:
+    """Whether something other than the pace of the other ranks keeps a slot from being reused."""
+    if slot.save is None:
+        return True
+    unsettled_by_earlier_attempt = ledger.newest_complete < slot.save < SaveId(ledger.attempt, 0)
+    return unsettled_by_earlier_attempt or _obsolete(ledger, slot)
+
+
+def _failed(ledger: LedgerState, slot: Slot) -> bool:
+    save = ledger.save_in(slot)
+    return save is not None and bool(save.error)
+
+
+def _rank_has_left(ledger: LedgerState, slot: Slot) -> bool:
+    if ledger.node_ranks is None:
+        return False
+    staying = ledger.replicated_ranks if slot.replica else ledger.node_ranks | ledger.expected_ranks
+    return slot.rank not in staying

@@ -1,0 +1,121 @@
+"""The ledger's fields, and the questions that can be asked of them. Nothing here changes anything."""
+
+from flashckpt_agent.ledger.records import Disk, Peers, Save, Slot
+from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import NO_SAVE, SaveId
+
+
+class LedgerState:
+    """The readable half of `Ledger`."""
+
+    def __init__(self, policy: pb.Run) -> None:
+        self.policy = policy  # of the last trainer that saved
+        self.trainers: dict[str, pb.Trainer] = {}  # the living ones of every attempt, by token
+        self.slots: tuple[Slot, ...] = ()
+        self.saves: dict[SaveId, Save] = {}
+        self.newest_complete = NO_SAVE
+        self.newest_committed = NO_SAVE
+        self.replication_problem = ""  # while it is set, no save waits for the peers
+
+        # These describe the attempt that is saving.
+        self.attempt = 0
+        self.node_ranks: frozenset[int] | None = None  # None until one of its trainers has been admitted
+        self.replicated_ranks: frozenset[int] = frozenset()  # other nodes' ranks whose replicas lie here
+        self.restorable: SaveId | None = None  # with replicas, the newest whole save of the earlier attempts
+        self.tickets_wanted: dict[int, SaveId] = {}  # by rank: its next save
+        self.expected_ranks: set[int] = set()  # of a newer attempt, which allocate slots before they save
+
+    # Slots
+
+    def slots_of(self, save: SaveId, *, replicas: bool = False) -> list[Slot]:
+        """Returns the slots from which a save can be read: this node's own, or else its replicas."""
+        return [slot for slot in self.readable_slots() if slot.save == save and slot.replica == replicas]
+
+    def copy_of(self, rank: int, save: SaveId) -> Slot | None:
+        """Returns the slot or replica from which one rank's part of a save can be read."""
+        return next((slot for slot in self.readable_slots() if (slot.rank, slot.save) == (rank, save)), None)
+
+    def readable_slots(self) -> list[Slot]:
+        """Returns the sealed slots, less those with a ticket: a trainer may be overwriting those already."""
+        return [slot for slot in self.slots if slot.sealed and not slot.ticket]
+
+    def slots_of_rank(self, rank: int, *, replicas: bool = False) -> list[Slot]:
+        """Returns the slots of one of this node's ranks, or else the replicas of another node's rank."""
+        return [slot for slot in self.slots if slot.rank == rank and slot.replica == replicas]
+
+    def save_in(self, slot: Slot) -> Save | None:
+        """Returns the save that a slot is sealed with, if it is sealed."""
+        return self.saves[slot.save] if slot.sealed and slot.save else None
+
+    def saves_in_own_slots(self) -> list[Save]:
+        """Returns the saves of which at least one of this node's ranks has a sealed slot."""
+        saves = (self.save_in(slot) for slot in self.slots if not slot.replica)
+        return list(dict.fromkeys(save for save in saves if save))
+
+    def in_memory(self, save: Save) -> bool:
+        """Whether this node's whole part of a save can be read from its slots."""
+        return save.node_sealed and not save.error and len(self.slots_of(save.id)) == len(save.seals)
+
+    def trainer_is_copying(self) -> bool:
+        """Whether one of this node's ranks is known to be filling a slot."""
+        return any(slot.reserved and not slot.replica for slot in self.slots)
+
+    # The disk
+
+    def at_risk(self) -> list[Save]:
+        """Returns the uncommitted saves in memory that a restarted job might need.
+
+        Any save from the newest known complete one on may be the newest that is complete. After the loss of a
+        node, the job may need an older one that is kept for that.
+        """
+        recent = (
+            save
+            for save in self.saves.values()
+            if save.id >= self.newest_complete
+            or (save.needed_for_failover and save.id > self.newest_committed)
+        )
+        return [save for save in recent if self.in_memory(save) and save.disk is not Disk.COMMITTED]
+
+    def all_written(self) -> bool:
+        """Whether this node's part of every save at risk is on disk."""
+        return all(save.disk is Disk.WRITTEN for save in self.at_risk())
+
+    def next_write(self) -> Save | None:
+        """Returns the save to write next: requested ones in their order, then rescues, newest first."""
+        wanted = [save for save in self.saves.values() if save.disk is Disk.WANTED]
+        if requested := [save for save in wanted if save.requested]:
+            return min(requested, key=lambda save: save.id)
+        return max(wanted, key=lambda save: save.id, default=None)
+
+    def disk_needs_slots(self) -> bool:
+        """Whether any write is queued or under way, or a requested save awaits its commit."""
+        return any(save.needs_slots for save in self.saves.values())
+
+    def failed_newest_write(self) -> Save | None:
+        """Returns the newest save whose write has ended, if that write failed."""
+        ended = (s for s in self.saves.values() if s.disk in (Disk.COMMITTED, Disk.FAILED) and not s.error)
+        newest = max(ended, key=lambda save: save.id, default=None)
+        return newest if newest and newest.disk is Disk.FAILED else None
+
+    # Replicas
+
+    def oldest_pending(self) -> Save | None:
+        """Returns this node's oldest save that awaits the verdict on its replicas."""
+        pending = (s for s in self.saves_in_own_slots() if s.peers is Peers.PENDING and not s.error)
+        return min(pending, key=lambda save: save.id, default=None)
+
+    def next_delivery(self) -> Save | None:
+        """Returns the save to send to the peers. They go one at a time, so two replicas a rank are enough."""
+        save = self.oldest_pending()
+        return save if save and self.in_memory(save) and not (save.delivered or save.peer_error) else None
+
+    def wants_replica(self, save_id: SaveId) -> bool:
+        """Whether a replica of this save is still worth receiving."""
+        save = self.saves.get(save_id, Save(save_id))
+        undecided = save.peers in (Peers.NONE, Peers.PENDING)
+        return save_id.attempt == self.attempt and undecided and not save.error
+
+    def newest_replicated(self) -> Save | None:
+        """Returns the save that would outlast the loss of a node."""
+        kept = (save for save in self.saves.values() if save.kept and save.peers is Peers.REPLICATED)
+        return max(kept, key=lambda save: save.id, default=None)
