@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-long chaos test-gpu bench lint format stubs
+.PHONY: setup demo test test-long chaos test-gpu bench-gpu bench figures lint format stubs
 
 setup: $(VENV)/.ready
 
@@ -29,12 +29,16 @@ test-long: setup
 chaos: setup
 	$(BIN)/pytest -m long -s tests/reliability/test_chaos.py
 
-# Installs nothing: a GPU machine brings its own torch, and may have no network. It also lacks what other
-# tests import, so only the files with such tests are collected.
-test-gpu: export PYTHONPATH := $(CURDIR)/agent:$(CURDIR)/client:$(CURDIR)/proto
+# These two install nothing: a GPU machine brings its own torch, and may have no network. It also lacks what
+# other tests import, so only the files with GPU tests are collected. Each ends within eight minutes.
+test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)/agent:$(CURDIR)/client:$(CURDIR)/proto$(if $(PYTHONPATH),:$(PYTHONPATH))
+GPU_DEADLINE := timeout --signal=INT --kill-after=15 460
+
 test-gpu:
-	$(PYTHON) -m pytest -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
-	$(PYTHON) benchmarks/gpu.py
+	$(GPU_DEADLINE) $(PYTHON) -m pytest -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(ARGS)
+
+bench-gpu:
+	$(GPU_DEADLINE) $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # The peers get a folder of their own and none of their dependencies, so that they cannot replace torch.
 .venv-peers: | setup
@@ -43,6 +47,10 @@ test-gpu:
 
 bench: setup .venv-peers
 	$(BIN)/python benchmarks/compare.py --peers .venv-peers $(ARGS)
+
+# Writes the figures of docs/performance.json into the README and the docs.
+figures: setup
+	$(BIN)/python benchmarks/publish.py
 
 lint: setup
 	$(BIN)/ruff check .

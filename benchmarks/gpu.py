@@ -18,13 +18,14 @@ from typing import Any
 import torch
 from suite import report, workloads
 from suite.ours import settle
-from suite.processes import apart, private_node
+from suite.processes import private_node, run_in_child
 from suite.report import Row
 from suite.workloads import Workload
 
-from flashckpt import MEMORY, Checkpointer
+from flashckpt import MEMORY, Checkpointer, RngState
 
 ROUNDS = 7
+TIMEOUT = 450
 WIDTH, WORDS = 2048, 50257
 
 
@@ -83,24 +84,26 @@ def blocking(work: Workload, folder: Path) -> dict[str, float]:
 def overlapped(work: Workload, folder: Path, tokens: torch.Tensor, seconds: float) -> dict[str, float]:
     """Steps with and without a save take turns. Gradients accumulate for about `seconds`."""
     model, optimizer = work.state["model"], work.state["optimizer"]
+    state = {**work.state, "rng": RngState()}
     calls: list[float] = []
 
     def train(batches: int, ckpt: Checkpointer | None = None) -> None:
         if ckpt:
             started = time.perf_counter()
-            ckpt.save_checkpoint(len(calls), work.state, MEMORY)
+            ckpt.save_checkpoint(len(calls), state, MEMORY)
             calls.append(time.perf_counter() - started)
         for _ in range(batches):
             with torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda):
                 loss = model(tokens)
             loss.backward()
+            loss.item()  # a transfer of the training's own, which must not wait behind the save's
         optimizer.step()
         optimizer.zero_grad()
 
     batches = max(1, round(2 * seconds / min(timed(partial(train, 2))[1] for _ in range(3))))
     plain, saving = [], []
     with Checkpointer(folder, overlap=True, rescue=False) as ckpt:
-        ckpt.prepare(work.state)
+        ckpt.prepare(state)
         for _ in range(2 * ROUNDS):
             settle(ckpt)
             plain.append(timed(partial(train, batches))[1])
@@ -142,7 +145,7 @@ def rows(found: dict[str, Any]) -> list[Row]:
     overlap = found["overlap"]
     return [
         Row("blocking save / pinned device-to-host rate", share("save", "to_host"), 90, "%", at_least=True),
-        Row("call with overlap", 1000 * overlap["call"], 5, " ms"),
+        Row("call with overlap", 1000 * overlap["call"], 2, " ms"),
         Row(
             f"cost of a save to a step of {overlap['step']:.2f} s",
             100 * overlap["cost"] / overlap["step"],
@@ -162,7 +165,7 @@ def main() -> None:
     arguments = parser.parse_args()
     room = shutil.disk_usage(os.environ.get("FLASHCKPT_SHM_DIR", "/dev/shm")).free / 2.2e9
     with private_node(arguments.out) as root:  # CUDA starts in the child: it cannot be forked
-        found = apart(partial(measure, root, min(arguments.gigabytes, room)))
+        found = run_in_child(partial(measure, root, min(arguments.gigabytes, room)), TIMEOUT)
     (arguments.out / "gpu.json").write_text(json.dumps(found, indent=1) + "\n")
     print(json.dumps(found, indent=1))
     print(f"\n{found['device']}, {found['bytes'] / 1e9:.3g} GB in {found['tensors']} tensors")

@@ -26,21 +26,22 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import xxhash
-from suite.processes import apart, memory
+from suite.processes import memory, run_in_child
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import Parts
 from flashckpt.restore.match.plan import Plan
-from flashckpt.save.planner import value_records
 from flashckpt.save.planner.layout import Layout
 from flashckpt.save.planner.partitioner import RankTopology
 from flashckpt.save.planner.save_plan import SavePlan
 from flashckpt.save.planner.snapshot import Snapshot
+from flashckpt.save.planner.snapshot_cache import SnapshotCache
+from flashckpt.save.planner.value_records import ValueEncoder
 from flashckpt.session import catalog
-from flashckpt.state.state_dicts import StateDictCache
 from flashckpt_agent.disk.commit import Commit
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_proto.formats import index, names
@@ -96,17 +97,20 @@ def median_time(
 def save(root: Path, world: int, layers: int) -> dict[str, float]:
     run = open_folder(root)
     seal = pb.Seal(run_id=create_run_id(run), attempt=1, storage=pb.DISK, world_size=world, time=time.time())
-    seat = RankTopology(0, list(range(world)), [rank // NODE_RANKS for rank in range(world)])
+    topology = RankTopology(0, list(range(world)), [rank // NODE_RANKS for rank in range(world)])
     with playing(world, layers) as state:
         for parameter in state["model"].parameters():
             moments = {key: torch.empty_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
             state["optimizer"].state[parameter] = {"step": torch.ones(()), **moments}
-        layout = Layout(Snapshot(state, allow_pickle=False), seat, "auto")
+        cache, encoder = SnapshotCache(), ValueEncoder(allow_pickle=False)
+        layout = Layout(Snapshot(state, allow_pickle=False, cache=cache), topology, "auto")
 
         def steady() -> SavePlan:
-            snapshot = Snapshot(state, allow_pickle=False)
+            snapshot = Snapshot(state, allow_pickle=False, cache=cache)
             assert layout.fits(snapshot)
-            return SavePlan(snapshot, layout, seal, allow_pickle=False)
+            plan = SavePlan(snapshot, layout, seal, encoder)
+            plan.take_samples()
+            return plan
 
         took = median_time(steady, 41)
         for step in (1, 2):
@@ -115,13 +119,13 @@ def save(root: Path, world: int, layers: int) -> dict[str, float]:
     return {"steady": took, "pieces": len(layout.pieces) * world}
 
 
-def write_parts(folder: Path, outline: SavePlan) -> None:
+def write_parts(folder: Path, plan: SavePlan) -> None:
     """What the agents of all nodes would have left in the folder, but for the tensors' bytes."""
-    packed, seal = outline.layout.packed, outline.seal
-    values, table = value_records.encode(outline.snapshot, seal.values_offset, allow_pickle=False)
+    packed, seal = plan.layout.packed, plan.seal
+    values, table = ValueEncoder(allow_pickle=False).encode(plan.snapshot, seal.values_offset)
     pieces = np.frombuffer(zlib.decompress(packed.pieces), "<i8").reshape(-1, packed.columns).copy()
     offsets, sizes = index.boxes(pieces)
-    is_shard = np.array([bool(piece.shape) for piece in outline.layout.pieces])
+    is_shard = np.array([bool(piece.shape) for piece in plan.layout.pieces])
     tail = xxhash.xxh3_64_intdigest(bytes(seal.values_offset - packed.tail) + values)
     folder.mkdir()
     for rank in range(seal.world_size):
@@ -162,7 +166,7 @@ def plan(root: Path, world: int, layers: int, name: str, rounds: int) -> dict[st
 
         def work() -> None:
             saved = CheckpointReader(Parts(candidate, run, {}), 0, world, everyone=False, allow_pickle=False)
-            made = Plan(saved, StateDictCache(state))
+            made = Plan(saved, LiveState(state))
             assert made.targets.reads and not (made.missing or made.unclaimed(0, world))
 
         return {name: median_time(work, rounds)}
@@ -172,10 +176,10 @@ def simulate(world: int, layers: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         return {
-            **apart(partial(save, root, world, layers)),
-            **apart(partial(commit, root)),
-            **apart(partial(plan, root, world, layers, "same", 9)),
-            **apart(partial(plan, root, world // 2, layers, "half", 3)),
+            **run_in_child(partial(save, root, world, layers)),
+            **run_in_child(partial(commit, root)),
+            **run_in_child(partial(plan, root, world, layers, "same", 9)),
+            **run_in_child(partial(plan, root, world // 2, layers, "half", 3)),
         }
 
 

@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 on a text file with DDP, and saves after every step.
+"""Fine-tunes distilgpt2 on a text file with DDP, and saves after every step, beside the next.
 
     flashckpt run --nproc-per-node 2 --max-restarts 3 examples/finetune_gpt2.py runs/gpt2
 
@@ -43,7 +43,7 @@ scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, args.steps)
 torch.manual_seed(rank)  # each rank draws its own passages and its own dropout
 
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": RngState()}
-with Checkpointer(args.folder, keep_last=2) as checkpointer:
+with Checkpointer(args.folder, keep_last=2, overlap=True) as checkpointer:
     resumed = checkpointer.restore(state)
     print(f"rank {rank} has pid {os.getpid()} and starts from {resumed}", flush=True)
     for step in range(resumed.step + 1 if resumed else 1, args.steps + 1):

@@ -8,7 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from flashckpt.liveness import heartbeat
 from flashckpt.options import DISK, LOCAL, MEMORY, StorageType
-from flashckpt_proto.errors import CheckpointError, CheckpointWarning
+from flashckpt_proto.errors import (
+    AbsentError,
+    CheckpointError,
+    CheckpointWarning,
+    DamagedError,
+    DeadlineError,
+    MismatchError,
+    NoSpaceError,
+    NotReplicatedError,
+    OutdatedAgentError,
+    PeerError,
+    SlotLostError,
+    UnavailableError,
+    UnsupportedValueError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from flashckpt.checkpointer import Checkpointer
@@ -21,14 +36,26 @@ __all__ = [
     "DISK",
     "LOCAL",
     "MEMORY",
+    "AbsentError",
     "CheckpointError",
     "CheckpointWarning",
     "Checkpointer",
+    "DamagedError",
+    "DeadlineError",
     "LatestSave",
+    "MismatchError",
+    "NoSpaceError",
+    "NotReplicatedError",
+    "OutdatedAgentError",
+    "PeerError",
     "Restored",
     "RngState",
     "SaveHandle",
+    "SlotLostError",
     "StorageType",
+    "UnavailableError",
+    "UnsupportedValueError",
+    "UsageError",
     "heartbeat",
     "load",
 ]

@@ -18,7 +18,7 @@ from flashckpt.session import catalog
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import name_in_run
-from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError
+from flashckpt_proto.errors import CheckpointError, UnavailableError, UsageError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import open_folder
@@ -86,7 +86,7 @@ class Checkpointer:
         self.internals = CheckpointerInternals(
             self._session, self._guard, self._outcomes, self._saver, allow_pickle
         )
-        exit_hooks.register(self._wait_at_exit)
+        exit_hooks.register(self._wait_at_exit, self._stop_at_exit)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -234,8 +234,7 @@ class Checkpointer:
         self._guard.closed = True
         exit_hooks.unregister(self._wait_at_exit)
         self._tracker.stop()
-        with suppress(DeadlineError):  # an overlapped save whose call has returned should still be sealed
-            self._saver.wait_sealed()
+        self._saver.finish_briefly()  # an overlapped save whose call has returned should still be sealed
         self._session.leave()
         self._guard.when_idle(self._saver.close)
 
@@ -246,6 +245,11 @@ class Checkpointer:
         self._outcomes.wait([handle for handle in self._outcomes.pending() if handle.storage is DISK])
         if not self._outcomes.pending():  # a pending MEMORY save would hold the callbacks up
             self._outcomes.wait_for_all()
-        self._tracker.stop()
-        self._saver.close()
+        self._saver.wait_sealed()
         self._outcomes.raise_unreported()
+
+    def _stop_at_exit(self) -> None:
+        """Stops the threads, which would abort the process if they were inside torch as Python ends."""
+        if not self._guard.in_forked_child:
+            self._tracker.stop()
+            self._saver.close()

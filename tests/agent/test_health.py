@@ -2,13 +2,13 @@ import os
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2 as messages
+from grpc_health.v1 import health_pb2_grpc as stubs
 
 from flashckpt import Checkpointer
 from flashckpt_proto import runtime
 from harness.states import stamped
 
-messages = pytest.importorskip("grpc_health.v1.health_pb2")
-stubs = pytest.importorskip("grpc_health.v1.health_pb2_grpc")
 Request, Reply = messages.HealthCheckRequest, messages.HealthCheckResponse
 
 

@@ -41,7 +41,8 @@ def test_each_format_has_the_weights_without_the_prefix(cli, run, trained, tmp_p
 
 
 def test_an_exported_gpt2_gives_the_same_logits(cli, saved, tmp_path):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     config = transformers.GPT2Config(
         n_layer=2, n_head=2, n_embd=32, vocab_size=500, bos_token_id=0, eos_token_id=0
     )

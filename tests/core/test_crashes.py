@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 
 import psutil
 import pytest
@@ -279,7 +278,6 @@ def test_two_hundred_saves_without_gc_leak_nothing(folder, node):
                 state = stamped(step, size=250_000)
                 checkpointer.save_checkpoint(step, state, MEMORY if step % 10 else DISK).wait()
                 if step in (50, 250):
-                    until(lambda: not any("tracker" in thread.name for thread in threading.enumerate()))
                     usage.append(
                         [(p.memory_full_info().uss, p.num_fds(), p.num_threads()) for p in processes]
                     )

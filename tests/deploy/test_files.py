@@ -10,16 +10,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer
 from flashckpt.launcher.arguments import parse
 from flashckpt_proto.sizes import parse_size
-from harness import until
+from harness import missing_tool, until
 from harness.scraping import exposition, free_port
 from harness.states import assert_same, stamped
-
-yaml = pytest.importorskip("yaml")
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -30,7 +29,7 @@ ALERTS = DEPLOY / "prometheus" / "alerts.yaml"
 
 def check(tool, *arguments, **options):
     if not shutil.which(tool):
-        pytest.skip(f"{tool} is not installed")
+        missing_tool(f"{tool} is not installed")
     done = subprocess.run([tool, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -55,7 +54,8 @@ def container(name, role):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (DEPLOY / "kubernetes").iterdir()))
 def test_manifests_fit_the_kubernetes_schema(name):
-    validator = pytest.importorskip("kubernetes_validate")
+    import kubernetes_validate as validator
+
     assert validator.validate(manifest(name), validator.utils.latest_version(), strict=True)
 
 

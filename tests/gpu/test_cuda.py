@@ -9,10 +9,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import flashckpt
-from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState, devices
+from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, RngState
 from flashckpt.dcp import FlashReader, FlashWriter
-from flashckpt.save.staging import pinning
-from flashckpt.save.staging.overlap import AsyncCopy
+from flashckpt.save.staging import page_locking
+from flashckpt.save.staging.async_copy import AsyncCopy
 from harness.assortment import assortment, blank
 from harness.overlap import frozen
 from harness.states import assert_same, network, train
@@ -35,10 +35,10 @@ def trainee(seed=0, **options):
 def late_copies(monkeypatch):
     run = AsyncCopy.run
 
-    def late(flight, copy, *arguments):
-        with devices.using(copy.lanes[0].stream):
+    def late(async_copy, slot_copy, *arguments):
+        with slot_copy.in_side_streams():
             occupy()
-        run(flight, copy, *arguments)
+        run(async_copy, slot_copy, *arguments)
 
     monkeypatch.setattr(AsyncCopy, "run", late)
 
@@ -61,15 +61,15 @@ def test_prepare_pins_both_slots_and_close_unpins_them(folder):
     with Checkpointer(folder) as ckpt:
         ckpt.prepare({"weights": torch.ones(1 << 20, device="cuda")})
         ckpt.wait()
-        slots = [mapping.bytes for mapping in ckpt._saver._mappings._by_path.values()]
+        slots = [mapping.bytes for mapping in ckpt._saver._mappings.all()]
         assert [slot.is_pinned() for slot in slots] == [True, True]
     assert not any(slot.is_pinned() for slot in slots)
-    assert pinning.near_cpus(torch.device("cuda", 0))
+    assert page_locking.near_cpus(torch.device("cuda", 0))
 
 
 def test_a_slot_that_cannot_be_pinned_is_slower_and_breaks_nothing(folder, monkeypatch):
-    pin = pinning.pin
-    monkeypatch.setattr(pinning, "pin", lambda address, nbytes, device: pin(address, 0, device))
+    register = page_locking._register
+    monkeypatch.setattr(page_locking, "_register", lambda address, nbytes: register(address, 0))
     state = assortment("cuda")
     with pytest.warns(CheckpointWarning, match="could not be pinned"), Checkpointer(folder) as ckpt:
         ckpt.save_checkpoint(1, state, MEMORY)
@@ -77,6 +77,7 @@ def test_a_slot_that_cannot_be_pinned_is_slower_and_breaks_nothing(folder, monke
     assert_same(flashckpt.load(folder), state)
 
 
+@pytest.mark.filterwarnings("ignore:overlap=True cannot")
 @pytest.mark.parametrize("stream", [torch.cuda.default_stream, torch.cuda.Stream])
 @pytest.mark.parametrize("overlap", [False, True])
 def test_copies_are_ordered_with_the_current_stream(folder, stream, overlap):
@@ -95,6 +96,7 @@ def test_copies_are_ordered_with_the_current_stream(folder, stream, overlap):
 
 
 @pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}, {"capturable": True}], ids=str)
+@pytest.mark.filterwarnings("ignore:overlap=True cannot")  # a capturable one has not stepped before the first
 def test_with_overlap_a_step_waits_for_the_copy_on_the_device(folder, late_copies, options):
     model, optimizer = trainee(**options)
     train(model, optimizer, width=WIDTH)

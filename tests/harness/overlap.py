@@ -3,8 +3,9 @@
 import copy
 import threading
 
-from flashckpt.save.completion.handle import Outcomes
-from flashckpt.save.staging.overlap import AsyncCopy
+from flashckpt.save.completion.outcomes import Outcomes
+from flashckpt.save.staging.async_copy import AsyncCopy
+from flashckpt.save.staging.copy_thread import CopyThread
 
 
 class HeldCopies:
@@ -17,7 +18,7 @@ class HeldCopies:
         self.started = 0
         self._go = threading.Semaphore(0)
         self._held = 0
-        start, run, wait, join = AsyncCopy.__init__, AsyncCopy.run, AsyncCopy._wait, threading.Thread.join
+        start, run, wait, join = AsyncCopy.__init__, AsyncCopy.run, AsyncCopy._wait, CopyThread.wait
         outcome = Outcomes.wait
 
         def counted(*arguments):
@@ -33,10 +34,9 @@ class HeldCopies:
             self.release()
             wait(*arguments)
 
-        def joining(thread, timeout=None):
-            if thread.name == "flashckpt-overlap":
-                self.release()
-            join(thread, timeout)
+        def joining(thread, timeout):
+            self.release()
+            return join(thread, timeout)
 
         def awaiting(outcomes, handles, timeout=None, **options):
             if timeout is None and not all(handle.done() for handle in handles):
@@ -47,7 +47,7 @@ class HeldCopies:
         patch(AsyncCopy, "__init__", counted)
         patch(AsyncCopy, "run", held)
         patch(AsyncCopy, "_wait", waiting)
-        patch(threading.Thread, "join", joining)
+        patch(CopyThread, "wait", joining)
 
     @property
     def holding(self):

@@ -32,6 +32,32 @@ def test_training_resumes_bit_for_bit_then_shrinks_then_grows(nodes, folder):
     assert not list(folder.glob("step-*"))
 
 
+def test_a_spare_node_takes_a_lost_ones_place_under_the_launcher(launch, rendezvous, nodes, tmp_path, folder):  # noqa: F811
+    def start(index):
+        flags = rendezvous(
+            "c10d", "1:2", index, "keep_alive_interval=1,keep_alive_max_attempt=6,last_call_timeout=60"
+        )
+        return launch(*flags, "--max-restarts=1", fsdp_job.__file__, 3, 5, node=machines[index])
+
+    machines = nodes(3)
+    kept, lost = start(0), start(1)
+    saved, unsaved = (kept.expect(rf"^trained world=2 step={step} state=(\w+)") for step in (2, 3))
+    lost.expect("^trained world=2 step=3 ")
+    spare = start(2)
+    spare.expect("waiting for the other nodes")
+    lost.process.kill()  # and its guard ends its worker
+    lost.wait()
+    machines[1].wipe()
+
+    assert spare.expect(r"^resumed from=peer world=2 step=2 state=(\w+)") == saved
+    assert spare.expect(r"^trained world=2 step=3 state=(\w+)") == unsaved
+    for step in (3, 5):
+        (tmp_path / f"go-{step}").touch()
+    kept.succeeds()
+    spare.succeeds()
+    assert not list(folder.glob("step-*"))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("blow", ["between-saves", "mid-replication", "frozen"])
 def test_the_same_under_three_launchers(launch, rendezvous, faulty_nodes, tmp_path, folder, blow):  # noqa: F811

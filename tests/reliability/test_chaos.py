@@ -112,7 +112,7 @@ class Campaign:
 
 
 @pytest.mark.parametrize("kills", [20, pytest.param(1000, marks=pytest.mark.long)])
-def test_nothing_is_torn_lost_or_hung(tmp_path, nodes, monkeypatch, kills):
+def test_nothing_is_torn_lost_or_hung(tmp_path, nodes, monkeypatch, cold_starts, kills):
     seed = int(os.environ.get("CHAOS_SEED", 1))
     for name, value in hooks.environment(hooks.stall_disk, seed).items():
         monkeypatch.setenv(name, value)

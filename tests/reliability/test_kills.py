@@ -37,8 +37,8 @@ IN_AGENT = {
     "close: one slot freed": (f"{SLOTS}.discard", "", "after"),
 }
 IN_TRAINER = {
-    "save: before the copy": ("flashckpt.save.staging.slot_copy._move_large", "", "before"),
-    "save: in the copy": ("flashckpt.save.staging.slot_copy._move_large", "", "after"),
+    "save: before the copy": ("flashckpt.save.staging.host_copy._copy_large", "", "before"),
+    "save: in the copy": ("flashckpt.save.staging.host_copy._copy_large", "", "after"),
     "save: before the seal": ("flashckpt.session.agent_client:AgentClient.seal", "", "before"),
     "save: after the seal": ("flashckpt.session.agent_client:AgentClient.seal", "", "after"),
     "close: after the request": ("flashckpt.session.agent_client:AgentClient.persist", "", "after"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, MixedPrecision
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -20,7 +20,8 @@ HALF = MixedPrecision(torch.bfloat16, torch.bfloat16, torch.bfloat16)
 
 
 def gpus():
-    return init_device_mesh("cuda", (torch.distributed.get_world_size(),))
+    """On torch 2.9 `init_device_mesh` would make an NCCL group, which refuses two ranks on one GPU."""
+    return DeviceMesh.from_group(torch.distributed.group.WORLD, "cuda")
 
 
 WRAPPERS = {

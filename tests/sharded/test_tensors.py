@@ -20,7 +20,7 @@ import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, RngState
 from flashckpt.restore.find.parts import RankPart
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.shards import sharded
+from flashckpt.state.sharding.dtensors import local_boxes
 from harness import KILLED, die, run_ranks
 from harness.states import assert_same
 from sharded.layouts import grid, line, mesh
@@ -144,12 +144,12 @@ def test_a_strided_shard_is_refused_where_its_rows_cannot_be_told_and_exact_else
                 distributed = spread(whole, over, _StridedShard(0, split_factor=4), Shard(0))
                 for tensor in (fsdp_over_tp(whole, over), distributed):
                     try:
-                        found = sharded(tensor)
+                        found = local_boxes(tensor)
                     except ValueError as error:
                         assert "leaves open which rows" in str(error)
                         refused.add(rows)
                     else:
-                        assert all(map(torch.equal, found.parts, (box.of(whole) for box in found.cut.boxes)))
+                        assert all(map(torch.equal, found.parts, (box.of(whole) for box in found.spec.boxes)))
             dist.destroy_process_group()
             _clear_sharding_prop_cache()  # it would hand the next rank this one's mesh
         return refused

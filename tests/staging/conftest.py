@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from harness.accelerator import Accelerator
@@ -13,6 +15,8 @@ def held(monkeypatch):
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    pretended = Accelerator(monkeypatch)
-    yield pretended
-    pretended.running.set()
+    simulated = Accelerator(monkeypatch)
+    yield simulated
+    simulated.running.set()
+    gc.collect()  # an event that was left to the collector dies on whichever thread runs it
+    assert simulated.faults == []

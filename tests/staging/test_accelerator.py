@@ -1,4 +1,4 @@
-"""The accelerator's path, on one that is pretended. tests/gpu has the same on a real one."""
+"""The accelerator's path, on a simulated one. tests/gpu has the same on a real one."""
 
 import pytest
 import torch
@@ -62,7 +62,8 @@ def test_with_overlap_the_stream_waits_for_the_copy_and_the_host_does_not(folder
         optimizer.step()
         torch.autograd.graph.increment_version(list(model.parameters()))
         accelerator.launch(lambda: [parameter.data.zero_() for parameter in model.parameters()])
-        assert not handle.done() and ckpt._saver._workers.lanes[torch.device("cpu")].stream.work[-1]
+        (side,) = accelerator.side_streams
+        assert not handle.done() and side.done < len(side.queue)
         accelerator.training.synchronize()
         accelerator.running.set()
         handle.wait()

@@ -12,7 +12,7 @@ import torch
 from torch.optim import optimizer as optimizers
 
 import flashckpt
-from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
+from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning
 from harness.overlap import frozen
 from harness.states import assert_same, network, train
 
@@ -140,7 +140,8 @@ def test_an_optimizer_that_a_cuda_graph_may_replay_is_copied_in_the_call(folder,
     _, (optimizer,), state = trained()
     optimizer.param_groups[0]["capturable"] = True
     with Checkpointer(folder, overlap=True, rescue=False) as ckpt:
-        assert ckpt.save_checkpoint(1, state, MEMORY).done()
+        with pytest.warns(CheckpointWarning, match="a CUDA graph may be replaying it"):
+            assert ckpt.save_checkpoint(1, state, MEMORY).done()
         assert not held.holding
 
 
@@ -148,7 +149,8 @@ def test_a_save_from_inside_a_step_is_copied_in_the_call(folder, held):
     model, (optimizer,), state = trained()
     expected = frozen(model, optimizer)
     with Checkpointer(folder, overlap=True, rescue=False) as ckpt:
-        optimizer.step(lambda: ckpt.save_checkpoint(1, state, MEMORY))
+        with pytest.warns(CheckpointWarning, match=r"inside optimizer\.step"):
+            optimizer.step(lambda: ckpt.save_checkpoint(1, state, MEMORY))
         assert not held.holding
         assert_same(saved(ckpt), expected)
 
@@ -232,7 +234,7 @@ def test_a_slot_that_is_lost_during_the_copy_costs_no_save(folder, held, node, l
 
 LAST_LINE = """
 import atexit, sys, threading, torch, flashckpt
-from flashckpt.save.staging.overlap import AsyncCopy
+from flashckpt.save.staging.async_copy import AsyncCopy
 
 run = AsyncCopy.run
 AsyncCopy.run = lambda *arguments: (threading.main_thread().join(), run(*arguments))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from flashckpt import MEMORY, Checkpointer
-from flashckpt.save.staging import pinning
+from flashckpt.save.staging import page_locking
 from flashckpt_agent import scheduling
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -96,7 +96,7 @@ def telling(*arguments):
     return wait(*arguments)
 
 node.time = types.SimpleNamespace(**{**vars(time), "sleep": until_go})
-threading.Condition.wait, slots._PAUSE = telling, 3600
+threading.Condition.wait, slots._LONGEST_PAUSE = telling, 3600
 __main__.main()
 """
 
@@ -107,12 +107,12 @@ def test_a_devices_cpus_are_read_from_its_bus(tmp_path, monkeypatch):
 
     (tmp_path / "0000:9b:00.0").mkdir()
     (tmp_path / "0000:9b:00.0" / "local_cpulist").write_text("4-6,9\n")
-    monkeypatch.setattr(pinning, "_PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(pinning, "_cpus_of", pinning._cpus_of.__wrapped__)
+    monkeypatch.setattr(page_locking, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(page_locking, "_cpus_of", page_locking._cpus_of.__wrapped__)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: Properties)
-    assert pinning.near_cpus(torch.device("cuda", 0)) == [4, 5, 6, 9]
+    assert page_locking.near_cpus(torch.device("cuda", 0)) == [4, 5, 6, 9]
     Properties.pci_bus_id = 1
-    assert pinning.near_cpus(torch.device("cuda", 0)) == sorted(os.sched_getaffinity(0))
+    assert page_locking.near_cpus(torch.device("cuda", 0)) == sorted(os.sched_getaffinity(0))
 
 
 def test_the_agent_allocates_on_the_cpus_asked_for_if_it_may():

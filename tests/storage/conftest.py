@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import until
+from harness import missing_tool, until
 from storage.seaweed import BUCKET, Relay, Server, credentials, settings
 
 
@@ -17,8 +17,7 @@ def server():
         "weed", path=f"{os.environ['PATH']}:{Path(__file__).parents[2]}/.venv-seaweedfs/bin"
     )
     if not program:
-        pytest.skip("needs SeaweedFS: micromamba create -y -p ./.venv-seaweedfs -c conda-forge seaweedfs")
-    pytest.importorskip("s3fs")
+        missing_tool("needs SeaweedFS: micromamba create -y -p ./.venv-seaweedfs -c conda-forge seaweedfs")
     with tempfile.TemporaryDirectory(prefix="seaweed-") as root:
         server = Server(program, Path(root))
         try:

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.metadata import (
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, tensor_at
-from flashckpt.restore.match.targets import dtype_of
 from flashckpt.state.flat import FlatPath
 from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.tensors import dtype_of
 from flashckpt_proto.errors import MismatchError
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.tree import KeyPath

@@ -21,8 +21,8 @@ from torch.distributed.checkpoint.planner import (
     WriteItemType,
 )
 
+from flashckpt.adapters.base import refusal
 from flashckpt.restore.foreign import archive
-from flashckpt.save.planner.snapshot import refusal
 from flashckpt.session.group import Group
 from flashckpt.state.flat import RAW, Flattened, Whole, nest, path_for
 from flashckpt.state.sharding.boxes import Box

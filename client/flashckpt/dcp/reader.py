@@ -115,7 +115,7 @@ class _Loading:
         for item in items:
             leaf = self._leaves[item.storage_index.fqn]
             if not (subtrees := listing.subtrees_at(self._plan.saved, leaf.path, self._known)):
-                self._plan.miss(leaf.path)
+                self._plan.report_missing(leaf.path)
             elif item.type is LoadItemType.BYTE_IO:
                 self._plan.actions.append(partial(self._give, item, self._plan.take(subtrees, leaf.path)))
             else:
@@ -149,7 +149,7 @@ class _Loading:
             target = self._planner.resolve_tensor(item).detach()
             if target.shape != box.sizes:
                 return targets.refuse(path, str(list(box.sizes)), str(list(target.shape)))
-            if target.dtype == dtype and not tensors.obstacle(target):
+            if target.dtype == dtype and not tensors.why_unsupported(target):
                 targets.reads += reads(target)
                 self._plan.actions.append(partial(torch.autograd.graph.increment_version, target))
                 return

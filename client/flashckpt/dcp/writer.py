@@ -123,5 +123,7 @@ class FlashWriter(StorageWriter, AsyncStager):
         if stream is None:
             yield
         else:
+            if threading.current_thread() is not self._caller:
+                devices.bind_thread(stream.device)
             with devices.using(stream):
                 yield

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from flashckpt.adapters.live_state import LiveState
 from flashckpt.export import safetensors
 from flashckpt.export.destination import Destination, Format
 from flashckpt.export.safetensors import Entry
@@ -20,7 +21,6 @@ from flashckpt.restore.match.targets import Targets
 from flashckpt.restore.read.reading import read_all
 from flashckpt.session.catalog import Candidate
 from flashckpt.state.optimizers import STEP
-from flashckpt.state.state_dicts import StateDictCache
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.manifest import Manifest
@@ -134,7 +134,7 @@ class _Exporter:
     def _write_torch(self, draft: Path, advance: Advance) -> None:
         """torch.save needs the whole tree in memory. It keeps plain values, nesting and ties."""
         plan = Plan(
-            self._saved, StateDictCache({}), union=True
+            self._saved, LiveState({}), union=True
         )  # of an empty state, so it reads only what is taken
         taken = {chosen.name: plan.take(chosen.subtrees, chosen.path) for chosen in self._chosen}
         if len(taken) < len(self._chosen):

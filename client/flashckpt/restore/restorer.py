@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from flashckpt import gc_pause
+from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore import messages
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader, NeedAllRanks
 from flashckpt.restore.find.fallback import FallbackOrder, SaveCopy
@@ -27,7 +28,6 @@ from flashckpt.session import catalog
 from flashckpt.session.catalog import Candidate
 from flashckpt.session.group import Group
 from flashckpt.state.flat import FLATTENED
-from flashckpt.state.state_dicts import StateDictCache
 from flashckpt_proto.errors import CheckpointWarning, DamagedError, UnavailableError, some_of
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
 from flashckpt_proto.storage import Folder
@@ -105,7 +105,7 @@ class Restorer:
     def __post_init__(self) -> None:
         folder = f", folder={self.request.folder!r}" if self.request.folder else ""
         self._call = f"restore(step={self.request.step}{folder})"  # the ranks check that all are in this call
-        self._live: StateDictCache | None = None
+        self._live: LiveState | None = None
         self._fallback = FallbackOrder(self.request.step, self.request.folder)
         # Once a read has begun, only the keys that its save lacked still have their values from before.
         self._untouched_keys: set[str] | None = None
@@ -171,7 +171,7 @@ class Restorer:
         def report() -> list[catalog.SlotReport]:
             if first and self.request.template:
                 with torch.no_grad():
-                    self._live = StateDictCache(self.request.state)
+                    self._live = LiveState(self.request.state)
             return self.memory.report() if self.memory else []
 
         def merge(reports: list[Any]) -> list[Candidate]:
@@ -218,7 +218,8 @@ class Restorer:
 
         self._untouched_keys = set(plan.missing)
         tiers = plan.saved.tiers_read
-        self.group.agree(self._call, lambda: tiers.update(read_all(plan.targets.reads, self.threads)))
+        reads, timeout = plan.targets.reads, self.group.timeout
+        self.group.agree(self._call, lambda: tiers.update(read_all(reads, self.threads, timeout)))
         with torch.no_grad():
             self.group.agree(self._call, plan.apply)
         restored = Restored(candidate.step, slowest_tier(tiers), plan.missing, unexpected, candidate.home)

@@ -1,11 +1,10 @@
-"""One save, from the call to the seal: snapshot, layout, reserve, copy, seal.
+"""Takes one save from the call to the seal: snapshot, layout, reserve, copy, seal.
 
-A rank reserves a slot only after it has sealed or given up the last, so its seals are in order.
+A rank reserves a slot only after it has sealed or given up its last save, so its seals are in order.
 """
 
 import ctypes
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,97 +12,141 @@ from typing import Any
 
 import torch
 
-from flashckpt import gc_pause
+from flashckpt import devices, gc_pause
 from flashckpt.options import MEMORY, StorageType, copy_threads
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.planner.layout import Layout
 from flashckpt.save.planner.partitioner import RankTopology
-from flashckpt.save.planner.save_plan import SavePlan, with_room
+from flashckpt.save.planner.save_plan import SavePlan, with_headroom
 from flashckpt.save.planner.snapshot import Snapshot
-from flashckpt.save.staging import pinning
-from flashckpt.save.staging.deferral import Deferral, MutationDetector, stepped
+from flashckpt.save.planner.snapshot_cache import SnapshotCache
+from flashckpt.save.planner.value_records import ValueEncoder
+from flashckpt.save.reservation import TRIES, SlotReserver
+from flashckpt.save.staging.async_copy import AsyncCopy
+from flashckpt.save.staging.deferral import MutationDetector
 from flashckpt.save.staging.mappings import Mapping, Mappings
-from flashckpt.save.staging.overlap import AsyncCopy, Overlap
-from flashckpt.save.staging.preallocation import SlotPreallocator, growth
+from flashckpt.save.staging.overlap import Overlap
+from flashckpt.save.staging.preallocation import SlotPreallocator, expected_growth
 from flashckpt.save.staging.slot_copy import CopyWorkers, SlotCopy
 from flashckpt.session.run_session import RunSession
-from flashckpt_proto.errors import CheckpointError, SlotLostError
+from flashckpt_proto.errors import CheckpointError, DeadlineError, SlotLostError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import HEADER_BYTES
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 
-_TRIES = 3
+LEAVE_SECONDS = 10.0  # that a copy gets to finish after an exception, when the device may be hung
+_THREAD_GRACE = 1.0  # so that a thread's own deadline, with its better message, comes before ours
 
 
 class Saver:
+    """Makes the saves of one Checkpointer, and keeps what the next can reuse of the last."""
+
     def __init__(
         self, session: RunSession, tracker: Tracker, replicated: str, *, allow_pickle: bool, overlap: bool
     ) -> None:
         self._session, self._tracker = session, tracker
         self._replicated, self._allow_pickle = replicated, allow_pickle
         self._topology = RankTopology(session.group.rank, session.group.members, session.node_of)
-        self._workers = CopyWorkers(copy_threads(len(session.trainer.node_ranks)))
-        self._overlap = Overlap(session.timeout) if overlap else None
+        self._waiter = devices.Waiter(session.timeout)
+        self._workers = CopyWorkers(copy_threads(len(session.trainer.node_ranks)), self._waiter)
+        self._overlap = Overlap() if overlap else None
         self._mappings = Mappings()
-        self._warmer = SlotPreallocator(session, self._mappings)
+        self._reserver = SlotReserver(session, self._mappings)
+        self._preallocator = SlotPreallocator(session, self._mappings)
+        self._snapshot_cache, self._encoder = SnapshotCache(), ValueEncoder(allow_pickle=allow_pickle)
         self._layout: Layout | None = None
-        self._deferral: Deferral | None = None
-        self._copies: weakref.WeakKeyDictionary[Mapping, SlotCopy] = weakref.WeakKeyDictionary()
+        self._copies: dict[Mapping, SlotCopy] = {}
+        self._last_slot: Mapping | None = None
 
     @gc_pause.paused()
     def prepare(self, state: Any) -> None:
+        """Does ahead of time what only the first save of `state` would have to."""
+        self.wait_sealed()
         plan = self._plan(state, self._new_seal(0, 0, MEMORY, ""))
-        self._watch(plan)
-        self._warmer.start(plan.capacity + growth(plan), plan.layout.accelerator)
+        if self._overlap:
+            self._overlap.prepare(plan.snapshot, plan.layout)
+        self._preallocator.start(plan.capacity + expected_growth(plan), plan.layout.accelerator)
 
     def prepare_for(self, restored: Index, device: torch.device | None) -> None:
-        """The next save will be much like the one that was restored."""
+        """Readies slots for a save like the one that was restored."""
         seal = restored.seal
         needed = seal.origin + seal.size + len(restored.data)
-        self._warmer.start(with_room(needed, seal.size - seal.values_offset), device)
+        self._preallocator.start(with_headroom(needed, seal.size - seal.values_offset), device)
 
     @gc_pause.paused()
     def save(
         self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
     ) -> SaveHandle:
+        """Copies and seals a save. With overlap, the copy thread does the end of that."""
         started, seal = time.monotonic(), self._new_seal(sequence, step, storage, folder)
         with self._abandoning(seal):
             self.wait_sealed()
-            self._workers.join()  # an interrupted call may have left its threads copying
+            self._workers.drain()  # an interrupted call may have left threads or a device copying
             plan = self._plan(state, seal)
-            detector = self._watch(plan)
-            mapping = self._reserve(plan)
-            copy = self._copy(plan.layout, mapping, detector.deferred if detector else frozenset())
+            detector = self._overlap.defer(plan.snapshot, plan.layout) if self._overlap else None
+            if not (detector and detector.covers_samples):
+                plan.take_samples()
+            mapping = self._last_slot = self._reserver.reserve(plan)
+            self._reserver.warn_if_pageable(mapping)
+            copy = self._slot_copy(plan.layout, mapping, detector.deferred if detector else frozenset())
             copy.begin(plan.snapshot)
-            if not detector:
-                self._workers.drain()
-                copy.rewrite_frames()
-                plan.write_tail(mapping.view)
-        if detector:
-            return self._take_off(plan, mapping, copy, detector, started)
+            if detector:
+                return self._finish_in_background(plan, mapping, copy, detector, started)
+            self._workers.drain()
+            copy.rewrite_frames()
+            plan.write_tail(mapping.view)
         progress = self._seal(plan, mapping, time.monotonic() - started)
         return self._tracker.follow(SaveId.of(seal), step, storage, progress)
 
     def wait_sealed(self) -> None:
         """Waits until an overlapped save has been sealed or given up."""
-        if self._overlap:
-            self._overlap.wait_sealed()
+        seconds = self._waiter.seconds_allowed()
+        if self._overlap and not self._overlap.thread.wait(seconds + _THREAD_GRACE):
+            raise DeadlineError(f"After {seconds:g} s, the last save is still being copied.")
 
     def wait(self) -> None:
-        """For all that goes on in the background."""
+        """Waits for all that goes on in the background."""
         self.wait_sealed()
-        self._warmer.wait()
+        if not self._preallocator.wait(self._session.timeout):
+            raise DeadlineError(f"After {self._session.timeout:g} s, the slots are still being allocated.")
+
+    def finish_briefly(self) -> None:
+        """Gives a copy that is under way one short time to end, and never raises.
+
+        If it does not end, its slot is removed, so that a late transfer cannot land in another job's save.
+        """
+        self._waiter.give_up_in(LEAVE_SECONDS)
+        self._preallocator.cancel()
+        if not self._is_idle() and self._last_slot:
+            self._last_slot.unlink()
 
     def close(self) -> None:
+        """Ends the threads and unmaps the slots, unless a copy may still write to one."""
+        self._waiter.give_up_in(LEAVE_SECONDS)
+        self._preallocator.cancel()
+        idle = self._is_idle()
         if self._overlap:
-            self._overlap.close()
-        self._warmer.close()
-        self._copies.clear()
-        self._workers.close()
-        self._mappings.close()
-        self._layout = self._deferral = None
+            self._overlap.close(self._waiter.seconds_allowed())
+        if idle and self._preallocator.wait(self._waiter.seconds_allowed()):
+            self._copies, self._last_slot = {}, None
+            self._workers.close()
+            self._mappings.close()
+            self._waiter.reset()  # an exit handler may still save
+        else:
+            self._mappings.keep_for_ever()
+        self._snapshot_cache, self._layout = SnapshotCache(), None
+
+    def _is_idle(self) -> bool:
+        """Waits until nothing writes to a slot any more, and returns False if time is up before that."""
+        try:
+            if self._overlap and not self._overlap.thread.wait(self._waiter.seconds_allowed()):
+                return False
+            self._workers.drain()
+        except (RuntimeError, OSError):  # our deadline, or a device that has failed
+            return False
+        return True
 
     def _new_seal(self, sequence: int, step: int, storage: StorageType, folder: str) -> pb.Seal:
         trainer = self._session.trainer
@@ -123,73 +166,49 @@ class Saver:
 
     @torch.no_grad()
     def _plan(self, state: Any, seal: pb.Seal) -> SavePlan:
-        snapshot = Snapshot(state, allow_pickle=self._allow_pickle)
+        snapshot = Snapshot(state, allow_pickle=self._allow_pickle, cache=self._snapshot_cache)
         if self._layout is None or not self._layout.fits(snapshot):
             self._layout = Layout(snapshot, self._topology, self._replicated)
-        return SavePlan(snapshot, self._layout, seal, allow_pickle=self._allow_pickle)
+        return SavePlan(snapshot, self._layout, seal, self._encoder)
 
-    @torch.no_grad()
-    def _watch(self, plan: SavePlan) -> MutationDetector | None:
-        """None if nothing is to be gained by finishing this save in the background."""
-        if self._overlap is None:
-            return None
-        snapshot, layout, owners = plan.snapshot, plan.layout, stepped(plan.snapshot)
-        if self._deferral is None or not self._deferral.fits(snapshot, layout, owners):
-            self._deferral = Deferral(snapshot, layout, owners)
-        if self._deferral.sources:
-            self._overlap.hook()
-        return (
-            MutationDetector(snapshot, self._deferral, owners)
-            if self._deferral.sources or layout.accelerator
-            else None
-        )
-
-    def _reserve(self, plan: SavePlan) -> Mapping:
-        device = plan.layout.accelerator
-        request = pb.ReserveRequest(
-            trainer=self._session.reference,
-            sequence=plan.seal.sequence,
-            needed=plan.needed,
-            capacity=plan.capacity,
-            near_cpus=pinning.near_cpus(device),
-        )
-        for _ in range(_TRIES - 1):
-            with suppress(SlotLostError):
-                return self._mappings.ready(self._session.agent.reserve(request), device)
-        return self._mappings.ready(self._session.agent.reserve(request), device)
-
-    def _copy(self, layout: Layout, mapping: Mapping, deferred: frozenset[int]) -> SlotCopy:
+    def _slot_copy(self, layout: Layout, mapping: Mapping, deferred: frozenset[int]) -> SlotCopy:
+        """Returns the copy of a layout into a slot: the one from last time, or else a new one."""
         copy = self._copies.get(mapping)
-        if copy is None or copy.layout is not layout or copy.deferred != deferred:
-            self._copies.pop(mapping, None)  # its frames are about to be overwritten
+        if copy is None or not copy.fits(layout, deferred):
+            # The old one goes first, because its frames are about to be overwritten.
+            self._copies = {m: its for m, its in self._copies.items() if m is not mapping and not m.retired}
             copy = self._copies[mapping] = SlotCopy(layout, mapping, self._workers, deferred)
         return copy
 
-    def _take_off(
+    def _finish_in_background(
         self, plan: SavePlan, mapping: Mapping, copy: SlotCopy, detector: MutationDetector, started: float
     ) -> SaveHandle:
+        """Hands the rest of the save to the copy thread, and returns its handle."""
         assert self._overlap is not None
-        seal, flight = plan.seal, AsyncCopy(plan.seal.step, detector, mapping.view, self._session.timeout)
-        storage = StorageType(seal.storage)
-        handle = self._tracker.outcomes.open(seal.sequence, seal.step, storage, flight.wait_captured)
-        copy.later.share(plan.snapshot)
-        stall = time.monotonic() - started
-        self._overlap.start(flight, partial(self._fly, flight, plan, mapping, copy, handle, stall))
+        seal = plan.seal
+        rest = AsyncCopy(seal.step, detector, mapping.view, self._session.timeout)
+        handle = self._tracker.outcomes.open(
+            seal.sequence, seal.step, StorageType(seal.storage), rest.wait_captured
+        )
+        job = partial(self._copy_and_seal, rest, plan, mapping, copy, handle, time.monotonic() - started)
+        self._overlap.start(rest, job, plan.layout.accelerator)
         return handle
 
-    def _fly(
+    def _copy_and_seal(
         self,
-        flight: AsyncCopy,
+        rest: AsyncCopy,
         plan: SavePlan,
         mapping: Mapping,
         copy: SlotCopy,
         handle: SaveHandle,
         stall: float,
     ) -> None:
+        """Runs on the copy thread."""
         try:
             with self._abandoning(plan.seal):
-                flight.run(copy, plan.snapshot, self._workers)
-                plan.write_tail(mapping.view)
+                rest.run(copy, plan, self._workers)
+                with copy.in_side_streams():
+                    plan.write_tail(mapping.view)
             progress = self._seal(plan, mapping, stall)
             self._tracker.follow(SaveId.of(plan.seal), handle.step, handle.storage, progress, handle)
         except Exception as error:
@@ -199,27 +218,34 @@ class Saver:
             self._tracker.outcomes.resolve(handle, failure)
 
     def _seal(self, plan: SavePlan, mapping: Mapping, stall: float) -> pb.Progress:
-        """Any other failure abandons nothing: a seal that got through may have completed the save."""
+        """Seals the save, and moves it to another slot if its own has been lost.
+
+        No other failure here abandons the save, because a seal that got through may have completed it.
+        """
         tries = 0
         while True:
             request = pb.SealRequest(
-                trainer=self._session.reference, slot=mapping.file, seal=plan.seal, stall=stall
+                trainer=self._session.reference,
+                slot=mapping.file,
+                seal=plan.seal,
+                stall=stall,
+                wants_ticket=True,
             )
             try:
                 progress = self._session.agent.seal(request)
                 break
             except SlotLostError:
                 with self._abandoning(plan.seal):
-                    if (tries := tries + 1) == _TRIES:
+                    if (tries := tries + 1) == TRIES:
                         raise
                     mapping = self._move(plan, mapping)
-        if plan.needed > self._warmer.capacity:
-            self._warmer.start(plan.capacity, plan.layout.accelerator)
+        if plan.needed > self._preallocator.capacity or not mapping.populated:
+            self._preallocator.start(max(plan.capacity, self._preallocator.capacity), plan.layout.accelerator)
         return progress
 
     def _move(self, plan: SavePlan, lost: Mapping) -> Mapping:
-        """The state may have changed by now, but our mapping of the lost slot still holds the save."""
-        mapping = self._reserve(plan)
+        """Copies a save out of a lost slot. The state may have changed by now, but our mapping has not."""
+        mapping = self._last_slot = self._reserver.reserve(plan, allow_sparse=False)
         self._copies.pop(mapping, None)
         if mapping.file.path != lost.file.path:
             length = plan.needed - HEADER_BYTES
@@ -228,7 +254,7 @@ class Saver:
 
     @contextmanager
     def _abandoning(self, seal: pb.Seal) -> Iterator[None]:
-        """Tells the other ranks of a failure at once, so that they do not wait for this one."""
+        """Tells the other ranks at once if the block fails, so that they do not wait for this one."""
         try:
             yield
         except BaseException as error:

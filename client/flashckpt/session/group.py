@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from flashckpt.options import LOCAL, Local
+from flashckpt.torch_private.distributed import store_of
 from flashckpt_proto.errors import CheckpointError, DeadlineError, UsageError, rebuild
 from flashckpt_proto.saves import SAME_SAVES
 
@@ -37,9 +38,7 @@ class Group:
             )
         self.rank, self.members = process_group.rank(), dist.get_process_group_ranks(process_group)
         if self.size > 1:
-            store = dist.PrefixStore(
-                "flashckpt", dist.distributed_c10d._get_process_group_store(process_group)
-            )
+            store = dist.PrefixStore("flashckpt", store_of(process_group))
             self.store = dist.PrefixStore(self._meet(store), store)
 
     @property

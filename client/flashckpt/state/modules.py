@@ -1,129 +1,159 @@
-"""A live module's entries, under the names that it has without its wrappers."""
+"""Reads a live module's entries, under the keys that it would have without its wrappers."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from flashckpt.state import optional
 from flashckpt.state.sharding import fsdp1
 from flashckpt.state.sharding.shard_spec import Ranks, Sharded, group_ranks
-
-EXTRA_STATE = "_extra_state"
+from flashckpt.torch_private import fsdp1 as fsdp1_private
+from flashckpt.torch_private import modules as private
 
 
 class ModuleState:
+    """One module's `state_dict`, taken without gathering any sharded parameter.
+
+    Attributes:
+        entries: the state dict under plain keys. Its tensors are the module's own, or views of them.
+        names: each parameter's plain key, by its `id`.
+        replicas: the ranks on which DDP keeps a parameter equal, by its `id`.
+        flats: what a parameter that FSDP1 has flattened stands for, by its `id`.
+        copies: the entries that had to be copied, each with its original.
+    """
+
     def __init__(self, module: nn.Module) -> None:
-        self.names: dict[int, str] = {}  # of the parameters, by their identity
-        self.replicas: dict[int, Ranks] = {}  # likewise
-        self.flats: dict[int, fsdp1.Flat] = {}  # likewise
-        self._prefixes: dict[str, str] = {}  # as `state_dict` spells them, to ours
-        self._fsdp = optional.classes(optional.FSDP)
-        self._wrappers = (
+        self.names: dict[int, str] = {}
+        self.replicas: dict[int, Ranks] = {}
+        self.flats: dict[int, fsdp1.Flat] = {}
+        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._plain_prefixes: dict[str, str] = {}  # by the prefix that `state_dict` gives the same module
+        self._fsdp_class = fsdp1_private.WRAPPER.if_imported()
+        self._child_of_wrapper = (
             (DistributedDataParallel, "module"),
             (DataParallel, "module"),
-            (optional.classes(optional.COMPILED), "_orig_mod"),
-            (self._fsdp, fsdp1.WRAPPED),
+            (private.COMPILED.if_imported(), private.COMPILED_CHILD),
+            (self._fsdp_class, fsdp1_private.WRAPPED_CHILD),
         )
-        self._any_wrapper = tuple(kind for kind, _ in self._wrappers)
-        self._checkpointed = optional.classes(optional.CHECKPOINTED)
-        modules = list(module.modules()) if self._fsdp else []
-        self._muted = [inner for inner in modules if isinstance(inner, self._fsdp)]
+        self._wrapper_classes = tuple(kind for kind, _ in self._child_of_wrapper)
+        self._activation_wrapper_class = private.ACTIVATION_WRAPPER.if_imported()
+        submodules = list(module.modules()) if self._fsdp_class else []
+        self._fsdp_wrappers = [inner for inner in submodules if isinstance(inner, self._fsdp_class)]
         self._units: list[fsdp1.Unit] = []
-        self._flattened: dict[int, list[tuple[str, fsdp1.Member, Sharded]]] = {}  # by their module's identity
-        self._views: dict[str, tuple[Sharded, bool]] = {}  # and whether `state_dict` has such a key
-        self._module = module
-        while inner := self._wrapped(self._module):
-            self._module = getattr(self._module, inner)
-        # This comes first, because FSDP2 puts its sharded parameters back in a hook.
-        plain = type(self._module).state_dict is nn.Module.state_dict
-        with fsdp1.muted(self._muted):
-            self._entries = self._module.state_dict(keep_vars=True) if plain else self._module.state_dict()
+        self._flattened: dict[int, list[tuple[str, fsdp1.Member, Sharded]]] = {}  # by their module's `id`
+        self._flat_views: dict[str, tuple[Sharded, bool]] = {}  # with whether the module still lists that key
+        self._unwrapped = module
+        while child := self._wrapped_child(self._unwrapped):
+            self._unwrapped = getattr(self._unwrapped, child)
+
+        # This comes before the walk, because FSDP2 puts its sharded parameters back in a hook.
+        is_stock = getattr(self._unwrapped.state_dict, "__func__", None) is nn.Module.state_dict
+        with fsdp1_private.without_gathering_hooks(self._fsdp_wrappers):
+            self._state_dict = (
+                self._unwrapped.state_dict(keep_vars=True) if is_stock else self._unwrapped.state_dict()
+            )
         self._visit(module, None, "")
-        if fsdp1.any_managed(modules):
-            fsdp1.check_whole(module, self._units)
-        renames = any(theirs != ours for theirs, ours in self._prefixes.items())
-        self._keys = list(map(self._rename, self._entries) if renames else self._entries)
-        self.entries: dict[str, Any] = OrderedDict(zip(self._keys, self._entries.values()))
-        if self._muted:
+        if submodules and fsdp1_private.any_managed(submodules):
+            fsdp1.check_not_inside_wrapper(module, self._units)
+        renames = any(prefix != plain for prefix, plain in self._plain_prefixes.items())
+        self._plain_keys = list(map(self._plain_key, self._state_dict) if renames else self._state_dict)
+        self.entries: dict[str, Any] = OrderedDict(zip(self._plain_keys, self._state_dict.values()))
+        if self._fsdp_wrappers:
             self._unflatten()
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The versions of the submodules, which `load_state_dict` reads."""
-        found = getattr(self._entries, "_metadata", {})
-        return {self._prefixes.get(f"{key}.", f"{key}.")[:-1]: value for key, value in found.items()}
+        """The versions of the submodules, which `load_state_dict` reads, by their plain names."""
+        found = private.metadata_of(self._state_dict)
+        return {self._plain_prefixes.get(f"{key}.", f"{key}.")[:-1]: value for key, value in found.items()}
 
     def load(self, entries: dict[str, Any]) -> None:
-        """Most entries are the module's own tensors, already filled. Hooks and extra state need the call."""
-        for theirs, ours in zip(list(self._entries), self._keys, strict=True):
-            if ours in entries and ours not in self._views:
-                self._entries[theirs] = entries[ours]
-        with fsdp1.muted(self._muted):
-            self._module.load_state_dict(self._entries)
+        """Calls `load_state_dict`.
+
+        Most tensors are filled already, but hooks and extra state need the call.
+        """
+        for key, plain in zip(list(self._state_dict), self._plain_keys, strict=True):
+            if plain in entries and plain not in self._flat_views:
+                self._state_dict[key] = entries[plain]
+        with fsdp1_private.without_gathering_hooks(self._fsdp_wrappers):
+            self._unwrapped.load_state_dict(self._state_dict)
         for unit in self._units:
-            unit.settle()
+            unit.finish_restore()
 
-    def _wrapped(self, module: nn.Module) -> str | None:
-        if not isinstance(module, self._any_wrapper):
+    def _wrapped_child(self, module: nn.Module) -> str | None:
+        """Returns the name of the module that a wrapper wraps, or None if this is no wrapper."""
+        if not isinstance(module, self._wrapper_classes):
             return None
-        return next(inner for kind, inner in self._wrappers if isinstance(module, kind))
+        return next(child for kind, child in self._child_of_wrapper if isinstance(module, kind))
 
-    def _visit(self, module: nn.Module, theirs: str | None, ours: str) -> None:
-        theirs = "" if module is self._module else theirs
-        if theirs is not None:
-            self._prefixes[theirs] = ours
-        for name, member, value in self._flattened.get(id(module), ()):
-            self._views[ours + name] = value, name in module._parameters
-            self.names.setdefault(id(member), ours + name)
-            self.names.setdefault(id(value), ours + name)
-        for name, parameter in module._parameters.items():
-            self.names.setdefault(id(parameter), ours + name)
-        if not module._modules:
+    def _visit(self, module: nn.Module, prefix: str | None, plain: str) -> None:
+        """Names the parameters below a module. `prefix` is None above the module whose state dict we have."""
+        prefix = "" if module is self._unwrapped else prefix
+        if prefix is not None:
+            self._plain_prefixes[prefix] = plain
+        parameters, children = private.parameters_of(module), private.children_of(module)
+        for name, member, view in self._flattened.get(id(module), ()):
+            self._flat_views[plain + name] = view, name in parameters
+            self.names.setdefault(id(member), plain + name)
+            self.names.setdefault(id(view), plain + name)
+        for name, parameter in parameters.items():
+            self.names.setdefault(id(parameter), plain + name)
+        if not children:
             return
-        if inner := self._wrapped(module):
-            self._enter(module, ours)
-        hidden = isinstance(module, self._checkpointed)
-        for name, child in module._modules.items():
+        if wrapped := self._wrapped_child(module):
+            self._note_wrapper(module, plain)
+        hides_itself = isinstance(module, self._activation_wrapper_class)  # its own hook renames the keys
+        for name, child in children.items():
             if child is None:
                 continue
-            if hidden:  # this wrapper takes its name out of `state_dict` by itself
-                self._visit(child, theirs, ours)
+            if hides_itself:
+                self._visit(child, prefix, plain)
             else:
-                below = None if theirs is None else f"{theirs}{name}."
-                self._visit(child, below, ours if name == inner else f"{ours}{name}.")
+                below = None if prefix is None else f"{prefix}{name}."
+                self._visit(child, below, plain if name == wrapped else f"{plain}{name}.")
 
-    def _enter(self, wrapper: nn.Module, ours: str) -> None:
+    def _note_wrapper(self, wrapper: nn.Module, plain: str) -> None:
+        """Records how a DDP or FSDP1 wrapper spreads its parameters over the ranks."""
         if isinstance(wrapper, DistributedDataParallel):
             ranks, ignored = group_ranks(wrapper.process_group), wrapper.parameters_to_ignore
             self.replicas.update(
-                (id(p), ranks) for n, p in wrapper.module.named_parameters() if n not in ignored
+                (id(p), ranks) for name, p in wrapper.module.named_parameters() if name not in ignored
             )
-        elif isinstance(wrapper, self._fsdp) and fsdp1.has_parameters(wrapper):
-            self._units.append(unit := fsdp1.Unit(wrapper, ours))
+        elif isinstance(wrapper, self._fsdp_class) and (handle := fsdp1_private.handle_of(wrapper)):
+            self._units.append(unit := fsdp1.Unit(handle, plain))
             self.flats.update(unit.flats())
-            for module, name, member, value in unit.places():
-                self._flattened.setdefault(id(module), []).append((name, member, value))
+            for module, name, member, view in unit.parameters():
+                self._flattened.setdefault(id(module), []).append((name, member, view))
 
     def _unflatten(self) -> None:
         """Gives FSDP1's entries the keys, shapes and dtypes of the plain model's."""
-        dtypes = {
-            key: dtype for wrapper in self._muted for key, dtype in fsdp1.buffer_dtypes(wrapper).items()
-        }
+        dtypes: dict[int, torch.dtype] = {}
+        for wrapper in self._fsdp_wrappers:
+            dtypes.update(fsdp1_private.uncast_buffer_dtypes(wrapper))
         for key, value in list(self.entries.items()):
-            if key.rpartition(".")[2] == fsdp1.FLAT_PARAMETER:
+            if key.rpartition(".")[2] == fsdp1_private.FLAT_PARAMETER:
                 del self.entries[key]
-            elif id(value) in dtypes:
+            elif id(value) in dtypes and dtypes[id(value)] != value.dtype:
                 self.entries[key] = value.to(dtypes[id(value)])
-        for key, (value, listed) in self._views.items():
-            if key in self.entries or not listed:  # else a hook has left it out
-                self.entries[key] = value
+                self.copies.append((self.entries[key], value))
+        for key, (view, listed) in self._flat_views.items():
+            if key in self.entries or not listed:  # otherwise a hook has left it out
+                self.entries[key] = view
 
-    def _rename(self, key: str) -> str:
+    def _plain_key(self, key: str) -> str:
         prefix = key
         while prefix:
             prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
-            if prefix in self._prefixes:
-                return self._prefixes[prefix] + key[len(prefix) :]
+            if prefix in self._plain_prefixes:
+                return self._plain_prefixes[prefix] + key[len(prefix) :]
         return key
+
+
+def version_notes(metadata: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the notes for a state dict's branch: the submodules' versions that are not the default."""
+    versions = {key: found.get("version") for key, found in metadata.items()}
+    versions = {key: version for key, version in versions.items() if type(version) is int and version != 1}
+    return {"versions": versions} if versions else None

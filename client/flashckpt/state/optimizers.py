@@ -1,4 +1,4 @@
-"""A live optimizer's state by parameter name. Nothing here steps it, or casts its state."""
+"""Reads and sets a live optimizer's state by parameter name. Nothing here steps it, or casts its state."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -6,38 +6,47 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from flashckpt.state import optional
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.sharding.fsdp1 import Flat
+from flashckpt.torch_private.distributed import DTENSOR, same_placements_and_shape
+from flashckpt.torch_private.optimizers import ZERO_REDUNDANCY, has_state_dict_hooks
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats.tree import KeyPath, dotted
 
 Name = str | int
 STATE, GROUPS, PARAMS, STEP = "state", "param_groups", "params", "step"
-# Notes on the tree. On `state`: that other ranks keep the rest, which parameters here have none, and that
-# their order is not the plain model's.
-# On one parameter's state: how the entries are spread that are not spread like the parameter.
-PARTIAL, IDLE, REORDERED, PLACED = "partial", "idle", "reordered", "placed"
+# These notes are stored with the branch `state`:
+PARTIAL = "partial"  # other ranks keep the rest of it
+IDLE = "idle"  # the parameters that this rank keeps, and has no state for
+REORDERED = "reordered"  # the parameters are not in the plain model's order
+# This one is stored with one parameter's state:
+PLACED = "placed"  # how the values are sharded that are not sharded like the parameter
 
 
 class NamedState(NamedTuple):
     """One parameter's state as it is saved."""
 
     name: Name
-    parameter: int  # its identity
+    parameter: int  # its `id`
     state: Any
     notes: dict[str, Any] | None = None
 
 
 class OptimizerState:
-    """`packed` is what `state_dict` gave, if the optimizer has one of its own."""
+    """One optimizer's groups and state.
+
+    Attributes:
+        packed: what `state_dict` returned, if the optimizer has one of its own. Otherwise None.
+        partial: whether each rank has only some of the state.
+        flats: what a parameter that FSDP1 has flattened stands for, by its `id`.
+        copies: the tensors that `named_states` had to copy, each with its original.
+    """
 
     def __init__(self, optimizer: Optimizer, packed: dict[str, Any] | None) -> None:
         self.optimizer = optimizer
         self.packed = packed
-        # Whether each rank has only some of the state.
-        self.partial = isinstance(optimizer, optional.classes(optional.ZERO))
+        self.partial = isinstance(optimizer, ZERO_REDUNDANCY.if_imported())
         self._local: Any = getattr(optimizer, "optim", None) if self.partial else optimizer
         if not isinstance(self._local, Optimizer):
             raise UnsupportedValueError(
@@ -45,11 +54,15 @@ class OptimizerState:
             )
         self.groups = [list(group[PARAMS]) for group in optimizer.param_groups]
         self.parameters: list[torch.Tensor] = [parameter for group in self.groups for parameter in group]
-        self.flats: dict[int, Flat] = {}  # by the identity of the parameters that FSDP1 has flattened
+        self.flats: dict[int, Flat] = {}
+        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._names: dict[int, Name] = {}
 
     def name_parameters(self, modules: Sequence[tuple[KeyPath, ModuleState]]) -> None:
-        """By their names in the state's modules, qualified if that takes several. Else by position."""
+        """Names each parameter by its key in the state's modules, or by its position if it is in none.
+
+        If the parameters are in several modules, each name starts with its module's path.
+        """
         for _, module in modules:
             self.flats.update((id(p), module.flats[id(p)]) for p in self.parameters if id(p) in module.flats)
         self.partial |= any(flat.original for flat in self.flats.values())
@@ -65,36 +78,36 @@ class OptimizerState:
 
     @property
     def reordered(self) -> bool:
-        """FSDP1 lists its flat parameters unit by unit, so a position says nothing of another layout's."""
+        """Whether FSDP1 lists the parameters unit by unit, and so not in the plain model's order."""
         return sum(not flat.original for flat in self.flats.values()) > 1
 
     def names(self, parameters: Sequence[torch.Tensor]) -> list[Name]:
-        """A flat parameter has those of all that went into it."""
+        """Returns the parameters' names. A flat parameter has those of all that went into it."""
         return list(map(self._names.__getitem__, self._identities(parameters)))
 
     def local_parameters(self) -> list[torch.Tensor]:
-        """Those whose state this rank keeps."""
+        """Returns the parameters whose state this rank keeps."""
         parameters = [parameter for group in self._local.param_groups for parameter in group[PARAMS]]
         return [p for p in parameters if not self._is_elsewhere(p)] if self.flats else parameters
 
     def named_states(self) -> tuple[list[NamedState], dict[str, Any] | None]:
-        """With the notes on them as a whole."""
+        """Returns each parameter's state as it is saved, and the notes for the branch that holds them."""
         states, found, idle = self.states(), [], []
-        dtensor = optional.classes(optional.DTENSOR)
+        dtensor = DTENSOR.if_imported()
         for parameter in self.local_parameters():
             if (key := id(parameter)) not in states:
                 idle.append(parameter)
             elif flat := self.flats.get(key):
-                pairs = zip(self.names([parameter]), _unflattened(flat, states[key]))
+                pairs = zip(self.names([parameter]), _split_by_member(flat, states[key], self.copies))
                 found += [NamedState(name, key, state) for name, state in pairs]
             else:
-                notes = _placed(parameter, states[key]) if isinstance(parameter, dtensor) else None
+                notes = _placement_notes(parameter, states[key]) if isinstance(parameter, dtensor) else None
                 found.append(NamedState(self._names[key], key, states[key], notes))
         notes = {PARTIAL: True, IDLE: self.names(idle)} if self.partial else {}
         return found, {**notes, REORDERED: True} if self.reordered else notes or None
 
     def states(self) -> dict[int, Any]:
-        """By the parameter's identity."""
+        """Returns the state of each parameter that has one, by the parameter's `id`."""
         if self.packed is None:
             own = set(map(id, self.parameters))  # a tensor's hash is a call into Python
             return {id(p): state for p, state in self._local.state.items() if id(p) in own}
@@ -102,14 +115,17 @@ class OptimizerState:
         return {id(p): state[key] for p, key in zip(self.parameters, self._packed_keys()) if key in state}
 
     def settings(self) -> list[dict[str, Any]]:
+        """Returns each group's settings, such as `lr`."""
         groups = self.optimizer.param_groups if self.packed is None else self.packed[GROUPS]
         return [{key: value for key, value in group.items() if key != PARAMS} for group in groups]
 
     def extras(self) -> dict[str, Any]:
+        """Returns what the optimizer's own `state_dict` holds besides the usual two keys."""
         return {key: value for key, value in (self.packed or {}).items() if key not in (STATE, GROUPS)}
 
     def load(self, states: dict[int, Any], settings: list[dict[str, Any]], extras: dict[str, Any]) -> None:
-        if self.flats:  # what stands for nothing on this rank was not saved, and stays
+        """Replaces the optimizer's state and settings."""
+        if self.flats:  # the state of a parameter with no element on this rank was not saved, and stays
             current = self.states()
             states = {
                 id(p): current[id(p)] for p in filter(self._is_elsewhere, self.parameters) if id(p) in current
@@ -130,6 +146,7 @@ class OptimizerState:
         )
 
     def _is_elsewhere(self, parameter: torch.Tensor) -> bool:
+        """Returns whether FSDP1 has put all of the parameter's elements on other ranks."""
         flat = self.flats.get(id(parameter))
         return flat is not None and flat.original and not flat.members[0].count
 
@@ -146,7 +163,11 @@ class OptimizerState:
         }
         groups = [{**group, **saved} for group, saved in zip(self.packed[GROUPS], settings)]
         self.optimizer.load_state_dict({STATE: state, GROUPS: groups, **extras})
-        # The base class has cast the state to each parameter's dtype, which loses fp32 moments.
+        # The base class has copied the settings, and a captured graph would go on reading the old `lr`
+        # tensor.
+        for group, own in zip(self.optimizer.param_groups, settings):
+            group.update({key: value for key, value in own.items() if _is_copy_of(group.get(key), value)})
+        # It has also cast the state to each parameter's dtype, which loses fp32 moments.
         for parameter in self.parameters:
             loaded, saved = self.optimizer.state.get(parameter), states.get(id(parameter))
             if isinstance(loaded, dict) and isinstance(saved, dict):
@@ -157,8 +178,14 @@ class OptimizerState:
                         loaded[key] = value
 
 
-def _unflattened(flat: Flat, state: Any) -> list[Any]:
-    """A state for each member."""
+def _is_copy_of(one: Any, other: Any) -> bool:
+    if not (type(one) is type(other) is torch.Tensor):
+        return False
+    return (one.dtype, one.device) == (other.dtype, other.device) and torch.equal(one, other)
+
+
+def _split_by_member(flat: Flat, state: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> list[Any]:
+    """Splits a flat parameter's state into one for each member. What it has to copy is added to `copies`."""
     count = len(flat.members)
     if not isinstance(state, dict):
         return [state] * count
@@ -168,31 +195,40 @@ def _unflattened(flat: Flat, state: Any) -> list[Any]:
             columns.append(flat.views(value))
         elif isinstance(value, torch.Tensor) and not value.ndim and count > 1:
             # Counters that were one tensor would come back as one, and be counted up once for each member.
-            columns.append(value.expand(count).clone().unbind())
+            counters = value.expand(count).clone()
+            copies.append((counters, value))
+            columns.append(counters.unbind())
         else:
             columns.append([value] * count)
     return [{key: column[at] for key, column in zip(state, columns)} for at in range(count)]
 
 
-def _placed(parameter: torch.Tensor, state: Any) -> dict[str, Any] | None:
-    """A fresh optimizer cannot tell that, say, Adafactor's factors are DTensors of another spread."""
+def _placement_notes(parameter: torch.Tensor, state: Any) -> dict[str, Any] | None:
+    """Returns the note PLACED. A fresh optimizer could not tell how, say, Adafactor's factors are sharded."""
+    if not isinstance(state, dict):
+        return None
     placed: dict[str, dtensors.Dims | None] = {}
-    for key, value in state.items() if isinstance(state, dict) else ():
+    for key, value in state.items():
         if type(value) is torch.Tensor:
             if value.ndim and type(key) is str:
                 placed[key] = None
-        elif dtensors.is_dtensor(value) and not dtensors.spread_alike(value, parameter) and type(key) is str:
+        elif (
+            dtensors.is_dtensor(value)
+            and not same_placements_and_shape(value, parameter)
+            and type(key) is str
+        ):
             placed[key] = dtensors.sharded_dims(value)
     return {PLACED: placed} if placed else None
 
 
 def describe(optimizer: Optimizer) -> Any:
-    """An OptimizerState, or what `state_dict` gave if that has a form of its own."""
+    """Returns an OptimizerState, or what `state_dict` returned if that has a form of its own."""
     kind = type(optimizer)
-    hooks = ("state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post")
     stock = kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict
-    stock = stock and not any(getattr(optimizer, f"_optimizer_{hook}_hooks", None) for hook in hooks)
-    if stock or isinstance(optimizer, optional.classes(optional.ZERO)):
+    stock = stock and vars(optimizer).keys().isdisjoint(("state_dict", "load_state_dict"))
+    if (stock and not has_state_dict_hooks(optimizer)) or isinstance(
+        optimizer, ZERO_REDUNDANCY.if_imported()
+    ):
         return OptimizerState(optimizer, None)
     packed = optimizer.state_dict()
     try:

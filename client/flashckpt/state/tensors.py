@@ -1,4 +1,4 @@
-"""Which tensors have plain bytes, and direct access to those."""
+"""Tells which tensors have plain bytes, and gives direct access to those."""
 
 import ctypes
 import sys
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from flashckpt.state.values import dtype_name
-from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, SMALL_BYTES
+from flashckpt_proto.errors import MismatchError
+from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, SMALL_BYTES, TensorType
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
-def obstacle(tensor: torch.Tensor) -> str | None:
-    """Why this tensor's bytes cannot be saved or filled, if there is a reason."""
+def why_unsupported(tensor: torch.Tensor) -> str | None:
+    """Returns why this tensor's bytes cannot be saved or filled, or None if they can."""
     if torch.nn.parameter.is_lazy(tensor):
         return "it is a lazy parameter that has no shape yet. Run the module once first"
     if type(tensor) not in PLAIN and not isinstance(tensor, torch.nn.Parameter):
@@ -35,24 +36,34 @@ def obstacle(tensor: torch.Tensor) -> str | None:
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """Its address is then 0, or for a view its offset."""
+    """Returns whether the tensor's storage has been resized to nothing, as FSDP and offloading do."""
     return bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
 
 
-def is_piece(array: "np.ndarray[Any, Any]") -> bool:
-    """Large arrays of torch's dtypes travel as tensors do. The others are plain values."""
+def elements_overlap(tensor: torch.Tensor) -> bool:
+    """Returns whether several elements share one address, as after `expand`.
+
+    Such a tensor cannot be filled.
+    """
+    return not tensor.is_contiguous() and any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride()))
+
+
+def dtype_of(kind: TensorType) -> torch.dtype:
+    """Returns the torch dtype of a saved tensor."""
+    if not isinstance(dtype := vars(torch).get(kind.dtype), torch.dtype):
+        raise MismatchError(f"The checkpoint holds {kind.dtype} tensors, which need a newer torch.")
+    return dtype
+
+
+def is_saved_as_tensor(array: "np.ndarray[Any, Any]") -> bool:
+    """Returns whether an array is large and has one of torch's dtypes. Any other is a plain value."""
     fits = array.dtype.isnative and array.dtype.name in ITEM_SIZES and array.dtype.kind in "biufc"
     return fits and array.nbytes >= SMALL_BYTES and array.ndim <= MAX_DIMENSIONS
 
 
-def shares_with_torch(array: "np.ndarray[Any, Any]") -> bool:
-    steps_forward = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    return array.flags.writeable and steps_forward
-
-
 @cache
 def madvise() -> Callable[[int, int, int], int]:
-    """By address. mmap's own also holds the GIL."""
+    """Returns C's `madvise`. Unlike `mmap.madvise`, it takes any address and releases the GIL."""
     function = ctypes.CDLL(None).madvise
     function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return function
@@ -60,10 +71,13 @@ def madvise() -> Callable[[int, int, int], int]:
 
 @cache
 def address_space() -> memoryview:
-    """All memory, by address. A slice of it costs a tenth of any per-tensor view that torch can make."""
+    """Returns all memory as one view. A slice of it costs a tenth of any view that torch can make."""
     return memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
-def bytes_at(addresses: "np.ndarray[Any, Any]") -> "np.ndarray[Any, Any]":
-    found: np.ndarray[Any, Any] = np.frombuffer(address_space()[1:], np.uint8)[addresses - 1]  # 0 is NULL
-    return found
+def words_at(memory: memoryview, offsets: "np.ndarray[Any, Any]") -> "np.ndarray[Any, Any]":
+    """Returns the eight bytes at each of these offsets, which need not be aligned."""
+    count = min(len(memory) - 8, sys.maxsize // 16)  # NumPy multiplies it by the size of an item
+    # The view starts at byte 1, because NumPy takes address 0 for no buffer.
+    words: np.ndarray[Any, Any] = np.ndarray(count, np.uint64, memory[1:], strides=(1,))[offsets - 1]
+    return words

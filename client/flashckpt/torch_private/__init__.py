@@ -6,7 +6,9 @@ their module here is imported, and the others when a state first holds such an o
 
 checks        the error, and classes that are looked up only once the script has imported them
 tensors       version counters, views and the fused copy
+tensor_guards dynamo's guard, which compares many tensors' properties at once
 modules       a module's own tables and hooks, and the wrappers that rename its keys
+module_tables all that `state_dict` would read of a module tree, for a fingerprint
 optimizers    an optimizer's hooks
 distributed   process groups, DTensor and ShardedTensor
 fsdp1         flat parameters and their handles

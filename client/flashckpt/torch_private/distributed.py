@@ -1,5 +1,6 @@
 """The private names of process groups, DTensor and ShardedTensor."""
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ DTENSOR = LazyClass("torch.distributed.tensor", "DTensor")
 SHARDED_TENSOR = LazyClass("torch.distributed._shard.sharded_tensor", "ShardedTensor")
 STRIDED_SHARD = "_StridedShard"  # the name of the placement's class
 _HAS_SHARD_ORDER = torch.__version__ >= "2.10"
+_spec_of, _local_of, _mesh_of = attrgetter("_spec"), attrgetter("_local_tensor"), attrgetter("mesh")
+_layout_of = attrgetter("placements", "tensor_meta", *(["shard_order"] if _HAS_SHARD_ORDER else []))
 
 
 class DTensorLayout(NamedTuple):
@@ -50,3 +53,15 @@ def sharded_tensor_group(tensor: Any) -> Any:
     """Return the process group that a ShardedTensor is spread over."""
     require(tensor, "_process_group")
     return tensor._process_group
+
+
+def dtensor_columns(tensors: list[Any]) -> tuple[list[Any], list[Any], list[torch.Tensor]]:
+    """Return the meshes, the layouts and the local tensors of many DTensors, without a Python loop.
+
+    The layouts are only good for comparing.
+    """
+    try:
+        specs = list(map(_spec_of, tensors))
+        return list(map(_mesh_of, specs)), list(map(_layout_of, specs)), list(map(_local_of, tensors))
+    except AttributeError as error:
+        raise missing_name(f"DTensor's {error.name}") from error

@@ -9,6 +9,7 @@ from flashckpt.torch_private.checks import require
 
 require(torch.Tensor, "_version", "_base")
 require(torch, "_foreach_copy_")
+require(torch._C, "_construct_storage_from_data_pointer")
 
 # How often autograd has seen the tensor written. It raises RuntimeError for an inference tensor.
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
@@ -21,3 +22,14 @@ def foreach_copy(
 ) -> None:
     """Copy each source into its target, all in one call."""
     torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
+
+
+def borrowed_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor over the same elements that does not own them.
+
+    It dangles once the real tensor's memory is freed. Read it only while you hold that memory.
+    """
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), owner.device, owner.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

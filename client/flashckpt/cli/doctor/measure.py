@@ -7,7 +7,6 @@ import secrets
 import shutil
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -91,17 +90,16 @@ def disk_rate(folder: Folder) -> Finding:
 
 
 def pinning() -> Finding:
-    """Pins a sample as a trainer pins its slots, and times copies from the device into it."""
+    """Pins a sample in pieces, as a trainer pins its slots, and times copies from the device into it."""
     if importlib.util.find_spec("torch") is None:
         return Finding("note", "torch is not installed here: enough for an agent, but not for a trainer")
     import torch
 
-    from flashckpt.save.staging import pinning
+    from flashckpt.save.staging.page_locking import REGISTRATION_BYTES, Registration
 
     if not torch.accelerator.is_available():
         return Finding("ok", f"torch {torch.__version__} sees no accelerator, so there is nothing to pin")
-    with _segment() as (fd, size), warnings.catch_warnings(record=True) as complaints:
-        warnings.simplefilter("always")
+    with _segment() as (fd, size):
         os.posix_fallocate(fd, 0, size)
         slot = torch.frombuffer(mmap.mmap(fd, size), dtype=torch.uint8)
         try:
@@ -111,10 +109,12 @@ def pinning() -> Finding:
             return Finding(
                 "warning", f"the accelerator cannot be used: {cause}", "Try again when it is free."
             )
-        pinned = pinning.pin(slot.data_ptr(), size, source.device)
-        rate = max(_rate(size, lambda: slot.copy_(source)) for _ in range(4))
-        if pinned:
-            pinning.unpin(slot.data_ptr(), source.device)
+        registration = Registration(slot.data_ptr(), size, source.device)
+        registration.register()
+        pinned = registration.active
+        ranges = list(zip(slot.split(REGISTRATION_BYTES), source.split(REGISTRATION_BYTES)))
+        rate = max(_rate(size, lambda: [part.copy_(data) for part, data in ranges]) for _ in range(4))
+        registration.release()
     detail = (
         f"{show_size(int(rate))}/s from {source.device} into {'a pinned' if pinned else 'an unpinned'} slot"
     )
@@ -122,4 +122,4 @@ def pinning() -> Finding:
     if pinned or source.device.type != "cuda":
         return Finding("ok" if pinned else "note", detail, figures=figures)
     fix = "Keep the slots on a tmpfs, and lift the limit on locked memory (docker run --ulimit memlock=-1)."
-    return Finding("warning", ". ".join([detail, *(str(each.message) for each in complaints)]), fix, figures)
+    return Finding("warning", f"{detail}: {registration.failure}", fix, figures)

@@ -45,4 +45,4 @@ def _described(value: Any, path: str) -> Iterator[str]:
 
 
 def _is_large(value: Any) -> bool:
-    return type(value) in tensors.PLAIN and not tensors.obstacle(value) and value.nbytes >= SMALL_BYTES
+    return type(value) in tensors.PLAIN and not tensors.why_unsupported(value) and value.nbytes >= SMALL_BYTES

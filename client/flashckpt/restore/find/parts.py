@@ -22,6 +22,7 @@ from flashckpt_proto.storage.local import FileSource
 TIERS = ("memory", "peer", "disk")  # where a part can be, fastest first
 _PARALLEL_FROM = 16  # so many indexes on disk, or more, are read by several threads
 _OPENING_THREADS = 8
+_CACHE_BYTES = 2 << 20  # a read of this size has left a core's cache before it can be hashed
 
 
 def slowest_tier(tiers: Iterable[str]) -> str:
@@ -42,6 +43,11 @@ class RankPart:
 
     def read(self, offset: int, buffers: Sequence[memoryview], checksums: Sequence[int]) -> None:
         """Fill each buffer with the next span from `offset` on, and verify it while it is in the cache."""
+        if self.tier == "memory" and len(buffers) > 1 and sum(map(len, buffers)) >= _CACHE_BYTES:
+            half = len(buffers) // 2
+            self.read(offset, buffers[:half], checksums[:half])
+            self.read(offset + sum(map(len, buffers[:half])), buffers[half:], checksums[half:])
+            return
         _read(self.file, offset, buffers)
         if list(map(xxh3_64_intdigest, buffers)) != checksums:
             raise DamagedError(

@@ -9,8 +9,8 @@ import torch
 
 from flashckpt.restore.foreign.contents import Chunk, Deferred, ReadOptions, Stored
 from flashckpt.state import tensors, values
+from flashckpt.state.containers import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt.state.optimizers import GROUPS
-from flashckpt.state.state_dicts import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt_proto.formats import index, tree
 from flashckpt_proto.formats.schema import Schema, TensorType
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node
@@ -39,7 +39,7 @@ class Indexed:
             raise ValueError(f"it has over {MAX_NODES} entries or {tree.MAX_DEPTH} levels")
         if isinstance(value, Deferred) and (GROUPS in path[-1:] or tree.dotted(path) in self._containers):
             value = value.load()
-        if type(value) in tensors.PLAIN and not tensors.obstacle(value):
+        if type(value) in tensors.PLAIN and not tensors.why_unsupported(value):
             value = self._loaded.setdefault(id(value), Stored.of(value))
         if isinstance(value, Stored):
             self._tensors.append(value)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
+from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import PartOpener, RankPart
 from flashckpt.restore.find.rank_groups import SavedSubtrees, StoredPiece, StoredTensor
@@ -19,7 +20,6 @@ from flashckpt.restore.match import key_mapping
 from flashckpt.restore.match.plan import Plan
 from flashckpt.session.catalog import Candidate
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.state_dicts import StateDictCache
 from flashckpt_proto.errors import DamagedError, MismatchError, UnsupportedValueError
 from flashckpt_proto.formats.index import BLOCK_BYTES, NBYTES, PAYLOAD
 from flashckpt_proto.formats.tree import KeyPath, dotted
@@ -31,7 +31,7 @@ _OPENERS = 16
 
 class ForeignCheckpointReader(CheckpointReader):
     def __init__(
-        self, candidate: Candidate, run: Folder, options: ReadOptions, live: StateDictCache | None
+        self, candidate: Candidate, run: Folder, options: ReadOptions, live: LiveState | None
     ) -> None:
         name = run.path(candidate.folder) if candidate.folder else run.location
         contents = formats.READERS[candidate.foreign](run, candidate.folder or "", options)

@@ -17,6 +17,7 @@ from torch.torch_version import TorchVersion
 
 from flashckpt.restore.foreign.records import Record
 from flashckpt.state.values import FACTORIES
+from flashckpt.torch_private.modules import METADATA, set_metadata
 
 _BUILT_IN = (dict, list, tuple, set, frozenset)
 _MAPPINGS = {"collections.OrderedDict", "collections.Counter", "collections.defaultdict"}
@@ -32,7 +33,7 @@ class NotPlainError(Exception):
 def _ordered(arguments: Any, items: Any, state: Any) -> Any:
     mapping: Any = OrderedDict([*(arguments[0] if arguments else ()), *items])
     if state and "_metadata" in state:
-        mapping._metadata = state["_metadata"]
+        set_metadata(mapping, state[METADATA])
     return mapping
 
 

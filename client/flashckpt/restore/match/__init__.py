@@ -1,8 +1,8 @@
-"""What to read, and what to do afterwards.
+"""Matches a save to the live state, which decides what to read and what to do afterwards.
 
-spelling         the keys of a save that did not come from a live state
-plan             the walk over both trees
-targets          tensors
-refilling        plain values
-optimizer_plan   optimizers, with `parameter_state` for each parameter
+key_mapping   respells the keys of a save that did not come from a live state
+plan          walks the saved tree and the live one together
+saved_node    lets an adapter plan the restore of its object
+targets       finds the reads that fill each tensor
+refilling     puts plain values into the live ones
 """

@@ -9,15 +9,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
+from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import RankGroupIndex
 from flashckpt.state import values
-from flashckpt.state.modules import ModuleState
-from flashckpt.state.optimizers import GROUPS, PARAMS, STATE, OptimizerState
-from flashckpt.state.sharding.shard_spec import Sharded
-from flashckpt.state.state_dicts import MAPPINGS, SEQUENCES, StateDictCache
+from flashckpt.state.containers import MAPPINGS, SEQUENCES
+from flashckpt.state.optimizers import GROUPS, PARAMS, STATE
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node
 
@@ -26,21 +23,25 @@ _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 Children = dict[Key, Node]
 
 
-def conform(saved: CheckpointReader, live: StateDictCache | None, *, flattened: bool) -> None:
+def conform(saved: CheckpointReader, live: LiveState | None, *, flattened: bool) -> None:
+    """Replaces the reader's trees by ones with the live state's keys.
+
+    `flattened` says that DCP saved them.
+    """
     for rank_group in saved.rank_groups:
-        speller = _Speller(saved, rank_group, live or StateDictCache(None), flattened)
+        speller = _KeyMapper(saved, rank_group, live or LiveState(None), flattened)
         rank_group.schema = replace(
             rank_group.schema, root=speller.branch(rank_group.schema.root, speller.state)
         )
     saved.root = [(rank_group, rank_group.schema.root) for rank_group in saved.rank_groups]
 
 
-def containers(live: StateDictCache | None) -> set[str]:
-    """The keys at which the state has something whose parts are matched one by one."""
+def containers(live: LiveState | None) -> set[str]:
+    """Returns the keys at which the state has something whose parts are matched one by one."""
 
-    def walk(live: StateDictCache, value: Any, path: KeyPath) -> Iterator[str]:
+    def walk(live: LiveState, value: Any, path: KeyPath) -> Iterator[str]:
         inside = _inside(live, value)
-        if inside or id(value) in live.contents:
+        if inside or id(value) in live.adapters:
             yield tree.dotted(path)
             for key, item in (inside or {}).items():
                 yield from walk(live, item, (*path, key))
@@ -48,31 +49,35 @@ def containers(live: StateDictCache | None) -> set[str]:
     return set(walk(live, live.state, ())) if live else set()
 
 
-def _inside(live: StateDictCache, value: Any) -> Mapping[Any, Any] | None:
-    content = live.contents.get(id(value), value)
-    if isinstance(content, ModuleState):
-        return content.entries
-    if type(content) in SEQUENCES and live.holds(content, (dict, torch.Tensor, Sharded)):
+def _template(live: LiveState, value: Any) -> Any:
+    adapter = live.adapters.get(id(value))
+    return adapter.template if adapter else value
+
+
+def _inside(live: LiveState, value: Any) -> Mapping[Any, Any] | None:
+    """Returns the parts of a live value by key, or None if it is matched as a whole."""
+    content = _template(live, value)
+    if type(content) in SEQUENCES and live.holds_live_parts(content, (dict,)):
         return dict(enumerate(content))
     return content if type(content) in MAPPINGS else None
 
 
-class _Speller:
+class _KeyMapper:
+    """Respells the tree of one rank group."""
+
     def __init__(
-        self, saved: CheckpointReader, rank_group: RankGroupIndex, live: StateDictCache, flattened: bool
+        self, saved: CheckpointReader, rank_group: RankGroupIndex, live: LiveState, flattened: bool
     ) -> None:
         self.state = live.state
         self._saved, self._rank_group, self._live, self._flattened = saved, rank_group, live, flattened
 
     def branch(self, branch: Branch, value: Any) -> Branch:
-        content = self._live.contents.get(id(value), value)
+        """Returns a saved branch with the keys of the live `value` at the same place."""
+        adapter, content = self._live.adapters.get(id(value)), _template(self._live, value)
         inside = _inside(self._live, value) or {}
         keyed = {self._key(key): item for key, item in inside.items()}
         kind, children, notes = branch.kind, dict(branch.children), branch.notes
-        if isinstance(content, OptimizerState):
-            children = _regrouped(children, [STATE, GROUPS]) if self._flattened else children
-            children.setdefault(STATE, Branch("dict", {}))
-        elif self._flattened and kind in tree.MAPPINGS:
+        if self._flattened and kind in tree.MAPPINGS:
             children = _respelled(_regrouped(children, [str(key) for key in keyed]), keyed)
             children |= self._vanished(children, keyed)
             if type(content) in MAPPINGS:
@@ -84,8 +89,8 @@ class _Speller:
                 children[len(children)] = tail[len(children)]
         elif kind in tree.MAPPINGS and all(type(key) is str for key in children):
             children = _respelled(children, keyed)  # `dcp_to_torch_save` leaves them as DCP spelled them
-        if isinstance(content, ModuleState):
-            children = _unwrapped(children, content.entries)
+        if adapter and adapter.keys_may_have_wrapper_prefixes:
+            children = _unwrapped(children, inside)
         if self._is_numbered_optimizer(children):
             children[STATE] = _with_numbers(children[STATE])
         for key, child in children.items():
@@ -94,18 +99,19 @@ class _Speller:
         return Branch(kind, children, notes)
 
     def _vanished(self, children: Children, keyed: Mapping[Key, Any]) -> Children:
-        """The absent keys for which DCP would have saved nothing."""
+        """Returns empty branches for the absent keys for which DCP would have saved nothing."""
         found = {key: self._hollow(item) for key, item in keyed.items() if key not in children}
         return {key: branch for key, branch in found.items() if branch is not None}
 
     def _hollow(self, value: Any) -> Branch | None:
-        """An empty stand-in, if `value` is nothing but dicts and lists of them."""
+        """Returns an empty branch if `value` holds nothing but dicts and lists of them, and else None."""
         inside = _inside(self._live, value)
         if inside is None or type(value) is tuple or len(below := self._vanished({}, inside)) < len(inside):
             return None
         return Branch("list", below) if type(value) is list else Branch("dict", {})
 
     def _is_numbered_optimizer(self, children: Children) -> bool:
+        """Returns whether this is an optimizer's `state_dict()` that knows its parameters by number."""
         groups = children.get(GROUPS)
         if STATE not in children or not isinstance(groups, Branch):
             return False
@@ -145,6 +151,7 @@ def _with_numbers(node: Node) -> Node:
 
 
 def _unwrapped(children: Children, entries: Mapping[str, Any]) -> Children:
+    """Takes `module.` and `_orig_mod.` out of the keys, where that gives one of the module's `entries`."""
     bare = {key: _WRAPPERS.sub("", key) for key in children if isinstance(key, str) and key not in entries}
     renames = {key: name for key, name in bare.items() if name in entries and name not in children}
     if len(set(renames.values())) < len(renames):
@@ -176,4 +183,5 @@ def _regrouped(children: Children, wanted: list[str]) -> Children:
 
 
 def _stems(key: str) -> list[str]:
+    """Returns `a` and `a.b` for `a.b.c`."""
     return [key[: dot.start()] for dot in re.finditer(r"\.", key)]

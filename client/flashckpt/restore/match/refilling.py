@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from flashckpt.state import generators
-from flashckpt.state.state_dicts import MAPPINGS, SCALARS
+from flashckpt.state.containers import MAPPINGS, SCALARS
 
 _TRAINED = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer)
 _DEPTH = 3
 
 
 def refill(live: Any, value: Any, actions: list[Callable[[], object]]) -> Any:
-    """What should stand where `live` does, once `actions` have run."""
+    """Adds the actions that put `value` into `live`, and returns what should then stand where `live` does."""
     kind = type(live)
     if not (kind is type(value) or (kind in MAPPINGS and type(value) in MAPPINGS)):
         return value
@@ -37,7 +37,7 @@ def refill(live: Any, value: Any, actions: list[Callable[[], object]]) -> Any:
 
 
 def hides_trained(live: Any, depth: int = _DEPTH) -> bool:
-    """Whether a module, parameter or optimizer lies inside, where a restore cannot fill it."""
+    """Returns whether a module, parameter or optimizer lies inside, where a restore cannot fill it."""
     if type(live) in SCALARS or isinstance(live, _TRAINED):
         return isinstance(live, _TRAINED)
     if isinstance(live, dict | UserDict):
@@ -52,7 +52,7 @@ def hides_trained(live: Any, depth: int = _DEPTH) -> bool:
 
 
 def _is_mutable_record(live: Any) -> bool:
-    """A dataclass that keeps all it has in its `__dict__`."""
+    """Returns whether it is a dataclass that is not frozen, and keeps all it has in its `__dict__`."""
     kind = type(live)
     if not dataclasses.is_dataclass(kind) or vars(kind).get("__slots__") or isinstance(live, dict | list):
         return False

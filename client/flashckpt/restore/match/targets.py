@@ -1,38 +1,39 @@
-"""The tensors that a restore fills, and the reads that fill them."""
+"""Collects the tensors that a restore fills, and the reads that fill them."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import SavedSubtrees, StoredPiece, StoredTensor, describe, tensor_at
 from flashckpt.state import tensors
 from flashckpt.state.sharding.boxes import Box
-from flashckpt.state.sharding.shards import sharded
+from flashckpt.state.sharding.shard_spec import Sharded
+from flashckpt.state.tensors import dtype_of
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import MismatchError, some_of
-from flashckpt_proto.formats.schema import TensorType
 from flashckpt_proto.formats.tree import KeyPath, dotted
 
 
 class Read(NamedTuple):
+    """One box of a stored piece, and the memory that it goes to."""
+
     piece: StoredPiece
     box: Box  # of the whole tensor
     target: torch.Tensor  # has the box's sizes
 
 
 class Targets:
+    """One plan's reads, and all that it has found not to fit."""
+
     def __init__(self, saved: CheckpointReader) -> None:
         self.reads: list[Read] = []
         self.any_sharded = False
         self._saved = saved
         self._problems: list[str] = []
-        self._new: dict[Any, Any] = {}
-        self._by_address: dict[int, tuple[torch.Tensor, SavedSubtrees, KeyPath]] = {}
-        self._own = saved.rank_groups[0] if saved.same_world else None
+        self._new: dict[Any, Any] = {}  # by the stored tensor and the device, so that ties come back
+        self._by_address: dict[int, tuple[torch.Tensor, SavedSubtrees, KeyPath]] = {}  # the live ones
+        self._own_group = saved.rank_groups[0] if saved.same_world else None
 
     def refuse(self, path: KeyPath, saved: str, live: str) -> None:
         self.reject(path, f"is {saved} in the checkpoint and {live} here")
@@ -41,109 +42,97 @@ class Targets:
         self._problems.append(f"{dotted(path)} {reason}")
 
     def check(self) -> None:
+        """Raises one error for everything that was refused or rejected."""
         if self._problems:
             raise MismatchError(f"The checkpoint does not fit the state: {some_of(self._problems, '; ')}.")
 
     def mark_changed(self) -> None:
-        """Writing to their memory has told autograd nothing."""
+        """Tells autograd that the live tensors have changed, which writing to their memory has not."""
         torch.autograd.graph.increment_version([entry[0] for entry in self._by_address.values()])
 
-    def new(self, subtrees: SavedSubtrees, path: KeyPath, device: torch.device | None) -> Any:
+    def new(
+        self, subtrees: SavedSubtrees, path: KeyPath, device: torch.device | None, reuse: Any = None
+    ) -> Any:
+        """Returns a tensor that will hold a whole saved one: `reuse` if that fits, and else a new one."""
         stored = self._saved.tensor(subtrees, path)
         kind, identity = stored.type, (stored.identity, device)
         if identity not in self._new:
             # Covering comes first: a shape that no bytes back must not be allocated.
             box = Box.whole(kind.shape)
             pieces = self._saved.cover(stored, box, path) if box.volume else []
-            tensor = self._new[identity] = torch.empty(
-                kind.shape, dtype=dtype_of(kind), device=device or "cpu"
-            )
+            if kind.form == "tensor" and self._can_reuse(reuse, stored, device or torch.device("cpu")):
+                tensor, self._by_address[reuse.data_ptr()] = reuse, (reuse, subtrees, path)
+            else:
+                tensor = torch.empty(kind.shape, dtype=dtype_of(kind), device=device or "cpu")
+            self._new[identity] = tensor
             self.reads += [Read(piece, part, part.of(tensor)) for piece, part in pieces]
         tensor = self._new[identity]
         if kind.form == "parameter":
             return torch.nn.Parameter(tensor, tensor.is_floating_point() or tensor.is_complex())
         return tensor.numpy() if kind.form == "numpy" and tensor.is_cpu else tensor
 
-    def fill(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any:
-        """`live`, or a new tensor if its elements share memory."""
-        if type(live) in tensors.PLAIN and self._fill_whole(live, subtrees, path):
+    def fill(self, live: torch.Tensor | Sharded, subtrees: SavedSubtrees, path: KeyPath) -> Any:
+        """Plans the reads into a live tensor. Returns it, or a new one if its elements share memory."""
+        if isinstance(live, Sharded):
+            self.any_sharded = True
+            parts = live.parts
+        elif self._fill_whole(live, subtrees, path):
             return live
-        try:
-            found = None if type(live) in tensors.PLAIN else sharded(live)
-        except ValueError as error:
-            self.reject(path, f"cannot be filled, because {error}")
+        else:
+            parts = [live]
+        if reason := next(filter(None, map(tensors.why_unsupported, parts)), None):
+            self.reject(path, f"cannot be filled, because {reason}")
             return live
-        parts = found.parts if found else [live]
-        self.any_sharded |= found is not None
-        for part in parts:
-            if reason := tensors.obstacle(part):
-                self.reject(path, f"cannot be filled, because {reason}")
-                return live
-        shape = found.cut.shape if found else tuple(live.shape)
-        if not parts:  # a rank that needs no bytes must not ask for the other ranks' parts
-            self._fits(subtrees, path, dtype_name(live.dtype), shape)
+        shape = live.spec.shape if isinstance(live, Sharded) else tuple(live.shape)
+        # A rank that needs no bytes must not ask for the other ranks' parts.
+        if not self._fits(subtrees, path, dtype_name(live.dtype), shape) or not parts:
             return live
-        if (stored := self.fitting(subtrees, path, dtype_name(live.dtype), shape)) is None:
-            return live
-        if (
-            not found
-            and not live.is_contiguous()
-            and any(n > 1 and not s for n, s in zip(shape, live.stride()))
-        ):
+        stored = self._saved.tensor(subtrees, path)
+        if not isinstance(live, Sharded) and tensors.elements_overlap(live):
             return self.new(subtrees, path, live.device)
-        for box, part in zip(found.cut.boxes if found else [Box.whole(shape)], parts):
-            if box.volume and not self._is_tied(part, subtrees, path):
+        for box, part in zip(live.spec.boxes if isinstance(live, Sharded) else [Box.whole(shape)], parts):
+            if box.volume and not self._is_filled_already(part, subtrees, path):
                 for piece, taken in self._saved.cover(stored, box, path):
-                    self.reads.append(
-                        Read(piece, taken, part if taken is box else taken.within(box).of(part.detach()))
-                    )
+                    target = part if taken is box else taken.within(box).of(part.detach())
+                    self.reads.append(Read(piece, taken, target))
         return live
-
-    def fill_array(
-        self,
-        live: "np.ndarray[Any, Any]",
-        subtrees: SavedSubtrees,
-        path: KeyPath,
-        actions: list[Callable[[], object]],
-    ) -> Any:
-        if not self._fits(subtrees, path, live.dtype.name, live.shape):
-            return live
-        if live.dtype.isnative and tensors.shares_with_torch(live):
-            tensor = torch.from_numpy(live)
-            return live if self.fill(tensor, subtrees, path) is tensor else self.new(subtrees, path, None)
-        value = np.asarray(self.new(subtrees, path, None))
-        if live.flags.writeable:
-            actions.append(partial(np.copyto, live, value))
-        return live if live.flags.writeable else value
 
     def fitting(
         self, subtrees: SavedSubtrees, path: KeyPath, dtype: str, shape: tuple[int, ...]
     ) -> StoredTensor | None:
+        """Returns the saved tensor if it has this dtype and shape. Otherwise it refuses it."""
         return self._saved.tensor(subtrees, path) if self._fits(subtrees, path, dtype, shape) else None
 
     def _fill_whole(self, live: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> bool:
-        """The usual case, made cheap: this rank's own tensor comes back to a dense one like it."""
-        rank_group, node = subtrees[0]
+        """Tries the usual case, which is cheap: this rank's own tensor comes back to a dense one like it."""
+        group, node = subtrees[0]
         if (
-            rank_group is not self._own
+            group is not self._own_group
             or type(node) is not int
-            or not (piece := rank_group.whole_pieces.get(node))
+            or not (piece := group.whole_pieces.get(node))
         ):
             return False
         try:
             alike = (
-                live.shape == piece.box.sizes
-                and dtype_name(live.dtype) == rank_group.schema.tensors[node].dtype
+                live.shape == piece.box.sizes and dtype_name(live.dtype) == group.schema.tensors[node].dtype
             )
             address = alike and live.is_contiguous() and live.data_ptr()
         except RuntimeError:  # it is sparse or nested
             return False
+        if not address or address in self._by_address:
+            return False
         # Only a view can have an address and no memory, and asking every tensor would cost too much.
-        if not address or address in self._by_address or (live.storage_offset() and tensors.obstacle(live)):
+        if live.storage_offset() and tensors.why_unsupported(live):
             return False
         self._by_address[address] = (live, subtrees, path)
         self.reads.append(Read(piece, piece.box, live))
         return True
+
+    def _can_reuse(self, live: Any, stored: StoredTensor, device: torch.device) -> bool:
+        if type(live) is not torch.Tensor or tensors.why_unsupported(live) or live.requires_grad:
+            return False
+        alike = (live.shape, live.dtype, live.device) == (stored.type.shape, dtype_of(stored.type), device)
+        return alike and not tensors.elements_overlap(live) and live.data_ptr() not in self._by_address
 
     def _fits(self, subtrees: SavedSubtrees, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
         if (kind := tensor_at(subtrees)) and (kind.dtype, kind.shape) == (dtype, shape):
@@ -151,26 +140,19 @@ class Targets:
         self.refuse(path, describe(subtrees), f"{dtype} {list(shape)}")
         return False
 
-    def _is_tied(self, part: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> bool:
-        """Whether this memory is being filled already. Then both keys must have the same value."""
-        other, its_subtrees, name = self._by_address.setdefault(part.data_ptr(), (part, subtrees, path))
-        if name is path or (other.device, other.shape, other.stride()) != (
-            part.device,
-            part.shape,
-            part.stride(),
-        ):
+    def _is_filled_already(self, part: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> bool:
+        """Returns whether the tensor is tied to an earlier one. Then both must have been saved alike."""
+        other, other_subtrees, other_path = self._by_address.setdefault(
+            part.data_ptr(), (part, subtrees, path)
+        )
+        same_view = (other.device, other.shape, other.stride()) == (part.device, part.shape, part.stride())
+        if other_path is path or not same_view:
             return False
-        earlier, stored = self._saved.tensor(its_subtrees, name), self._saved.tensor(subtrees, path)
+        earlier, stored = self._saved.tensor(other_subtrees, other_path), self._saved.tensor(subtrees, path)
         if earlier.identity != stored.identity:
             self._saved.require_all_ranks()
             if earlier.fingerprint() != stored.fingerprint():
                 self._problems.append(
-                    f"{dotted(name)} and {dotted(path)} are tied here, and were saved apart"
+                    f"{dotted(other_path)} and {dotted(path)} are tied here, and were saved apart"
                 )
         return True
-
-
-def dtype_of(kind: TensorType) -> torch.dtype:
-    if not isinstance(dtype := vars(torch).get(kind.dtype), torch.dtype):
-        raise MismatchError(f"The checkpoint holds {kind.dtype} tensors, which need a newer torch.")
-    return dtype

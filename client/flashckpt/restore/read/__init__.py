@@ -1,6 +1,6 @@
-"""The bytes, from a part into their targets.
+"""Reads a save's bytes into their targets, and verifies them on the way.
 
 reading   sorts the reads, and runs them on threads
 batches   joins those of adjacent whole pieces
-staging   takes through a buffer what cannot land in place
+buffered  takes through a buffer what cannot land in place
 """

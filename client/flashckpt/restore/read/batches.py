@@ -12,6 +12,8 @@ from flashckpt_proto.formats.index import PAYLOAD
 
 
 class Batch(NamedTuple):
+    """Adjacent spans of one data file."""
+
     part: RankPart
     offset: int  # in the data file
     first: int  # the number of its first span
@@ -20,11 +22,12 @@ class Batch(NamedTuple):
     reads: list[Read]  # the first and the last may go on in other batches
 
     def fill(self, buffers: list[memoryview]) -> None:
+        """Reads and verifies the spans, one into each buffer."""
         self.part.read(self.offset, buffers, self.part.checksums[self.first : self.first + len(buffers)])
 
 
 def batches(part: RankPart, reads: list[Read], limit: int) -> Iterator[Batch]:
-    """A batch has the spans that start in one stretch of `limit` bytes, so it is at most a block longer."""
+    """Yields the batches for these reads. Each has the spans that start within one range of `limit` bytes."""
     reads = sorted(reads, key=lambda read: read.piece.row)
     spans, rows = part.index.spans, np.array([read.piece.row for read in reads])
     counts = spans.first[rows + 1] - spans.first[rows]

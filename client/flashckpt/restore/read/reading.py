@@ -18,54 +18,61 @@ from flashckpt import devices
 from flashckpt.restore.find.parts import RankPart
 from flashckpt.restore.match.targets import Read
 from flashckpt.restore.read.batches import Batch, batches
-from flashckpt.restore.read.staging import BATCH_BYTES, Inlet, Staging, slabs
+from flashckpt.restore.read.buffered import BATCH_BYTES, BufferedReader, DeviceInput, slabs
 from flashckpt.state.tensors import address_space, madvise
 from flashckpt_proto.formats.index import NBYTES
 
-Way = tuple[RankPart, torch.device | None]
-Job = Callable[[Staging], None]
+Route = tuple[RankPart, torch.device | None]  # from a part to the CPU or to an accelerator
+Job = Callable[[BufferedReader], None]
 _BATCH_BYTES = {"memory": 1 << 20, "peer": 8 << 20, "disk": 8 << 20}  # in memory, what the cache holds
 _HUGE_PAGE = 2 << 20
+_DEVICE_TIMEOUT = 600.0
 _WAITING_THREADS = 4  # for sources that make a reader wait
 
 
-def read_all(reads: list[Read], threads: int) -> set[str]:
-    whole: dict[Way, list[Read]] = defaultdict(list)
-    staged: dict[Way, list[Read]] = defaultdict(list)
+def read_all(reads: list[Read], threads: int, timeout: float = _DEVICE_TIMEOUT) -> set[str]:
+    """Carries out the reads, and returns the tiers that they came from. `timeout` is for each device wait."""
+    whole: dict[Route, list[Read]] = defaultdict(list)
+    staged: dict[Route, list[Read]] = defaultdict(list)
     for read in reads:
         piece, box, target = read
         raw = box == piece.box and target.is_contiguous() and not (target.is_conj() or target.is_neg())
         (whole if raw else staged)[piece.part, devices.accelerator_of(target)].append(read)
     jobs: list[Job] = [
-        partial(Staging.copy, read=slab)
+        partial(BufferedReader.copy, read=slab)
         for found in staged.values()
         for read in found
         for slab in slabs(read)
     ]
     for (part, device), found in whole.items():
         if device:
-            jobs += [partial(Staging.send, batch=b, device=device) for b in batches(part, found, BATCH_BYTES)]
+            jobs += [
+                partial(BufferedReader.send, batch=b, device=device)
+                for b in batches(part, found, BATCH_BYTES)
+            ]
         else:
             _ask_for_huge_pages(part, found)
             jobs += [partial(_read_in_place, b) for b in batches(part, found, _BATCH_BYTES[part.tier])]
     if any(part.tier != "memory" for part, _ in (*whole, *staged)):
         threads = max(threads, _WAITING_THREADS)
-    inlets = {device: Inlet(device) for _, device in (*whole, *staged) if device}
-    _run(jobs, min(threads, len(jobs)), inlets)
+    waiter = devices.Waiter(timeout)
+    inputs = {device: DeviceInput(device, waiter) for _, device in (*whole, *staged) if device}
+    _run(jobs, min(threads, len(jobs)), inputs)
     return {part.tier for part, _ in (*whole, *staged)}
 
 
-def _run(jobs: list[Job], threads: int, inlets: dict[torch.device, Inlet]) -> None:
+def _run(jobs: list[Job], threads: int, inputs: dict[torch.device, DeviceInput]) -> None:
+    """Runs the jobs on so many threads, including this one. After a failure no further job starts."""
     remaining, failed = iter(jobs), threading.Event()
 
     def work(new_thread: bool) -> None:
         try:
-            for inlet in inlets.values() if new_thread else ():
-                devices.adopt(inlet.stream)
-            with torch.inference_mode(), Staging(inlets, threads) as staging:
+            if new_thread and inputs:
+                devices.bind_thread(next(iter(inputs)))
+            with torch.inference_mode(), BufferedReader(inputs, threads) as reader:
                 for job in remaining:
                     if not failed.is_set():
-                        job(staging)
+                        job(reader)
         except BaseException:
             failed.set()
             raise
@@ -78,7 +85,10 @@ def _run(jobs: list[Job], threads: int, inlets: dict[torch.device, Inlet]) -> No
 
 
 def _ask_for_huge_pages(part: RankPart, reads: list[Read]) -> None:
-    """A fresh optimizer's state is new memory, and faulting in small pages takes longer than filling them."""
+    """Advises huge pages for large targets.
+
+    Faulting in a fresh optimizer's small ones is slower than reading.
+    """
     large = set(np.flatnonzero(part.index.pieces[:, NBYTES] >= 2 * _HUGE_PAGE).tolist())
     for target in [read.target for read in reads if read.piece.row in large] if large else ():
         skipped = -target.data_ptr() % _HUGE_PAGE
@@ -86,8 +96,8 @@ def _ask_for_huge_pages(part: RankPart, reads: list[Read]) -> None:
         madvise()(target.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
 
 
-def _read_in_place(batch: Batch, _: Staging) -> None:
-    """Frames land in scratch buffers."""
+def _read_in_place(batch: Batch, _: BufferedReader) -> None:
+    """Reads a batch straight into its CPU tensors. The frames between them land in scratch buffers."""
     memory = address_space()
     batch.fill(
         [

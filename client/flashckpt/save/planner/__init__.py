@@ -1,8 +1,11 @@
-"""From a live state to the place of each of its bytes. No tensor is copied here.
+"""Decides what a save holds, and where each byte of it goes in the slot.
 
-snapshot   the tree, its tensors and its plain values, at the call
-sharing    which rank takes which part of what is replicated
-layout     each piece's position, kept from save to save
-records    the plain values as bytes
-outline    all of these for one save, with its seal and its index
+snapshot         is the state at one instant: its tree, tensors and plain values
+tree_builder     walks the state to make that
+snapshot_cache   spares that walk for the modules and optimizers that have not changed
+layout           gives each piece its place in the slot
+ownership        decides which boxes of each tensor this rank saves
+partitioner      shares replicated tensors out among their ranks, and samples them
+value_records    encodes the plain values
+save_plan        joins all that for one save
 """

@@ -1,151 +1,156 @@
-"""Which tensors may be copied after the call has returned, and whether they changed before that was done."""
+"""Decides which tensors may be copied after the call has returned, and detects changes to them.
 
-import traceback
+Only an optimizer's parameters and state are deferred, because only their writer can be held back.
+"""
+
+import operator
 from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
-from operator import attrgetter
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.optim import Optimizer
 
 from flashckpt import devices
+from flashckpt.adapters.base import tensor_adapter
 from flashckpt.save.planner.layout import Layout
 from flashckpt.save.planner.snapshot import Snapshot
 from flashckpt.state import tensors
-from flashckpt.state.optimizers import OptimizerState
-from flashckpt.state.sharding.shards import sharded
+from flashckpt.state.sharding.shard_spec import Sharded
+from flashckpt.torch_private.tensors import version_of
 
 _PROBE_BYTES = 8
-_version = attrgetter("_version")
 
 
-def stepped(snapshot: Snapshot) -> list[torch.Tensor]:
-    """The parameters and state of the optimizers whose steps we can hold."""
-    found: list[torch.Tensor] = []
-    for content in () if _inside_a_step() else snapshot.live.contents.values():
-        if isinstance(content, OptimizerState) and _runs_hooks(content.optimizer):
-            found += content.parameters
-            states = (state for state in content.states().values() if isinstance(state, dict))
-            found += [
-                value for state in states for value in state.values() if isinstance(value, torch.Tensor)
-            ]
-    return found
+def tensors_within(snapshot: Snapshot, containers: Iterable[torch.Tensor]) -> frozenset[int]:
+    """Return the numbers of the snapshot's tensors that lie in the memory of `containers`.
 
-
-def _inside_a_step() -> bool:
-    """In a closure or a hook. The step that is under way has passed the hook that would hold it."""
-    step = Optimizer.profile_hook_step(_inside_a_step).__code__  # torch's wrapper around every `step`
-    return any(frame.f_code is step for frame, _ in traceback.walk_stack(None))
-
-
-def _runs_hooks(optimizer: Optimizer) -> bool:
-    """A `capturable` one may be replayed from a CUDA graph, which runs no Python."""
-    hooked = getattr(type(optimizer).step, "hooked", False)
-    return hooked and not any(group.get("capturable") for group in optimizer.param_groups)
-
-
-def sources_within(snapshot: Snapshot, owners: Iterable[torch.Tensor]) -> frozenset[int]:
-    """The sources that lie in the memory of `owners`. Going by memory also finds them in a `state_dict`."""
-    extents = sorted(_extent(part) for owner in owners for part in _parts(owner))
-    return frozenset(n for n, source in enumerate(snapshot.tensors) if _inside(_extent(source), extents))
+    Going by memory also finds the views that a `state_dict` holds.
+    """
+    extents = sorted(_extent(part) for container in containers for part in _local_parts(container))
+    return frozenset(n for n, tensor in enumerate(snapshot.tensors) if _is_inside(_extent(tensor), extents))
 
 
 class Deferral:
-    """The sources that wait, and where to probe them. It is kept while none of them moves."""
+    """The tensors of one layout that are copied after the call. It is kept while none of them moves.
 
-    def __init__(self, snapshot: Snapshot, layout: Layout, owners: list[torch.Tensor]) -> None:
-        self.sources = sources_within(snapshot, owners) & {piece.tensor_index for piece in layout.pieces}
-        self._key = self._key_of(snapshot, layout, owners)
-        probed = [
-            (
-                piece.tensor_index,
-                snapshot.addresses[piece.tensor_index] + piece.offset,
-                piece.position,
-                piece.nbytes,
-            )
+    Attributes:
+        deferred: their numbers in the snapshot.
+        found_any: whether the snapshot has any stepped tensor, even if other ranks save all of those.
+        covers_samples: whether every replicated tensor is a stepped one, so that sampling them can wait too.
+        probed: the tensor's number for each row of the next two, which have one row for each CPU piece.
+        probe_addresses: the addresses of the piece's first, middle and last eight bytes.
+        probe_positions: where those bytes go in the slot.
+    """
+
+    def __init__(self, snapshot: Snapshot, layout: Layout, stepped: list[torch.Tensor]) -> None:
+        found = tensors_within(snapshot, stepped)
+        self.found_any = bool(found)
+        self.deferred = found & {piece.tensor_index for piece in layout.pieces}
+        replicated = (box for partitioner in layout.partitioners for box in partitioner.boxes)
+        self.covers_samples = found.issuperset(box.tensor_index for box in replicated)
+        self._watched = sorted(found)
+        self._layout, self._identity = layout, self._identify(snapshot, stepped)
+        rows = [
+            (index, snapshot.addresses[index] + piece.offset, piece.position, piece.nbytes)
             for piece in layout.pieces
-            if piece.tensor_index in self.sources
-            and layout.is_raw(piece)
-            and not layout.accelerators[piece.tensor_index]
+            if (index := piece.tensor_index) in found and not layout.accelerators[index]
+            if layout.is_raw(piece) and piece.nbytes >= _PROBE_BYTES
         ]
-        self.probed, addresses, positions, sizes = np.array(probed, np.int64).reshape(-1, 4).T
-        starts = np.stack([0 * sizes, sizes // 2, np.maximum(sizes - _PROBE_BYTES, 0)], axis=1)
-        offsets = np.repeat(starts, _PROBE_BYTES, axis=1) + np.tile(np.arange(_PROBE_BYTES), 3)
-        offsets = np.minimum(offsets, sizes[:, None] - 1)
-        self.probe_addresses, self.probe_positions = (
-            addresses[:, None] + offsets,
-            positions[:, None] + offsets,
-        )
+        self.probed, addresses, positions, sizes = np.array(rows, np.int64).reshape(-1, 4).T
+        last = sizes - _PROBE_BYTES
+        offsets = np.stack([np.zeros_like(sizes), np.minimum(sizes // 2, last), last], axis=1)
+        self.probe_addresses = addresses[:, None] + offsets
+        self.probe_positions = positions[:, None] + offsets
 
-    def fits(self, snapshot: Snapshot, layout: Layout, owners: list[torch.Tensor]) -> bool:
-        return layout is self._key[0] and self._key == self._key_of(snapshot, layout, owners)
+    def fits(self, snapshot: Snapshot, layout: Layout, stepped: list[torch.Tensor]) -> bool:
+        """Return whether it still holds for this save."""
+        return layout is self._layout and self._identity == self._identify(snapshot, stepped)
 
-    def _key_of(self, snapshot: Snapshot, layout: Layout, owners: list[torch.Tensor]) -> tuple[object, ...]:
-        return layout, list(map(snapshot.addresses.__getitem__, self.sources)), list(map(id, owners))
+    def _identify(self, snapshot: Snapshot, stepped: list[torch.Tensor]) -> tuple[list[int], list[int]]:
+        """Return the addresses of the snapshot's stepped tensors, and the ids of the optimizers' own."""
+        return list(map(snapshot.addresses.__getitem__, self._watched)), list(map(id, stepped))
 
 
 class MutationDetector:
-    """The deferred tensors as they were at the call. It can show a change, but not rule one out.
+    """Remembers the deferred tensors as they were at the call. It can show a change, but not rule one out.
 
-    Version counters miss writes through `.data` and by fused kernels, so on the host a few bytes of each
+    Version counters miss writes through `.data` and by fused kernels, so on the CPU a few bytes of each
     tensor are also compared with what has reached the slot.
     """
 
-    def __init__(self, snapshot: Snapshot, deferral: Deferral, owners: list[torch.Tensor]) -> None:
-        self._snapshot, self._deferral, self._owners = snapshot, deferral, owners
-        self.deferred = deferral.sources
-        self._versions = _versions(owners)
-        self._probes = tensors.bytes_at(deferral.probe_addresses)
-        # A tensor that is given other memory would let go of this while it is being read.
+    def __init__(self, snapshot: Snapshot, deferral: Deferral, stepped: list[torch.Tensor]) -> None:
+        self._snapshot, self._deferral, self._stepped = snapshot, deferral, stepped
+        self.deferred, self.covers_samples = deferral.deferred, deferral.covers_samples
+        self._versions = _versions(stepped)
+        self._probes = tensors.words_at(tensors.address_space(), deferral.probe_addresses)
+        # A tensor that is given other memory would free the old memory while that is being read.
         self._storages = list(map(torch.Tensor.untyped_storage, snapshot.tensors))
+        self._borrowed_addresses = list(map(torch.UntypedStorage.data_ptr, snapshot.borrowed))
 
-    def changed(self, slot: memoryview) -> str | None:
-        """The name of a tensor that has changed. The host's pieces must be in the slot."""
+    def find_change(self, slot: memoryview) -> str | None:
+        """Return the key of a tensor that has changed, if any. The CPU's pieces must be in the slot."""
         snapshot, deferral = self._snapshot, self._deferral
-        copied = np.frombuffer(slot, np.uint8)[deferral.probe_positions]
-        suspects: list[int] = deferral.probed[(copied != self._probes).any(axis=1)].tolist()
+        copied = tensors.words_at(slot, deferral.probe_positions)
+        changed: list[int] = deferral.probed[(copied != self._probes).any(axis=1)].tolist()
         addresses = list(map(torch.Tensor.data_ptr, snapshot.tensors))
         if addresses != snapshot.addresses:
-            suspects += [n for n in deferral.sources if addresses[n] != snapshot.addresses[n]]
-        versions = _versions(self._owners)
+            changed += [n for n in self.deferred if addresses[n] != snapshot.addresses[n]]
+        borrowed_now = map(torch.UntypedStorage.data_ptr, snapshot.borrowed)
+        if moved := set(
+            compress(self._borrowed_addresses, map(operator.ne, borrowed_now, self._borrowed_addresses))
+        ):
+            changed += [n for n in self.deferred if self._storages[n].data_ptr() in moved]
+        versions = _versions(self._stepped)
         if versions != self._versions:
-            written = (
-                owner for owner, *pair in zip(self._owners, versions, self._versions) if pair[0] != pair[1]
-            )
-            suspects += sources_within(snapshot, written) & deferral.sources
-        if not suspects:
+            written = [t for t, now, then in zip(self._stepped, versions, self._versions) if now != then]
+            changed += tensors_within(snapshot, written) & self.deferred
+        if not changed:
             return None
-        return snapshot.path_of(bisect_right(snapshot.first_tensors(), min(suspects)) - 1)
+        return snapshot.path_of(bisect_right(snapshot.first_tensors(), min(changed)) - 1)
 
 
-def _versions(owners: list[torch.Tensor]) -> list[int]:
+def _versions(stepped: list[torch.Tensor]) -> list[int]:
     try:
-        return list(map(_version, owners))
-    except RuntimeError:  # what was made in inference mode has none
-        return [0 if owner.is_inference() else _version(owner) for owner in owners]
+        return list(map(version_of, stepped))
+    except RuntimeError:  # a tensor that was made in inference mode has no version
+        return [0 if tensor.is_inference() else version_of(tensor) for tensor in stepped]
 
 
-Extent = tuple[str, int, int]  # the device, and the first and the last address
+class _Extent(NamedTuple):
+    """The addresses from a tensor's first byte to just past its last."""
+
+    device: str
+    start: int
+    end: int
 
 
-def _parts(owner: torch.Tensor) -> list[torch.Tensor]:
-    """Its memory on this rank."""
-    if type(owner) not in tensors.PLAIN:
-        with suppress(ValueError):
-            if found := sharded(owner):
-                return found.parts
-    return [] if tensors.obstacle(owner) else [owner]
+def _local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the plain tensors that hold this one's memory on this rank."""
+    if type(tensor) in tensors.PLAIN:
+        return [] if tensors.why_unsupported(tensor) else [tensor]
+    with suppress(ValueError):
+        contents = adapter.contents if (adapter := tensor_adapter(tensor)) else None
+        if isinstance(contents, Sharded):
+            return contents.parts
+        if isinstance(contents, torch.Tensor):
+            return [contents]
+    return []
 
 
-def _extent(tensor: torch.Tensor) -> Extent:
-    start, span = tensor.data_ptr(), sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
-    end = start + (span + 1) * tensor.element_size() if tensor.numel() else start
-    return str(devices.accelerator_of(tensor)), start, end
+def _extent(tensor: torch.Tensor) -> _Extent:
+    start = tensor.data_ptr()
+    last_element = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    end = start + (last_element + 1) * tensor.element_size() if tensor.numel() else start
+    return _Extent(str(devices.accelerator_of(tensor)), start, end)
 
 
-def _inside(extent: Extent, extents: list[Extent]) -> bool:
-    device, start, end = extent
-    before = bisect_right(extents, (device, start, 1 << 64)) - 1
-    return before >= 0 and extents[before][0] == device and end <= extents[before][2]
+def _is_inside(extent: _Extent, sorted_extents: list[_Extent]) -> bool:
+    """Return whether the extent lies within the last of the others that starts at or before it."""
+    position = bisect_right(sorted_extents, _Extent(extent.device, extent.start, 1 << 64))
+    if position == 0:
+        return False
+    before = sorted_extents[position - 1]
+    return before.device == extent.device and extent.end <= before.end

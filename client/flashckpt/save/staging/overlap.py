@@ -1,131 +1,83 @@
-"""A save whose deferred tensors are copied beside the training, and the hook that holds optimizers back.
+"""Decides for each save what `overlap=True` leaves until after the call, and starts that copy."""
 
-The order is: the call copies all else; a thread copies the deferred tensors; they are checked for changes;
-only then may an optimizer step. On an accelerator "copies" means "has put into the side stream", and it is
-the optimizer's stream that waits for the rest.
-"""
-
-import os
-import threading
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
-from flashckpt import devices
+from flashckpt import user_warnings
+from flashckpt.adapters.base import Stepped
+from flashckpt.save.planner.layout import Layout
 from flashckpt.save.planner.snapshot import Snapshot
-from flashckpt.save.staging.deferral import MutationDetector
-from flashckpt.save.staging.slot_copy import CopyWorkers, SlotCopy
-from flashckpt_proto.errors import CheckpointError, DeadlineError
+from flashckpt.save.staging.async_copy import AsyncCopy
+from flashckpt.save.staging.copy_thread import CopyThread
+from flashckpt.save.staging.deferral import Deferral, MutationDetector
+from flashckpt.save.staging.step_hook import StepHook
 
-
-class AsyncCopy:
-    """One save from the end of its call to the end of its copy."""
-
-    def __init__(self, step: int, detector: MutationDetector, slot: memoryview, timeout: float) -> None:
-        self._step, self._timeout = step, timeout
-        self._find_change: Callable[[], str | None] | None = partial(detector.changed, slot)
-        self._changed: str | None = None
-        self._events: dict[torch.device, torch.Event] = {}
-        self._issued, self._captured = threading.Event(), threading.Event()
-        self._lock = threading.Lock()
-
-    def run(self, copy: SlotCopy, snapshot: Snapshot, workers: CopyWorkers) -> None:
-        """Called on a thread of its own."""
-        try:
-            for lane in copy.lanes:
-                devices.adopt(lane.stream)
-            copy.later.run(snapshot)
-            self._events = {lane.device: lane.stream.record_event() for lane in copy.lanes}
-            self._issued.set()
-            for event in self._events.values():
-                devices.sleep_until(event)
-            self._check()
-        except DeadlineError:
-            raise
-        except Exception:
-            workers.drain()
-            raise
-        finally:
-            self._release()
-        if self._changed:
-            raise CheckpointError(
-                f"{self._changed} changed while it was being copied. With overlap=True, call wait_captured() "
-                "before anything but optimizer.step() changes a parameter or an optimizer's state."
-            )
-        copy.rewrite_frames()
-
-    def _release(self) -> None:
-        self._find_change = None  # a handle may outlive the state and the slot
-        self._issued.set()
-        self._captured.set()
-
-    def hold_step(self) -> None:
-        if not self._captured.is_set():
-            self._wait(self._issued)
-            self._check()
-            for device, event in self._events.items():
-                devices.current_stream(device).wait_event(event)
-
-    def wait_captured(self) -> None:
-        self._wait(self._captured)
-
-    def _check(self) -> None:
-        """Once, by whoever comes first: the step that follows is a change, but an ordered one."""
-        with self._lock:
-            if find_change := self._find_change:
-                self._changed, self._find_change = find_change(), None
-
-    def _wait(self, event: threading.Event) -> None:
-        if not event.wait(self._timeout):
-            raise DeadlineError(f"After {self._timeout:g} s, step {self._step} is still being copied.")
+_NO_OPTIMIZER = "the state has no optimizer, or none of its tensors. Put the model and the optimizer in it"
 
 
 class Overlap:
-    """One Checkpointer's saves in the background, one at a time."""
+    """One Checkpointer's copy thread and step hook. It has one save under way at a time."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._flight: AsyncCopy | None = None
-        self._thread: threading.Thread | None = None
-        self._hook: RemovableHandle | None = None
-        self._pid = os.getpid()
+    def __init__(self) -> None:
+        self.thread = CopyThread()
+        self._hook = StepHook()  # it is there from the start, to see how the first steps are run
+        self._deferral: Deferral | None = None
+        self._warned_of: set[str] = set()
 
-    def hook(self) -> None:
-        """Holds every optimizer of the process: one that is not in the state may share its parameters.
+    def prepare(self, snapshot: Snapshot, layout: Layout) -> None:
+        """Works out ahead of the first save which tensors it will defer."""
+        self._deferral_for(snapshot, layout, _stepped_in(snapshot))
 
-        A global hook also runs before the optimizers' own hooks, which may change them.
+    def defer(self, snapshot: Snapshot, layout: Layout) -> MutationDetector | None:
+        """Returns the detector for this save's deferred tensors, or None if the call should finish the save.
+
+        On an accelerator it is worth going on in the background even with none, since the host need not wait.
         """
-        if self._hook is None:
-            self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
+        held, reasons = [], []
+        for stepped in _stepped_in(snapshot):
+            if reason := self._hook.why_not_held(stepped.optimizer):
+                reasons.append(reason)
+            else:
+                held.append(stepped)
+        self._hook.note_save(None)
+        deferral, tensors = self._deferral_for(snapshot, layout, held)
+        if not (reasons or deferral.found_any):
+            reasons.append(_NO_OPTIMIZER)
+        for reason in reasons:
+            if reason not in self._warned_of:
+                self._warned_of.add(reason)
+                user_warnings.warn(f"overlap=True cannot leave this copy until after the call: {reason}.")
+        if not deferral.deferred and not layout.accelerator:
+            return None
+        return MutationDetector(snapshot, deferral, tensors)
 
-    def start(self, flight: AsyncCopy, work: Callable[[], None]) -> None:
-        # No daemon: the interpreter must not free the tensors under it, nor end before the seal.
-        thread = threading.Thread(target=work, name="flashckpt-overlap", daemon=False)
-        self._flight, self._thread = flight, thread
+    def start(self, copy: AsyncCopy, job: Callable[[], None], device: torch.device | None) -> None:
+        """Holds the optimizers back for `copy`, and has the thread run `job`, which carries it out."""
         try:
-            thread.start()
-        except RuntimeError:  # no thread is to be had, as in an exit handler
-            self._thread = None
-            work()
+            self._hook.note_save(copy)
+            self.thread.submit(job, device)
+        except BaseException:  # after an interrupt, no step may wait for a copy that was never started
+            if not self.thread.has(job):
+                self._hook.note_save(None)
+            raise
 
-    def wait_sealed(self) -> None:
-        """Waits until the last save has been sealed or given up."""
-        if self._thread:
-            self._thread.join(self._timeout)
-            if self._thread.is_alive():
-                raise DeadlineError(f"After {self._timeout:g} s, the last save is still being copied.")
-        self._flight = self._thread = None
+    def close(self, timeout: float) -> None:
+        self.thread.stop(timeout)
+        self._hook.remove()
+        self._deferral = None
 
-    def close(self) -> None:
-        self.wait_sealed()
-        if self._hook:
-            self._hook.remove()
-            self._hook = None
+    def _deferral_for(
+        self, snapshot: Snapshot, layout: Layout, optimizers: list[Stepped]
+    ) -> tuple[Deferral, list[torch.Tensor]]:
+        """Returns the last deferral if it still holds or else a new one, and the stepped tensors."""
+        tensors: list[torch.Tensor] = []
+        for stepped in optimizers:
+            tensors += stepped.tensors
+        if self._deferral is None or not self._deferral.fits(snapshot, layout, tensors):
+            self._deferral = Deferral(snapshot, layout, tensors)
+        return self._deferral, tensors
 
-    def _before_step(self, *_: Any) -> None:
-        if (flight := self._flight) and os.getpid() == self._pid:
-            flight.hold_step()
+
+def _stepped_in(snapshot: Snapshot) -> list[Stepped]:
+    return [stepped for adapter in snapshot.live.adapters.values() if (stepped := adapter.stepped())]

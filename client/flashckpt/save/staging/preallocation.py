@@ -1,4 +1,4 @@
-"""Readies a rank's slots off the training thread: allocated near its device, faulted in and pinned."""
+"""Readies a rank's slots off the training thread: allocated near its device, faulted in and page-locked."""
 
 import threading
 from contextlib import suppress
@@ -6,65 +6,69 @@ from contextlib import suppress
 import torch
 
 from flashckpt.save.planner.save_plan import SavePlan
-from flashckpt.save.staging import pinning
-from flashckpt.save.staging.deferral import sources_within
+from flashckpt.save.staging import page_locking
+from flashckpt.save.staging.deferral import tensors_within
 from flashckpt.save.staging.mappings import Mappings
 from flashckpt.session.run_session import RunSession
-from flashckpt.state.optimizers import OptimizerState
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.rpc import agent_pb2 as pb
 
-_ENTRY_BYTES = 1024  # a frame and its share of the index
+_OVERHEAD_PER_TENSOR = 1024  # the bytes of a frame and of its share of the index
 
 
 class SlotPreallocator:
+    """Asks the agent for both of a rank's slots and warms their mappings, on a background thread."""
+
     def __init__(self, session: RunSession, mappings: Mappings) -> None:
-        self.capacity = 0
+        self.capacity = 0  # the size that was last asked for
         self._session, self._mappings = session, mappings
         self._thread: threading.Thread | None = None
         self._closing = False
 
     def start(self, capacity: int, device: torch.device | None) -> None:
+        """Begin to ready slots of this size, after any earlier request has been served."""
         request = pb.WarmRequest(
-            trainer=self._session.reference, capacity=capacity, near_cpus=pinning.near_cpus(device)
+            trainer=self._session.reference, capacity=capacity, near_cpus=page_locking.near_cpus(device)
         )
         thread = threading.Thread(
-            target=self._work, args=(self._thread, request, device), name="flashckpt-warm", daemon=True
+            target=self._warm_slots, args=(self._thread, request, device), name="flashckpt-warm", daemon=True
         )
         with suppress(RuntimeError):  # Python is exiting, so there will be no next save
             thread.start()
             self.capacity, self._thread = capacity, thread
 
-    def wait(self) -> None:
+    def wait(self, timeout: float) -> bool:
+        """Wait for the background work, and return whether it has ended."""
         if self._thread:
-            self._thread.join(self._session.timeout)
+            self._thread.join(timeout)
+        return not (self._thread and self._thread.is_alive())
 
-    def close(self) -> None:
+    def cancel(self) -> None:
+        """Make the background work end at its next chance."""
         self._closing = True
-        self.wait()
 
-    def _work(
+    def _warm_slots(
         self, earlier: threading.Thread | None, request: pb.WarmRequest, device: torch.device | None
     ) -> None:
         if earlier:
             earlier.join()
-        with suppress(CheckpointError, OSError):  # the save that needs the slot will say so
-            for file in self._session.agent.warm(request).slots if not self._closing else ():
-                self._mappings.get(file).warm(device, lambda: self._closing)
+        if self._closing:
+            return
+        with suppress(CheckpointError, OSError):  # the save that needs the slot will report the cause
+            for file in self._session.agent.warm(request).slots:
+                if not file.sparse:  # a save is filling it, and will ask again afterwards
+                    self._mappings.get(file).warm(device, lambda: self._closing)
 
 
-def growth(plan: SavePlan) -> int:
-    """The bytes that the first step of Adam or SGD will add to this rank's part."""
-    by_moments: dict[int, list[torch.Tensor]] = {}
-    for content in plan.snapshot.live.contents.values():
-        if isinstance(content, OptimizerState) and not content.partial and not content.states():
-            for group, settings in zip(content.groups, content.settings()):
-                adam = isinstance(content.optimizer, torch.optim.Adam)
-                moments = 2 + bool(settings.get("amsgrad")) if adam else int(bool(settings.get("momentum")))
-                by_moments.setdefault(moments, []).extend(p for p in group if p.requires_grad)
+def expected_growth(plan: SavePlan) -> int:
+    """Return the bytes that the first step of the state's fresh optimizers will add to this rank's part."""
+    by_count: dict[int, list[torch.Tensor]] = {}
+    for adapter in plan.snapshot.live.adapters.values():
+        for parameters, count in adapter.expected_state():
+            by_count.setdefault(count, []).extend(parameters)
     total = 0
-    for moments, parameters in by_moments.items():
-        sources = sources_within(plan.snapshot, parameters)
-        total += moments * sum(piece.nbytes for piece in plan.layout.pieces if piece.tensor_index in sources)
-        total += (moments + 1) * len(parameters) * _ENTRY_BYTES
+    for count, parameters in by_count.items():
+        numbers = tensors_within(plan.snapshot, parameters)
+        total += count * sum(piece.nbytes for piece in plan.layout.pieces if piece.tensor_index in numbers)
+        total += (count + 1) * len(parameters) * _OVERHEAD_PER_TENSOR
     return total

@@ -1,7 +1,7 @@
-"""Which boxes of a tensor this rank holds. Nothing here communicates.
+"""Works out which boxes of a tensor this rank holds. Nothing here communicates.
 
 boxes, intervals   the arithmetic
-cuts               the answer, in terms that no kind of parallelism owns
-shards             asks a ShardedTensor, or `dtensors`
-fsdp1              flat parameters, as the parameters that went into them
+shard_spec         the answer, in the same terms for every kind of parallelism
+dtensors           finds it for a DTensor
+fsdp1              finds it for the parameters that went into a flat parameter
 """

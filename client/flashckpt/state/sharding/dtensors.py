@@ -1,15 +1,15 @@
-"""A DTensor as boxes, and new DTensors for optimizer state. All of DTensor's private names are here."""
+"""Tells a DTensor as boxes, and makes new DTensors for optimizer state."""
 
 import weakref
 from typing import Any
 
 import torch
 
-from flashckpt.state import optional
 from flashckpt.state.sharding import intervals
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.intervals import Intervals, Split
 from flashckpt.state.sharding.shard_spec import Ranks, Sharded, ShardSpec
+from flashckpt.torch_private.distributed import DTENSOR, STRIDED_SHARD, DTensorLayout, dtensor_parts
 
 Dims = list[int | None]  # for each mesh dimension, the tensor dimension that it shards
 _Placed = tuple[ShardSpec, tuple[Box, ...]]  # and where each box lies in the local tensor
@@ -17,22 +17,16 @@ _MAX_PLACED = 1 << 16
 
 
 def is_dtensor(value: Any) -> bool:
-    return isinstance(value, optional.classes(optional.DTENSOR))
+    return isinstance(value, DTENSOR.if_imported())
 
 
-def sharded(tensor: Any) -> Sharded:
-    """Raises ValueError if it cannot be placed."""
-    spec, local = tensor._spec, tensor._local_tensor
+def local_boxes(tensor: Any) -> Sharded:
+    """Returns the boxes that this rank holds. Raises ValueError if its placements do not tell them."""
+    mesh, layout, local = dtensor_parts(tensor)
     if type(local) is not torch.Tensor and hasattr(local, "wait"):
         local = local.wait()  # the result of a collective that is still under way
-    cut, boxes = (_MESHES.get(id(spec.mesh)) or _Mesh(spec.mesh)).place(spec, local.shape)
-    return Sharded(cut, local.dtype, [local] if len(boxes) == 1 else [box.of(local) for box in boxes])
-
-
-def spread_alike(one: Any, other: Any) -> bool:
-    """Their meshes are taken to be equal: comparing those would grow with the world."""
-    a, b = one._spec, other._spec
-    return a is b or (a.placements, a.shape) == (b.placements, b.shape)
+    spec, boxes = (_MESHES.get(id(mesh)) or _Mesh(mesh)).place(layout, local.shape)
+    return Sharded(spec, local.dtype, [local] if len(boxes) == 1 else [box.of(local) for box in boxes])
 
 
 def sharded_dims(tensor: Any) -> Dims:
@@ -40,7 +34,7 @@ def sharded_dims(tensor: Any) -> Dims:
 
 
 def empty(parameter: Any, shape: tuple[int, ...], dtype: torch.dtype, saved: Dims) -> torch.Tensor:
-    """A DTensor on the parameter's mesh, sharded along the same dimensions as when it was saved."""
+    """Returns a new DTensor on the parameter's mesh, sharded along the same dimensions as when saved."""
     from torch.distributed import tensor as dt
 
     own, wanted = sharded_dims(parameter), [dim for dim in saved if dim is not None]
@@ -59,7 +53,7 @@ def empty(parameter: Any, shape: tuple[int, ...], dtype: torch.dtype, saved: Dim
 
 
 class _Mesh:
-    """What follows from one mesh object. Equal meshes will not do: a restart may move this rank in them."""
+    """Caches the boxes for one mesh object. An equal mesh will not do: a restart may move this rank in it."""
 
     def __init__(self, mesh: Any) -> None:
         self._coordinate = mesh.get_coordinate()
@@ -69,8 +63,8 @@ class _Mesh:
         _MESHES[id(mesh)] = self
         weakref.finalize(mesh, _MESHES.pop, id(mesh), None)
 
-    def place(self, spec: Any, local: torch.Size) -> _Placed:
-        key = (spec.placements, spec.shape, local, getattr(spec, "shard_order", None))
+    def place(self, layout: DTensorLayout, local: torch.Size) -> _Placed:
+        key = (layout.placements, layout.shape, local, layout.shard_order)
         try:
             return self._placed[key]
         except (KeyError, TypeError):  # an unknown placement may have no hash
@@ -82,7 +76,7 @@ class _Mesh:
 
     def _place(self, placements: Any, shape: torch.Size, local: torch.Size, order: Any) -> _Placed:
         for placement in placements:
-            if type(placement).__name__ not in ("Shard", "_StridedShard", "Replicate"):
+            if type(placement).__name__ not in ("Shard", STRIDED_SHARD, "Replicate"):
                 raise ValueError(
                     f"its placement {placement!r} is no plain shard or replica. Redistribute it first"
                 )
@@ -102,6 +96,7 @@ class _Mesh:
         )
 
     def _splits(self, placements: Any, order: Any, dim: int, ndim: int) -> list[Split]:
+        """Returns how the mesh's dimensions split one dimension of the tensor, outermost first."""
         mesh_dims = [at for at, p in enumerate(placements) if not p.is_replicate() and p.dim % ndim == dim]
         mesh_dims = next((entry.mesh_dims for entry in order or () if entry.tensor_dim == dim), mesh_dims)
         return [
@@ -110,6 +105,8 @@ class _Mesh:
         ]
 
     def _along(self, replicated: tuple[bool, ...]) -> tuple[Ranks, Ranks, Ranks]:
+        """Returns the ranks along the mesh's sharding dimensions, its replicating ones, and all."""
+
         def along(*kinds: bool) -> Ranks:
             chosen = (slice(None) if kind in kinds else at for kind, at in zip(replicated, self._coordinate))
             return tuple(sorted(self._grid[tuple(chosen)].reshape(-1).tolist()))
@@ -123,9 +120,9 @@ _MESHES: dict[int, _Mesh] = {}
 
 
 def _fitting(readings: list[list[Intervals]], local: torch.Size, placements: Any) -> list[Intervals]:
-    """`fully_shard` and `distribute_tensor` lay out an uneven strided shard differently, and say it alike.
+    """Returns the reading of the placements that gives this rank its local shape.
 
-    Only the local shape can tell them apart.
+    `fully_shard` and `distribute_tensor` lay out an uneven strided shard differently, with equal placements.
     """
     fitting = [
         held

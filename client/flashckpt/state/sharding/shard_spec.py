@@ -1,4 +1,4 @@
-"""How a tensor is spread over ranks, in terms that no kind of parallelism owns."""
+"""Describes how a tensor is sharded over ranks, in the same terms for every kind of parallelism."""
 
 import weakref
 from dataclasses import dataclass
@@ -14,17 +14,19 @@ Ranks = tuple[int, ...]  # in the world
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """A tensor's spread as one rank sees it. For a rank outside its mesh, all but the shape is empty."""
+    """A tensor's sharding as one rank sees it. For a rank outside its mesh, all but the shape is empty."""
 
     shape: tuple[int, ...]
-    boxes: tuple[Box, ...]  # none is empty
-    sharers: Ranks  # they hold one copy between them
-    replicas: Ranks  # they hold the same boxes as this rank
-    holders: Ranks  # all of both kinds
+    boxes: tuple[Box, ...]  # this rank's; none is empty
+    shard_ranks: Ranks  # they hold one whole copy between them
+    replica_ranks: Ranks  # they hold the same boxes as this rank
+    all_ranks: Ranks  # every rank that holds any of it
 
 
 class Sharded(NamedTuple):
-    cut: ShardSpec
+    """This rank's boxes of one tensor. Adapters tell every kind of sharded tensor this way."""
+
+    spec: ShardSpec
     dtype: torch.dtype
     parts: list[torch.Tensor]  # one for each box, in the live tensor's memory
 
@@ -33,7 +35,7 @@ _GROUP_RANKS: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionar
 
 
 def group_ranks(group: Any) -> Ranks:
-    """The same object each time, so that comparing two layouts does not grow with the world."""
+    """Returns a process group's ranks, as the same object each time, so that comparing them is free."""
     if group not in _GROUP_RANKS:
         _GROUP_RANKS[group] = tuple(sorted(dist.get_process_group_ranks(group)))
     return _GROUP_RANKS[group]

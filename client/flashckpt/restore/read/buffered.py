@@ -7,6 +7,7 @@ pinned buffers while earlier ones are being sent.
 import math
 import threading
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -26,7 +27,7 @@ _SCATTERED = 8  # pieces in a batch, from which on one transfer and one kernel b
 
 
 def slabs(read: Read) -> Iterator[Read]:
-    """The read in parts that each fit the buffer."""
+    """Splits a read into parts that each fit a buffer."""
     start, end, _ = _extent(read)
     if end - start <= _SLAB_BYTES:
         yield read
@@ -42,7 +43,7 @@ def slabs(read: Read) -> Iterator[Read]:
 
 
 def _extent(read: Read) -> tuple[int, int, list[int]]:
-    """The bytes of the payload from the box's first element to its last, and the payload's strides."""
+    """Returns the payload's bytes from the box's first element to its last, and the payload's strides."""
     sizes, item = read.piece.box.sizes, read.target.element_size()
     strides = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
     inner: Box = read.box.within(read.piece.box)
@@ -51,60 +52,81 @@ def _extent(read: Read) -> tuple[int, int, list[int]]:
     return first * item, (last + 1) * item, strides
 
 
-class Inlet:
+class DeviceInput:
     """The way into one device: the caller's stream, and a buffer there to scatter small pieces from."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.stream = devices.current_stream(device)
-        self._device = device
-        self._buffer: torch.Tensor | None = None
-        self._turn = threading.Lock()
+    def __init__(self, device: torch.device, waiter: devices.Waiter) -> None:
+        self.device, self.stream, self._waiter = device, devices.current_stream(device), waiter
+        self._scatter_buffer: torch.Tensor | None = None
+        self._lock = threading.Lock()
 
     def send(self, host: torch.Tensor, extents: list[slice], targets: list[torch.Tensor]) -> None:
+        """Queues the copies of these ranges of a page-locked buffer to their targets."""
         if len(targets) < _SCATTERED:
             devices.copy_all(targets, [host[extent] for extent in extents])
             return
-        with self._turn:  # the stream keeps the order of these two, and so the buffer's users apart
-            if self._buffer is None:
-                self._buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=self._device)
-            self._buffer[: len(host)].copy_(host, non_blocking=True)
-            devices.copy_all(targets, [self._buffer[extent] for extent in extents])
+        with self._lock:  # the stream keeps the order of these two, and so the buffer's users apart
+            if self._scatter_buffer is None:
+                self._scatter_buffer = devices.empty(_BUFFER_BYTES, torch.uint8, self.device)
+            devices.copy_all([self._scatter_buffer[: len(host)]], [host])
+            devices.copy_all(targets, [self._scatter_buffer[extent] for extent in extents])
+
+    def finish_with(self, buffer: "_Buffer") -> None:
+        """Waits until the transfers out of a buffer have run, and destroys their event on this device."""
+        with devices.using(self.stream):
+            try:
+                self._waiter.until(buffer.is_free)
+            finally:
+                buffer.busy_until = buffer.sent_to = None
 
 
 @dataclass
 class _Buffer:
     bytes: torch.Tensor
-    busy_until: torch.Event | None = None  # the event after its last copy to a device
+    sent_to: DeviceInput | None = None
+    busy_until: torch.Event | None = None  # it follows the buffer's last transfer in that device's stream
+
+    def is_free(self) -> bool:
+        return self.busy_until is None or self.busy_until.query()
+
+    def note_transfer(self, device_input: DeviceInput) -> None:
+        self.sent_to, self.busy_until = device_input, device_input.stream.record_event()
+
+    def wait(self) -> None:
+        if self.sent_to:
+            self.sent_to.finish_with(self)
 
 
-class Staging:
-    """The buffers of one of so many threads."""
+class BufferedReader:
+    """The buffers of one of `threads` reading threads. Leaving it waits for their transfers."""
 
-    def __init__(self, inlets: dict[torch.device, Inlet], threads: int) -> None:
-        self._inlets = inlets
-        self._count = -(-_BUFFERS // max(1, threads)) if inlets else 1
+    def __init__(self, inputs: dict[torch.device, DeviceInput], threads: int) -> None:
+        self._inputs = inputs
+        self._count = -(-_BUFFERS // max(1, threads)) if inputs else 1
         self._buffers: list[_Buffer] = []
 
-    def __enter__(self) -> "Staging":
+    def __enter__(self) -> "BufferedReader":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for inlet in self._inlets.values():
-            inlet.stream.synchronize()
+        with ExitStack() as stack:  # so that each event is destroyed, even if one wait raises
+            for buffer in self._buffers:
+                stack.callback(buffer.wait)
 
     def copy(self, read: Read) -> None:
+        """Reads a box that fits one buffer into any target."""
         buffer = self._next_buffer()
         source = self._fetch(read, buffer)
         if device := devices.accelerator_of(read.target):
-            with devices.using(self._inlets[device].stream):
-                read.target.copy_(source, non_blocking=True)
-                buffer.busy_until = self._inlets[device].stream.record_event()
+            with devices.using(self._inputs[device].stream):
+                devices.copy_all([read.target], [source])
+                buffer.note_transfer(self._inputs[device])
         else:
             read.target.copy_(source)
 
     def send(self, batch: Batch, device: torch.device) -> None:
-        """Whole pieces for contiguous tensors on a device, as bytes."""
-        buffer, inlet = self._next_buffer(), self._inlets[device]
+        """Reads whole pieces into contiguous tensors on a device, as bytes."""
+        buffer, device_input = self._next_buffer(), self._inputs[device]
         view, bounds = buffer.bytes.numpy().data, [0, *accumulate(batch.lengths)]
         batch.fill([view[start:end] for start, end in pairwise(bounds)])
         extents, targets = [], []
@@ -116,11 +138,12 @@ class Staging:
                 extents.append(slice(start, end))
                 flat = target.as_strided((target.numel(),), (1,)).view(torch.uint8)
                 targets.append(flat[start - payload : end - payload])
-        with devices.using(inlet.stream):
-            inlet.send(buffer.bytes[: bounds[-1]], extents, targets)
-            buffer.busy_until = inlet.stream.record_event()
+        with devices.using(device_input.stream):
+            device_input.send(buffer.bytes[: bounds[-1]], extents, targets)
+            buffer.note_transfer(device_input)
 
     def _fetch(self, read: Read, buffer: _Buffer) -> torch.Tensor:
+        """Reads the blocks that a box touches into the buffer, and returns the box as a view of that."""
         part, columns = read.piece.part, read.piece.columns
         start, end, strides = _extent(read)
         base = start // BLOCK_BYTES * BLOCK_BYTES
@@ -138,12 +161,12 @@ class Staging:
         )
 
     def _next_buffer(self) -> _Buffer:
+        """Returns a new buffer, or once there are enough the oldest, when its transfers have run."""
         if len(self._buffers) == self._count:
             self._buffers.append(self._buffers.pop(0))
-        elif self._inlets:
-            self._buffers.append(_Buffer(devices.pinned_bytes(_BUFFER_BYTES)))
+        elif self._inputs:
+            self._buffers.append(_Buffer(devices.page_locked_bytes(_BUFFER_BYTES)))
         else:
             self._buffers.append(_Buffer(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device="cpu")))
-        if event := self._buffers[-1].busy_until:
-            event.synchronize()
+        self._buffers[-1].wait()
         return self._buffers[-1]

@@ -1,0 +1,13 @@
+"""Adapters tell each kind of live object as tensors and plain values, and take those back.
+
+A save and a restore understand only containers, plain values, plain tensors and `Sharded` boxes. For anything
+else they ask the registry. Every module in this package is imported for it, so a new kind is one new file.
+docs/adapters.md shows how to write one.
+
+base          the two classes to derive from, and the registry
+interfaces    what a save and a restore offer to an adapter
+live_state    finds the objects in a state, and gives each its adapter
+
+Tensors:      dtensor, sharded_tensor, tensor_subclass, numpy_array
+Objects:      module, optimizer (with optimizer_restore and parameter_state), stateful_loader, stateful_object
+"""

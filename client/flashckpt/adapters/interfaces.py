@@ -1,0 +1,140 @@
+"""What a save (`TreeWriter`) and a restore (`SavedValue`) offer to an adapter."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from flashckpt.state.fingerprints import Fingerprint
+from flashckpt.state.sharding.shard_spec import Ranks, ShardSpec
+from flashckpt_proto.formats.schema import TensorType
+from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node
+
+Result = TypeVar("Result")
+
+
+class TensorEntry(NamedTuple):
+    """What a save knows of one tensor of the state, besides its bytes."""
+
+    form: str = "tensor"  # what it comes back as without a live one to fill: or "parameter", or "numpy"
+    trained: bool = False  # it is a parameter or optimizer state, so it may not differ between replicas
+    replicas: Ranks | None = None  # the ranks that are known to hold the same values
+    spec: ShardSpec | None = None  # if it is sharded; then this rank has one local tensor for each box
+    dtype: torch.dtype | None = None  # if it is sharded, because this rank may have no box of it
+
+
+PLAIN_ENTRY = TensorEntry()
+
+
+class TreeWriter(Protocol):
+    """The tree of one save while it is being built. Each method returns the node that it has added."""
+
+    def add(self, value: Any, path: KeyPath, entry: TensorEntry = PLAIN_ENTRY) -> Node:
+        """Adds anything that a state may hold. `entry` describes the tensors in it."""
+
+    def add_plain_value(self, value: Any) -> Node:
+        """Adds a value that is encoded whole, whatever is inside it."""
+
+    def add_mapping(self, mapping: Any, path: KeyPath, entry: TensorEntry = PLAIN_ENTRY) -> Branch:
+        """Adds a dict and all that is in it."""
+
+    def branch(self, kind: str, keys: Iterable[Key], nodes: Iterable[Node], notes: Any = None) -> Branch:
+        """Makes a container of nodes that have been added. `notes` are JSON, and are stored with it."""
+
+    def entry_for_parameter(self, identity: int) -> TensorEntry:
+        """Returns the entry for the parameter with this `id`, and for its optimizer state."""
+
+    def cached(
+        self, path: KeyPath, fingerprint: Callable[[], Fingerprint | None], build: Callable[[], Result]
+    ) -> Result:
+        """Returns `build()`, or repeats what it added last time if the fingerprint shows no change."""
+
+    def note_copies(self, copies: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Tells the cache, inside `build`, that each pair's first tensor is a copy of its second."""
+
+
+class SavedValue(Protocol):
+    """What a checkpoint holds at one path, while a restore is being planned.
+
+    No method changes a live object or reads a tensor. They only add reads and actions to the plan, which is
+    carried out once it fits on every rank.
+    """
+
+    path: KeyPath
+    loose: bool  # the live value came from a `state_dict()`, whose plain values may come and go
+
+    # Looking at it
+
+    @property
+    def exists(self) -> bool:
+        """Whether anything was saved here. If not, ask only for `versions`, `claim` and `report_missing`."""
+
+    @property
+    def branch(self) -> Branch | None:
+        """The container that was saved here, with its kind and keys, or None if it is no container."""
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """The notes that were stored with the container."""
+
+    @property
+    def tensor_type(self) -> TensorType | None:
+        """The dtype and shape of the tensor that was saved here, or None if it is no tensor."""
+
+    def describe(self) -> str:
+        """Says what was saved here, for a message."""
+
+    def children(self, *, from_all_ranks: bool = True) -> dict[Key, "SavedValue"]:
+        """Returns what is under each key. If each rank saved only some keys, that costs opening all ranks."""
+
+    def absent_child(self, key: Key) -> "SavedValue":
+        """Returns a stand-in for a key that `children` lacks."""
+
+    # Getting it back
+
+    def fill(self, live: Any) -> Any:
+        """Fills a tensor or a container in place, whose keys must match. Returns what takes its place."""
+
+    def match(self, contents: Any) -> Any:
+        """Returns a copy of a `state_dict()`, with its tensors filled in place and the rest as saved."""
+
+    def take(self, device: torch.device | None = None, reuse: Any = None) -> Any:
+        """Returns it as new objects. A tensor of `reuse` that fits at the same path is filled instead."""
+
+    def then(self, action: Callable[[], object], *, last: bool = False) -> None:
+        """Has `action` called once all tensors are filled, or with `last` after all other actions too."""
+
+    def claim(self) -> None:
+        """Counts it as wanted without reading it, so that it is not reported as unexpected."""
+
+    # Refusing it
+
+    def refuse(self, live: str, saved: str | None = None) -> None:
+        """Makes the restore raise that it "is `saved` in the checkpoint and `live` here"."""
+
+    def reject(self, reason: str) -> None:
+        """Makes the restore raise with the path and then `reason`."""
+
+    def report_missing(self) -> None:
+        """Reports that the state has this key and the checkpoint does not."""
+
+    # The ranks that saved it
+
+    @property
+    def in_first_rank_group(self) -> bool:
+        """Whether the rank whose part this rank reads first has saved it."""
+
+    def is_own(self) -> bool:
+        """Returns whether this rank gets back just what it saved. If not, all ranks' parts are opened."""
+
+    def require_all_ranks(self) -> None:
+        """Plans the restore again with the parts of all ranks, unless they are open already."""
+
+    def versions(self) -> list[Any]:
+        """Returns the distinct plain values that the ranks saved here, this rank's own first."""
+
+    def warn_if_ranks_differ(self) -> None:
+        """Adds it to the restore's warning if the ranks saved different plain values here."""
+
+    def digest(self) -> object:
+        """Returns a value that is equal for two saved tensors with equal bytes. It reads no tensor."""

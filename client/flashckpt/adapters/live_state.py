@@ -1,0 +1,87 @@
+"""Finds the objects in a state, and gives each its adapter."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from flashckpt.adapters.base import Adapter, ObjectAdapter, object_adapter, tensor_adapter
+from flashckpt.state import values
+from flashckpt.state.containers import MAPPINGS, SCALARS, SEQUENCES
+from flashckpt.state.sharding.shard_spec import Ranks, Sharded
+from flashckpt.state.tensors import PLAIN
+from flashckpt_proto.errors import UnsupportedValueError, UsageError
+from flashckpt_proto.formats.tree import MAX_DEPTH, dotted
+
+_NEVER_STATEFUL = SCALARS | PLAIN | {np.ndarray, Sharded}
+_NEEDS_NO_ADAPTER = SCALARS | PLAIN | {Sharded, *MAPPINGS, *SEQUENCES}
+
+
+class LiveState:
+    """A state with the adapters of its objects, for one save or one restore.
+
+    Each object is asked for its contents once, however often the state holds it. With `use_cache`, one whose
+    last snapshot may still hold is asked only if that turns out not to.
+    """
+
+    def __init__(self, state: Any, *, use_cache: bool = False) -> None:
+        self.state = state
+        self.adapters: dict[
+            int, ObjectAdapter
+        ] = {}  # by the `id` of the object, which the adapter keeps alive
+        self._use_cache = use_cache
+        self._scan(state, ())
+        everyone = list(self.adapters.values())
+        for adapter in everyone:
+            adapter.link(everyone)
+
+    def adapter_of(self, value: Any) -> Adapter | None:
+        """Returns the value's adapter, or None for a container, a plain tensor or a plain value."""
+        if type(value) in _NEEDS_NO_ADAPTER:
+            return None
+        return self.adapters.get(id(value)) or tensor_adapter(value)
+
+    @cached_property
+    def replicas(self) -> dict[int, Ranks]:
+        """The ranks that are known to hold the same values of a parameter, by its `id`."""
+        return {key: ranks for adapter in self.adapters.values() for key, ranks in adapter.replicas().items()}
+
+    def holds_live_parts(self, value: Any, also: tuple[type, ...] = ()) -> bool:
+        """Returns whether `value` is or holds a tensor, an object with a state, or a type in `also`."""
+        if isinstance(value, (torch.Tensor, Sharded, *also)) or id(value) in self.adapters:
+            return True
+        if type(value) not in MAPPINGS and type(value) not in SEQUENCES:
+            adapter = None if type(value) in SCALARS else tensor_adapter(value)
+            return adapter is not None and adapter.opens_sequences
+        items = value.values() if type(value) in MAPPINGS else value
+        if SCALARS.issuperset(map(type, items)):
+            return False
+        return any(self.holds_live_parts(item, also) for item in items)
+
+    def _scan(self, value: Any, path: tuple[Any, ...]) -> None:
+        if len(path) >= MAX_DEPTH:
+            raise UnsupportedValueError(
+                f"{dotted(path[:5])} contains itself, or is over {MAX_DEPTH} levels deep."
+            )
+        kind = type(value)
+        if kind in MAPPINGS or kind in SEQUENCES:
+            if not _NEVER_STATEFUL.issuperset(map(type, value.values() if kind in MAPPINGS else value)):
+                for key, child in value.items() if kind in MAPPINGS else enumerate(value):
+                    if type(child) not in _NEVER_STATEFUL:
+                        self._scan(child, (*path, key))
+        elif (
+            kind not in _NEVER_STATEFUL
+            and id(value) not in self.adapters
+            and (adapter := object_adapter(value))
+        ):
+            self.adapters[id(value)], adapter.path = adapter, path
+            self._scan(adapter.capture(use_cache=self._use_cache), path)
+
+
+def not_a_state(state: Any) -> UsageError:
+    """Returns the error for a state whose root is neither a container nor an object with a state."""
+    advice = values.plain_form(state) or "Put it in a dict"
+    return UsageError(
+        f"A state must be a plain dict, a list or a module, not {type(state).__name__}. {advice}."
+    )

@@ -1,0 +1,71 @@
+"""The adapter for `nn.Module`, with or without DDP, FSDP, `torch.compile` or activation checkpointing."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+from torch import nn
+
+from flashckpt.adapters.base import ObjectAdapter
+from flashckpt.adapters.interfaces import PLAIN_ENTRY, SavedValue, TensorEntry, TreeWriter
+from flashckpt.state import fingerprints
+from flashckpt.state.modules import ModuleState, version_notes
+from flashckpt.state.sharding.shard_spec import Ranks
+from flashckpt.torch_private.modules import EXTRA_STATE_SUFFIX
+from flashckpt_proto.formats.tree import Branch, KeyPath, Node
+
+
+class ModuleAdapter(ObjectAdapter):
+    """Tells a module by the keys of its `state_dict`, as they would be without its wrappers."""
+
+    keys_may_have_wrapper_prefixes = True
+
+    @classmethod
+    def handles(cls, value: Any) -> bool:
+        return isinstance(value, nn.Module)
+
+    @cached_property
+    def state(self) -> ModuleState:
+        state = ModuleState(self.value)
+        vars(self).pop("_fingerprint", None)  # FSDP2's hook may have put other parameters in place
+        return state
+
+    @cached_property
+    def _fingerprint(self) -> fingerprints.Fingerprint | None:
+        return fingerprints.of_module(self.value)
+
+    def read(self) -> dict[str, Any]:
+        return self.state.entries
+
+    def capture(self, *, use_cache: bool) -> None:
+        if not (use_cache and self._fingerprint):
+            _ = self.state
+
+    def cache_context(self) -> object:
+        if fingerprint := self._fingerprint:
+            return fingerprint.structure
+        return self.state.names, self.state.replicas, self.state.flats
+
+    def replicas(self) -> Mapping[int, Ranks]:
+        return self.state.replicas
+
+    def save(self, tree: TreeWriter, path: KeyPath, entry: TensorEntry) -> Node:
+        return tree.cached(path, lambda: self._fingerprint, partial(self._add_entries, tree, path))
+
+    def _add_entries(self, tree: TreeWriter, path: KeyPath) -> Branch:
+        state, nodes = self.state, []
+        tree.note_copies(state.copies)
+        for key, value in state.entries.items():
+            entry = tree.entry_for_parameter(id(value)) if id(value) in state.names else PLAIN_ENTRY
+            nodes.append(tree.add(value, (*path, key), entry))
+        return tree.branch("OrderedDict", state.entries, nodes, version_notes(state.metadata))
+
+    def restore(self, saved: SavedValue) -> Any:
+        entries = dict(self.contents)
+        if extra_keys := [key for key in entries if key.endswith(EXTRA_STATE_SUFFIX)]:
+            # Extra state may change its shape and is never the module's own memory, so it is taken as saved.
+            found = saved.children()
+            entries.update((key, None) for key in extra_keys if key in found)
+        saved.fill(entries)
+        saved.then(partial(self.state.load, entries))
+        return self.value

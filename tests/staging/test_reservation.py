@@ -1,0 +1,91 @@
+"""A slot that is reserved ahead costs nothing until the copy starts, and a new one is filled by `pwrite`."""
+
+import errno
+import os
+
+import pytest
+import torch
+
+from flashckpt import MEMORY, Checkpointer, CheckpointError, NoSpaceError
+from flashckpt.save.staging import mappings
+from flashckpt.session.agent_client import AgentClient
+from harness.states import assert_same, stamped
+
+
+@pytest.fixture
+def reserve_calls(monkeypatch):
+    """The slot files that calls of Reserve have returned."""
+    files, reserve = [], AgentClient.reserve
+    monkeypatch.setattr(AgentClient, "reserve", lambda *given: files.append(reserve(*given)) or files[-1])
+    return files
+
+
+def save(ckpt, *steps):
+    for step in steps:
+        ckpt.save_checkpoint(step, stamped(step), MEMORY)
+        ckpt.wait()
+
+
+def test_only_the_first_save_calls_reserve_and_the_save_before_the_last_stays(folder, reserve_calls):
+    with Checkpointer(folder, rescue=False) as ckpt:
+        save(ckpt, 1, 2, 3)
+        assert_same(ckpt.load_checkpoint(2), stamped(2))  # its slot has the ticket for step 4
+        save(ckpt, 4)
+        assert_same(ckpt.load_checkpoint(), stamped(4))
+    assert len(reserve_calls) == 1
+
+
+def test_a_ticket_is_of_no_use_once_a_newer_job_has_saved(folder):
+    old = Checkpointer(folder, rescue=False)
+    save(old, 1, 2)
+    with Checkpointer(folder, rescue=False) as new:
+        save(new, 7)
+        with pytest.raises(CheckpointError, match="A newer job has started"):
+            save(old, 3)
+        assert_same(new.load_checkpoint(), stamped(7))
+        old.abort()
+
+
+def test_a_ticket_ends_with_its_agent(folder, node, reserve_calls):
+    with Checkpointer(folder, rescue=False) as ckpt:
+        save(ckpt, 1, 2)
+        node.kill_agent()
+        save(ckpt, 3, 4)
+        assert_same(ckpt.load_checkpoint(), stamped(4))
+    assert len(reserve_calls) == 2
+
+
+def test_a_state_that_has_outgrown_the_tickets_slot_asks_for_a_larger_one(folder):
+    with Checkpointer(folder, rescue=False) as ckpt:
+        save(ckpt, 1, 2)
+        ckpt.save_checkpoint(3, stamped(3, size=2_000_000), MEMORY)
+        assert_same(ckpt.load_checkpoint(), stamped(3, size=2_000_000))
+
+
+@pytest.mark.parametrize("is_service", [False, True])
+def test_a_first_save_allocates_its_own_pages_unless_the_agent_is_a_service(
+    folder, node, reserve_calls, is_service
+):
+    if is_service:
+        node.start_agent()
+    state = {"large": torch.randn(300_000), "small": torch.randn(9), "strided": torch.randn(300, 200).T}
+    with Checkpointer(folder, rescue=False) as ckpt:
+        ckpt.save_checkpoint(1, state, MEMORY)
+        assert [file.sparse for file in reserve_calls] == [not is_service]
+        status = os.stat(reserve_calls[0].path)
+        assert status.st_blocks * 512 >= status.st_size  # after the seal, no touch can end in SIGBUS
+        assert_same(ckpt.load_checkpoint(), state)
+
+
+def test_shared_memory_that_fills_up_during_a_first_save_is_an_error_and_the_next_save_works(
+    folder, monkeypatch
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with Checkpointer(folder, rescue=False) as ckpt:
+        with monkeypatch.context() as patch, pytest.raises(NoSpaceError, match="FLASHCKPT_SHM_DIR"):
+            patch.setattr(mappings.os, "pwrite", full)
+            save(ckpt, 1)
+        save(ckpt, 2)
+        assert_same(ckpt.load_checkpoint(), stamped(2))
