@@ -1,5 +1,6 @@
 """Saves to disk and cold restores, of flashckpt and its peers."""
 
+import mmap
 import os
 import shutil
 import time
@@ -15,6 +16,7 @@ from suite.processes import Failed
 from suite.turns import Entry, Lineup, Settings, peer_entries
 from suite.workloads import Workload, digest
 
+_FREE_MEMORY_FACTOR = 3
 _MOST_RESTORES = 3  # each needs a new process, and they vary little
 
 
@@ -34,6 +36,8 @@ class Trainer:
         shutil.rmtree(contender.path(step - 1), ignore_errors=True)
         os.sync()
         self._work.stamp(step)
+        if step == 1:
+            _touch_free_memory(_FREE_MEMORY_FACTOR * self._work.nbytes)
         started = time.perf_counter()
         contender.save(step)
         stall = time.perf_counter() - started
@@ -95,6 +99,14 @@ def measure(work: Workload, root: Path, settings: Settings) -> dict[str, Any]:
         return found
 
     return lineup.results(figures)
+
+
+def _touch_free_memory(nbytes: int) -> None:
+    """Uses and frees memory, so that a first save gets pages that a virtual machine's host has mapped.
+
+    Any other page costs three times as much, and which kind a contender gets would depend on its turn.
+    """
+    mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def _drop_from_page_cache(folder: Path) -> None:

@@ -165,7 +165,7 @@ def _footprint(work: Workload, root: Path) -> Figures:
             samples.append(private_bytes())
 
     threading.Thread(target=watch).start()
-    with Checkpointer(root / "run", overlap=True, rescue=False) as ckpt:
+    with Checkpointer(root / "run", overlap="optimizer" in work.state, rescue=False) as ckpt:
         for step, storage in enumerate([MEMORY, DISK, MEMORY, MEMORY]):
             ckpt.save_checkpoint(step, work.state, storage).wait()
         ckpt.restore(work.state)

@@ -77,6 +77,17 @@ def test_a_first_save_allocates_its_own_pages_unless_the_agent_is_a_service(
         assert_same(ckpt.load_checkpoint(), state)
 
 
+@pytest.mark.parametrize("kernel_can_populate", [True, False])
+def test_several_threads_fill_a_new_slot(folder, monkeypatch, kernel_can_populate):
+    monkeypatch.setenv("FLASHCKPT_THREADS", "3")
+    if not kernel_can_populate:
+        monkeypatch.setattr(mappings, "_MADV_POPULATE_WRITE", -1)
+    state = {"odd": torch.randn(9), "large": torch.randn(7_000_001), "other": torch.randn(100_003)}
+    with Checkpointer(folder, rescue=False) as ckpt:
+        ckpt.save_checkpoint(1, state, MEMORY)
+        assert_same(ckpt.load_checkpoint(), state)
+
+
 def test_shared_memory_that_fills_up_during_a_first_save_is_an_error_and_the_next_save_works(
     folder, monkeypatch
 ):

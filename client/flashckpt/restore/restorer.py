@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -218,8 +219,10 @@ class Restorer:
 
         self._untouched_keys = set(plan.missing)
         tiers = plan.saved.tiers_read
-        reads, timeout = plan.targets.reads, self.group.timeout
-        self.group.agree(self._call, lambda: tiers.update(read_all(reads, self.threads, timeout)))
+        read = partial(
+            read_all, plan.targets.reads, self.threads, plan.targets.whole_reads, self.group.timeout
+        )
+        self.group.agree(self._call, lambda: tiers.update(read()))
         with torch.no_grad():
             self.group.agree(self._call, plan.apply)
         restored = Restored(candidate.step, slowest_tier(tiers), plan.missing, unexpected, candidate.home)

@@ -45,21 +45,28 @@ class RankGroupIndex:
         self._schema_group = schema_group
 
     @cached_property
-    def whole_pieces(self) -> dict[int, StoredPiece]:
-        """The tensors that the first rank has to itself and stored as a single piece, by their number.
+    def whole_piece_rows(self) -> index.Table:
+        """For each tensor that the first rank has to itself and stored as one piece, that piece's row.
 
-        Those need no search for pieces, so this table is the fast path of a restore at the same world size.
+        Any other tensor has -1. Those with a row need no search for pieces, which is the fast path of a
+        restore at the same world size.
         """
-        part, (types, type_of) = self.parts[0], self.schema.types
-        boxes = [Box.whole(kind.shape) for kind in types]
-        whole_bytes = np.array([kind.nbytes if kind.group is None else 0 for kind in types], np.int64)[
-            type_of
-        ]
-        whole_bytes[list(self.schema.aliases)] = 0
-        table = part.index.pieces
-        whole = (table[:, index.NBYTES] == whole_bytes[table[:, index.TENSOR]]) & (table[:, index.FRAME] >= 0)
-        numbers, rows = table[whole, index.TENSOR], np.flatnonzero(whole).tolist()
-        fields = zip(repeat(part), rows, map(boxes.__getitem__, type_of[numbers].tolist()))
+        types, type_of = self.schema.types
+        sizes = np.array([kind.nbytes if kind.group is None else 0 for kind in types], np.int64)[type_of]
+        sizes[list(self.schema.aliases)] = 0
+        table = self.parts[0].index.pieces
+        whole = (table[:, index.NBYTES] == sizes[table[:, index.TENSOR]]) & (table[:, index.FRAME] >= 0)
+        rows = np.full(len(sizes), -1, np.int64)
+        rows[table[whole, index.TENSOR]] = np.flatnonzero(whole)
+        return rows
+
+    @cached_property
+    def whole_pieces(self) -> dict[int, StoredPiece]:
+        """The pieces of `whole_piece_rows`, by their tensor's number."""
+        types, type_of = self.schema.types
+        boxes, numbers = [Box.whole(kind.shape) for kind in types], np.flatnonzero(self.whole_piece_rows >= 0)
+        rows = self.whole_piece_rows[numbers].tolist()
+        fields = zip(repeat(self.parts[0]), rows, map(boxes.__getitem__, type_of[numbers].tolist()))
         # `StoredPiece(...)` would run a Python function for each.
         return dict(zip(numbers.tolist(), map(tuple.__new__, repeat(StoredPiece), fields)))
 

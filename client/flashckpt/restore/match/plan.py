@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -53,6 +53,7 @@ class Plan:
         self.bare_optimizers: list[str] = []
         self.actions: list[Callable[[], object]] = []
         self.last_actions: list[Callable[[], object]] = []
+        self._claimed_keys: dict[KeyPath, Collection[Key]] = {}  # of the dicts that were matched at once
         self._union = union
         self._live = live or LiveState(None)
         self.tree = self.take(saved.root, ()) if live is None else self._match_root(live.state)
@@ -73,6 +74,8 @@ class Plan:
 
     def claims(self, path: KeyPath) -> bool:
         """Returns whether the state asks for this path, or for one above it."""
+        if any(key in self._claimed_keys.get(path[:length], ()) for length, key in enumerate(path)):
+            return True
         return any(path[:length] in self.claimed for length in range(len(path) + 1))
 
     def take(
@@ -140,7 +143,7 @@ class Plan:
     def _match_root(self, state: Any) -> Any:
         if type(state) in MAPPINGS:
             keys = {self._stored_key(key) for key in state}
-            self.ignored = {(key,) for key in self.saved.children(self.saved.root) if key not in keys}
+            self.ignored = {(key,) for key in self.saved.children(self.saved.root).keys() - keys}
             return self._match_container(state, self.saved.root, (), loose=False)
         if not (type(state) in SEQUENCES or id(state) in self._live.adapters):
             raise not_a_state(state)
@@ -153,6 +156,9 @@ class Plan:
         node, is_mapping = branch_at(subtrees), type(live) in MAPPINGS
         if node is None or (node.kind in tree.MAPPINGS) != is_mapping:
             self.targets.refuse(path, describe(subtrees), f"a {type(live).__name__}")
+            return live
+        if is_mapping and not loose and self.targets.fill_tensor_dict(live, subtrees, path):
+            self._claimed_keys[path] = node.children
             return live
         children, changes, gone = self.saved.children(subtrees), {}, []
         for key, item in live.items() if is_mapping else enumerate(live):
@@ -176,7 +182,7 @@ class Plan:
         return live
 
     def _unclaimed(self, branch: Branch, path: KeyPath) -> list[KeyPath]:
-        if path in self.claimed:
+        if path in self.claimed or path in self._claimed_keys:
             return []
         found: list[KeyPath] = []
         for key, child in branch.children.items():

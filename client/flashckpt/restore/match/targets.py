@@ -1,18 +1,22 @@
 """Collects the tensors that a restore fills, and the reads that fill them."""
 
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import SavedSubtrees, StoredPiece, StoredTensor, describe, tensor_at
+from flashckpt.restore.match.tensor_dicts import MIN_TENSORS, WholeReads, match_tensor_dict
 from flashckpt.state import tensors
+from flashckpt.state.optimizers import PARTIAL
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shard_spec import Sharded
 from flashckpt.state.tensors import dtype_of
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import MismatchError, some_of
-from flashckpt_proto.formats.tree import KeyPath, dotted
+from flashckpt_proto.formats.tree import Branch, KeyPath, dotted
 
 
 class Read(NamedTuple):
@@ -21,6 +25,15 @@ class Read(NamedTuple):
     piece: StoredPiece
     box: Box  # of the whole tensor
     target: torch.Tensor  # has the box's sizes
+
+
+class _TensorDict(NamedTuple):
+    """A dict whose tensors are filled together."""
+
+    keys: list[str]
+    reads: WholeReads
+    saved: Branch
+    path: KeyPath
 
 
 class Targets:
@@ -33,7 +46,14 @@ class Targets:
         self._problems: list[str] = []
         self._new: dict[Any, Any] = {}  # by the stored tensor and the device, so that ties come back
         self._by_address: dict[int, tuple[torch.Tensor, SavedSubtrees, KeyPath]] = {}  # the live ones
+        self._tensor_dicts: list[_TensorDict] = []
+        self._in_tensor_dicts: set[int] = set()  # the addresses of their tensors
         self._own_group = saved.rank_groups[0] if saved.same_world else None
+
+    @property
+    def whole_reads(self) -> list[WholeReads]:
+        """The reads of `fill_tensor_dict`, which are not among `reads`."""
+        return [each.reads for each in self._tensor_dicts]
 
     def refuse(self, path: KeyPath, saved: str, live: str) -> None:
         self.reject(path, f"is {saved} in the checkpoint and {live} here")
@@ -48,7 +68,10 @@ class Targets:
 
     def mark_changed(self) -> None:
         """Tells autograd that the live tensors have changed, which writing to their memory has not."""
-        torch.autograd.graph.increment_version([entry[0] for entry in self._by_address.values()])
+        in_dicts = chain.from_iterable(reads.targets for reads in self.whole_reads)
+        torch.autograd.graph.increment_version(
+            [*in_dicts, *(entry[0] for entry in self._by_address.values())]
+        )
 
     def new(
         self, subtrees: SavedSubtrees, path: KeyPath, device: torch.device | None, reuse: Any = None
@@ -97,6 +120,24 @@ class Targets:
                     self.reads.append(Read(piece, taken, target))
         return live
 
+    def fill_tensor_dict(self, live: Mapping[Any, Any], subtrees: SavedSubtrees, path: KeyPath) -> bool:
+        """Plans the reads into all values of a large dict of tensors at once, or else returns False."""
+        group, saved = subtrees[0]
+        if len(live) < MIN_TENSORS or len(subtrees) > 1 or group is not self._own_group:
+            return False
+        if not isinstance(saved, Branch) or (saved.notes or {}).get(PARTIAL):
+            return False
+        if (reads := match_tensor_dict(live, group, saved)) is None:
+            return False
+        if not (
+            self._by_address.keys().isdisjoint(reads.addresses)
+            and self._in_tensor_dicts.isdisjoint(reads.addresses)
+        ):
+            return False
+        self._in_tensor_dicts.update(reads.addresses)
+        self._tensor_dicts.append(_TensorDict(list(live), reads, saved, path))
+        return True
+
     def fitting(
         self, subtrees: SavedSubtrees, path: KeyPath, dtype: str, shape: tuple[int, ...]
     ) -> StoredTensor | None:
@@ -119,7 +160,7 @@ class Targets:
             address = alike and live.is_contiguous() and live.data_ptr()
         except RuntimeError:  # it is sparse or nested
             return False
-        if not address or address in self._by_address:
+        if not address or self._is_target(address):
             return False
         # Only a view can have an address and no memory, and asking every tensor would cost too much.
         if live.storage_offset() and tensors.why_unsupported(live):
@@ -132,7 +173,21 @@ class Targets:
         if type(live) is not torch.Tensor or tensors.why_unsupported(live) or live.requires_grad:
             return False
         alike = (live.shape, live.dtype, live.device) == (stored.type.shape, dtype_of(stored.type), device)
-        return alike and not tensors.elements_overlap(live) and live.data_ptr() not in self._by_address
+        return alike and not tensors.elements_overlap(live) and not self._is_target(live.data_ptr())
+
+    def _is_target(self, address: int) -> bool:
+        """Returns whether a live tensor at this address is being filled. If so, `_by_address` then has it."""
+        if address in self._in_tensor_dicts:
+            assert self._own_group
+            for keys, reads, saved, path in self._tensor_dicts:
+                for key, tensor, its_address in zip(keys, reads.targets, reads.addresses):
+                    self._by_address[its_address] = (
+                        tensor,
+                        [(self._own_group, saved.children[key])],
+                        (*path, key),
+                    )
+            self._in_tensor_dicts = set()
+        return address in self._by_address
 
     def _fits(self, subtrees: SavedSubtrees, path: KeyPath, dtype: str, shape: tuple[int, ...]) -> bool:
         if (kind := tensor_at(subtrees)) and (kind.dtype, kind.shape) == (dtype, shape):
@@ -142,9 +197,10 @@ class Targets:
 
     def _is_filled_already(self, part: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> bool:
         """Returns whether the tensor is tied to an earlier one. Then both must have been saved alike."""
-        other, other_subtrees, other_path = self._by_address.setdefault(
-            part.data_ptr(), (part, subtrees, path)
-        )
+        if not self._is_target(part.data_ptr()):
+            self._by_address[part.data_ptr()] = part, subtrees, path
+            return False
+        other, other_subtrees, other_path = self._by_address[part.data_ptr()]
         same_view = (other.device, other.shape, other.stride()) == (part.device, part.shape, part.stride())
         if other_path is path or not same_view:
             return False

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flashckpt.restore.find.parts import RankPart
-from flashckpt.restore.match.targets import Read
-from flashckpt_proto.formats.index import PAYLOAD
+from flashckpt_proto.formats.index import PAYLOAD, Table
 
 
 class Batch(NamedTuple):
@@ -19,27 +18,30 @@ class Batch(NamedTuple):
     first: int  # the number of its first span
     addresses: list[int]  # of each span in its target, or 0 for a frame
     lengths: list[int]
-    reads: list[Read]  # the first and the last may go on in other batches
+    pieces: Table  # their positions among the rows asked for; the first and last may go on in other batches
 
     def fill(self, buffers: list[memoryview]) -> None:
         """Reads and verifies the spans, one into each buffer."""
         self.part.read(self.offset, buffers, self.part.checksums[self.first : self.first + len(buffers)])
 
 
-def batches(part: RankPart, reads: list[Read], limit: int) -> Iterator[Batch]:
-    """Yields the batches for these reads. Each has the spans that start within one range of `limit` bytes."""
-    reads = sorted(reads, key=lambda read: read.piece.row)
-    spans, rows = part.index.spans, np.array([read.piece.row for read in reads])
+def batches(part: RankPart, rows: Table, addresses: list[int], limit: int) -> Iterator[Batch]:
+    """Yields the batches that read these rows of a part's piece table to these addresses.
+
+    Each has the spans that start within one range of `limit` bytes, so it is at most a block longer.
+    """
+    order = np.argsort(rows, kind="stable")
+    spans, rows = part.index.spans, rows[order]
     counts = spans.first[rows + 1] - spans.first[rows]
-    owners = np.repeat(np.arange(len(reads)), counts)
-    within = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-    numbers = spans.first[rows][owners] + within
+    piece_of = np.repeat(np.arange(len(rows)), counts)  # for each span
+    within = np.arange(len(piece_of)) - (np.cumsum(counts) - counts)[piece_of]  # 0 for a piece's frame
+    numbers = spans.first[rows][piece_of] + within
     starts, ends = spans.starts[numbers], spans.ends[numbers]
-    shifts = np.array([read.target.data_ptr() for read in reads]) - part.index.pieces[rows, PAYLOAD]
-    addresses, lengths = np.where(within, starts + shifts[owners], 0).tolist(), (ends - starts).tolist()
+    shifts = np.array(addresses)[order] - part.index.pieces[rows, PAYLOAD]
+    destinations, lengths = np.where(within, starts + shifts[piece_of], 0).tolist(), (ends - starts).tolist()
     breaks = (np.diff(numbers) != 1) | (starts[1:] != ends[:-1]) | (np.diff(starts // limit) != 0)
     for low, high in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(numbers)]):
-        touched = reads[owners[low] : owners[high - 1] + 1]
+        pieces = order[piece_of[low] : piece_of[high - 1] + 1]
         yield Batch(
-            part, int(starts[low]), int(numbers[low]), addresses[low:high], lengths[low:high], touched
+            part, int(starts[low]), int(numbers[low]), destinations[low:high], lengths[low:high], pieces
         )

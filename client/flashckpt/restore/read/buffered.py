@@ -124,13 +124,13 @@ class BufferedReader:
         else:
             read.target.copy_(source)
 
-    def send(self, batch: Batch, device: torch.device) -> None:
-        """Reads whole pieces into contiguous tensors on a device, as bytes."""
+    def send(self, batch: Batch, reads: list[Read], device: torch.device) -> None:
+        """Reads a batch of these `reads`, which are of whole pieces, into contiguous tensors on a device."""
         buffer, device_input = self._next_buffer(), self._inputs[device]
         view, bounds = buffer.bytes.numpy().data, [0, *accumulate(batch.lengths)]
         batch.fill([view[start:end] for start, end in pairwise(bounds)])
         extents, targets = [], []
-        for piece, _, target in batch.reads:
+        for piece, _, target in map(reads.__getitem__, batch.pieces.tolist()):
             columns = piece.columns
             payload = columns[PAYLOAD] - batch.offset
             start, end = max(payload, 0), min(payload + columns[NBYTES], bounds[-1])

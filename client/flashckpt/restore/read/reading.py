@@ -7,7 +7,7 @@ only the blocks that the box touches are read.
 import mmap
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -17,10 +17,11 @@ import torch
 from flashckpt import devices
 from flashckpt.restore.find.parts import RankPart
 from flashckpt.restore.match.targets import Read
+from flashckpt.restore.match.tensor_dicts import WholeReads
 from flashckpt.restore.read.batches import Batch, batches
 from flashckpt.restore.read.buffered import BATCH_BYTES, BufferedReader, DeviceInput, slabs
 from flashckpt.state.tensors import address_space, madvise
-from flashckpt_proto.formats.index import NBYTES
+from flashckpt_proto.formats.index import NBYTES, Table
 
 Route = tuple[RankPart, torch.device | None]  # from a part to the CPU or to an accelerator
 Job = Callable[[BufferedReader], None]
@@ -30,35 +31,42 @@ _DEVICE_TIMEOUT = 600.0
 _WAITING_THREADS = 4  # for sources that make a reader wait
 
 
-def read_all(reads: list[Read], threads: int, timeout: float = _DEVICE_TIMEOUT) -> set[str]:
+def read_all(
+    reads: list[Read], threads: int, whole_reads: Sequence[WholeReads] = (), timeout: float = _DEVICE_TIMEOUT
+) -> set[str]:
     """Carries out the reads, and returns the tiers that they came from. `timeout` is for each device wait."""
     whole: dict[Route, list[Read]] = defaultdict(list)
-    staged: dict[Route, list[Read]] = defaultdict(list)
+    buffered: dict[Route, list[Read]] = defaultdict(list)
     for read in reads:
         piece, box, target = read
         raw = box == piece.box and target.is_contiguous() and not (target.is_conj() or target.is_neg())
-        (whole if raw else staged)[piece.part, devices.accelerator_of(target)].append(read)
+        (whole if raw else buffered)[piece.part, devices.accelerator_of(target)].append(read)
     jobs: list[Job] = [
         partial(BufferedReader.copy, read=slab)
-        for found in staged.values()
+        for found in buffered.values()
         for read in found
         for slab in slabs(read)
     ]
+    in_place = list(whole_reads)
     for (part, device), found in whole.items():
+        rows, targets = np.array([read.piece.row for read in found]), [read.target for read in found]
+        addresses = list(map(torch.Tensor.data_ptr, targets))
         if device:
-            jobs += [
-                partial(BufferedReader.send, batch=b, device=device)
-                for b in batches(part, found, BATCH_BYTES)
-            ]
+            send = partial(BufferedReader.send, reads=found, device=device)
+            jobs += [partial(send, batch=batch) for batch in batches(part, rows, addresses, BATCH_BYTES)]
         else:
-            _ask_for_huge_pages(part, found)
-            jobs += [partial(_read_in_place, b) for b in batches(part, found, _BATCH_BYTES[part.tier])]
-    if any(part.tier != "memory" for part, _ in (*whole, *staged)):
+            in_place.append(WholeReads(part, rows, targets, addresses))
+    for part, rows, _, addresses in in_place:
+        _ask_for_huge_pages(part.index.pieces[rows, NBYTES], addresses)
+        jobs += [partial(_read_in_place, b) for b in batches(part, rows, addresses, _BATCH_BYTES[part.tier])]
+    routes = [*whole, *buffered, *((each.part, None) for each in whole_reads)]
+    tiers, waiter = {part.tier for part, _ in routes}, devices.Waiter(timeout)
+    if tiers - {"memory"}:
         threads = max(threads, _WAITING_THREADS)
-    waiter = devices.Waiter(timeout)
-    inputs = {device: DeviceInput(device, waiter) for _, device in (*whole, *staged) if device}
-    _run(jobs, min(threads, len(jobs)), inputs)
-    return {part.tier for part, _ in (*whole, *staged)}
+    _run(
+        jobs, min(threads, len(jobs)), {device: DeviceInput(device, waiter) for _, device in routes if device}
+    )
+    return tiers
 
 
 def _run(jobs: list[Job], threads: int, inputs: dict[torch.device, DeviceInput]) -> None:
@@ -84,16 +92,12 @@ def _run(jobs: list[Job], threads: int, inputs: dict[torch.device, DeviceInput])
             helper.result()
 
 
-def _ask_for_huge_pages(part: RankPart, reads: list[Read]) -> None:
-    """Advises huge pages for large targets.
-
-    Faulting in a fresh optimizer's small ones is slower than reading.
-    """
-    large = set(np.flatnonzero(part.index.pieces[:, NBYTES] >= 2 * _HUGE_PAGE).tolist())
-    for target in [read.target for read in reads if read.piece.row in large] if large else ():
-        skipped = -target.data_ptr() % _HUGE_PAGE
-        length = (target.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        madvise()(target.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
+def _ask_for_huge_pages(sizes: Table, addresses: list[int]) -> None:
+    """Advises huge pages for large targets, since faulting in a fresh optimizer's is slower than reading."""
+    for number in np.flatnonzero(sizes >= 2 * _HUGE_PAGE).tolist():
+        skipped = -addresses[number] % _HUGE_PAGE
+        length = (int(sizes[number]) - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        madvise()(addresses[number] + skipped, length, mmap.MADV_HUGEPAGE)
 
 
 def _read_in_place(batch: Batch, _: BufferedReader) -> None:

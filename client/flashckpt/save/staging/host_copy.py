@@ -5,8 +5,9 @@ a fault for each page and the zeroing of it, which together take longer than the
 """
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import NamedTuple
 
 from flashckpt import devices
@@ -36,12 +37,12 @@ class HostThreads:
         self._pool = ThreadPoolExecutor(max(1, count - 1), "flashckpt-copy")
         self._running: list[Future[None]] = []
 
-    def start(self, chunks: list[Chunk], snapshot: Snapshot) -> None:
-        """Copy the chunks on another thread."""
+    def start(self, copy: Callable[[], None]) -> None:
+        """Run a copy on another thread."""
         try:
-            self._running.append(self._pool.submit(_copy_large, chunks, snapshot))
+            self._running.append(self._pool.submit(copy))
         except RuntimeError:  # a pool takes no work in an exit handler
-            _copy_large(chunks, snapshot)
+            copy()
 
     def join(self) -> None:
         """Wait for all copies that were started."""
@@ -82,7 +83,6 @@ class HostCopy:
                 chunk = Chunk(piece.tensor_index, piece.offset, start, start + piece.nbytes)
                 (self._small if is_small else large).append(chunk)
         self._torch_destinations = [piece.within(mapping.bytes) for piece in self._by_torch]
-        self._large = large
         other_bytes = sum(piece.nbytes for piece in self._by_torch) + _total_bytes(self._small)
         count = max(1, threads.count // 2) if beside_training else threads.count
         self._own_chunks, *self._chunks_by_thread = split_evenly(large, other_bytes, count)
@@ -91,17 +91,19 @@ class HostCopy:
         """Copy the pieces, and return once all of them are in the slot."""
         if self._mapping.populated:
             for chunks in self._chunks_by_thread:
-                self._threads.start(chunks, snapshot)
+                self._threads.start(partial(_copy_large, chunks, snapshot))
             _copy_large(self._own_chunks, snapshot)
         else:
-            _write_large(self._large, snapshot, self._mapping)  # on one thread, since a write locks its file
+            for chunks in self._chunks_by_thread:  # a write locks its file, so only one thread goes that way
+                self._threads.start(partial(_populate_and_copy, chunks, snapshot, self._mapping))
+            _write_large(self._own_chunks, snapshot, self._mapping)
         _copy_small(self._small, snapshot.addresses)
         devices.copy_all(self._torch_destinations, [piece.of(snapshot.tensors) for piece in self._by_torch])
         self._threads.join()
 
 
 def extents_written_to_file(layout: Layout) -> list[tuple[int, int]]:
-    """Return the ranges of a new slot that `HostCopy` fills with `pwrite`, and so need no pages before."""
+    """Return the ranges of a new slot whose pages `HostCopy` allocates as it fills them."""
     large = (piece for piece in layout.pieces if piece.nbytes >= _LARGE_BYTES and layout.is_raw(piece))
     return [(piece.position, piece.end) for piece in large]
 
@@ -143,6 +145,14 @@ def _write_large(chunks: Iterable[Chunk], snapshot: Snapshot, mapping: Mapping) 
     for tensor, offset, start, end in chunks:
         first = snapshot.addresses[tensor] + offset
         mapping.write(start - mapping.address, memory[first : first + end - start])
+
+
+def _populate_and_copy(chunks: Iterable[Chunk], snapshot: Snapshot, mapping: Mapping) -> None:
+    for chunk in chunks:
+        if mapping.populate(chunk.start - mapping.address, chunk.end - mapping.address):
+            _copy_large([chunk], snapshot)
+        else:  # the kernel is old, or the tmpfs is full, which a write reports as an error
+            _write_large([chunk], snapshot, mapping)
 
 
 def _copy_small(chunks: Iterable[Chunk], addresses: Sequence[int]) -> None:

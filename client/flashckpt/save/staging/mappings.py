@@ -69,15 +69,18 @@ class Mapping:
                 written = os.pwrite(self.fd, data, position)
                 position, data = position + written, data[written:]
 
+    def populate(self, start: int, end: int) -> bool:
+        """Allocate and fault in the pages of a range. Return False if that fails, as before Linux 5.14."""
+        first_page = start - start % mmap.PAGESIZE
+        return madvise()(self.address + first_page, end - first_page, _MADV_POPULATE_WRITE) == 0
+
     def populate_around(self, extents: Iterable[tuple[int, int]]) -> None:
         """Allocate and fault in the pages outside these ascending ranges, which `write` will fill."""
         position = 0
         with self._explaining_shortage():
             for start, end in (*extents, (self.file.capacity, self.file.capacity)):
-                first_page = position - position % mmap.PAGESIZE
-                if self.sparse and start > first_page:
-                    os.posix_fallocate(self.fd, first_page, start - first_page)
-                madvise()(self.address + first_page, start - first_page, _MADV_POPULATE_WRITE)
+                if start > position and not self.populate(position, start) and self.sparse:
+                    os.posix_fallocate(self.fd, position, start - position)
                 position = end
 
     def unlink(self) -> None:
@@ -108,10 +111,9 @@ class Mapping:
         """
         with self._lock:
             while self._populated < self.file.capacity and not stop():
-                length = min(_POPULATE_BYTES, self.file.capacity - self._populated)
-                # Linux before 5.14 refuses, and the first copy takes the faults instead.
-                madvise()(self.address + self._populated, length, _MADV_POPULATE_WRITE)
-                self._populated += length
+                end = min(self._populated + _POPULATE_BYTES, self.file.capacity)
+                self.populate(self._populated, end)  # if it fails, the first copy takes the faults instead
+                self._populated = end
             if device is not None and self.registration is None and not self.retired and not stop():
                 self.registration = Registration(self.address, self.file.capacity, device)
                 self.registration.register(stop)
