@@ -5,35 +5,25 @@ Memory, not the hash, is the limit: a second pass over a slot would cost as much
 
 from collections.abc import Callable
 
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
-from flashckpt_proto.formats.index import Index
+from flashckpt_proto.formats.index import BLOCK_BYTES, Index
 from flashckpt_proto.formats.slot import HEADER_BYTES
 
-_BATCH_BYTES = 256 << 10  # still in the core's cache after the kernel has copied it
 
+def transfer_and_checksum(slot: memoryview, index: Index, move: Callable[[memoryview], None]) -> list[int]:
+    """Calls `move` on each range from the header's end to the index, and returns the spans' checksums.
 
-def carry(slot: memoryview, index: Index, move: Callable[[memoryview], None]) -> list[int]:
-    """Calls `move` on each stretch from the header's end to the index. Gives the spans' checksums."""
+    A range is about one block, which is still in the cache after the kernel has copied it.
+    """
     origin, moved = index.seal.origin, HEADER_BYTES
     end = origin + index.seal.size
-
-    def reach(position: int) -> None:
-        nonlocal moved
-        if position > moved:
-            start, moved = moved, min(max(position, moved + _BATCH_BYTES), end)
-            move(slot[start:moved])
-
     sums = []
     for start, stop in zip((index.spans.starts + origin).tolist(), (index.spans.ends + origin).tolist()):
-        if stop - start <= _BATCH_BYTES:
-            reach(stop)
-            sums.append(xxh3_64_intdigest(slot[start:stop]))
-            continue
-        digest = xxh3_64()
-        for at in range(start, stop, _BATCH_BYTES):
-            reach(upto := min(at + _BATCH_BYTES, stop))
-            digest.update(slot[at:upto])
-        sums.append(digest.intdigest())
-    reach(end)
+        if stop > moved:
+            first, moved = moved, min(max(stop, start + BLOCK_BYTES), end)
+            move(slot[first:moved])
+        sums.append(xxh3_64_intdigest(slot[start:stop]))
+    if moved < end:
+        move(slot[moved:end])
     return sums

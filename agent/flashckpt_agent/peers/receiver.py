@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from flashckpt_agent.ledger import SLOTS, Slot, slot_choice
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.peers.checksummed_stream import carry
+from flashckpt_agent.peers.checksummed_stream import transfer_and_checksum
 from flashckpt_proto.errors import CheckpointError, DamagedError, NoSpaceError, PeerError
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.formats.index import Index
@@ -139,7 +139,7 @@ def _receive(connection: Connection, put: peer_pb2.PeerPut, slot: memoryview) ->
     index = Index("the replica", draft, draft=True)
     if index.seal != put.seal:
         raise DamagedError("the replica is damaged: its index is of another save")
-    index.finish(carry(slot, index, lambda stretch: connection.receive_into([stretch])))
+    index.finish(transfer_and_checksum(slot, index, lambda stretch: connection.receive_into([stretch])))
     if connection.receive().digest != draft[-8:]:
         raise DamagedError("the replica fails its checksums")
 

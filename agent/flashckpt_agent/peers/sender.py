@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from flashckpt_agent.ledger import Save, Slot
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.peers.checksummed_stream import carry
+from flashckpt_agent.peers.checksummed_stream import transfer_and_checksum
 from flashckpt_proto.errors import CheckpointError, DamagedError, PeerError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.peers.connection import Connection, reason
@@ -110,7 +110,7 @@ class Sender:
         if answer == HELD:
             return
         move(draft.data)
-        draft.finish(carry(segment.view, draft, move))
+        draft.finish(transfer_and_checksum(segment.view, draft, move))
         with self._slots.changed:
             self._check(save)
             self._slots.install_index(slot, draft)
