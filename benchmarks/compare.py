@@ -5,6 +5,7 @@ fails is reported, and the run goes on. Every restore is compared with its save.
 """
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -17,8 +18,9 @@ from typing import Any
 
 import torch
 import torch._dynamo  # an optimizer imports it; once here is quicker than in each process
-from suite import disk, live, ours, results, versions, workloads
+from suite import chart, disk, live, ours, results, versions, workloads
 from suite.processes import Failed, private_node, run_in_child
+from suite.tables import TABLES
 from suite.turns import Settings
 
 PARTS = [
@@ -120,10 +122,10 @@ def main() -> None:
         settings = Settings(arguments.rounds, arguments.scale, tuple(compared), not arguments.no_peers)
         measured = run_parts(arguments, settings)
     found = results.load(arguments.results)
-    for part in measured:
-        print(part)
-        for name, figures in found[part]["figures"].items():
-            print(f"  {name:22}", figures)
+    (arguments.out / "chart.svg").write_text(chart.draw(found))
+    just_measured = {part: found[part] for part in measured}
+    tables = filter(None, (make(just_measured) for name, make in TABLES.items() if name != "headline"))
+    print(json.dumps(just_measured, indent=1) if arguments.json else "\n\n".join(tables))
     if missing := [part for part in arguments.parts if part not in measured]:
         sys.exit(f"Not measured: {' '.join(missing)}")
 

@@ -23,6 +23,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from suite import results
 
 from flashckpt import MEMORY, Checkpointer
 
@@ -115,14 +116,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--mebibytes", type=int, default=512, help="of state on each node")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--results", type=Path, help="a JSON file of results to update")
     arguments = parser.parse_args()
     if min(arguments.mebibytes, arguments.rounds) < 1:
         parser.error("--mebibytes and --rounds must be at least 1")
     nbytes = arguments.mebibytes << 20
     with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory(dir="/dev/shm") as shm:
         torch.multiprocessing.spawn(node, (Path(root), Path(shm), nbytes, arguments.rounds), nprocs=2)
-        met = report(torch.load(Path(root, "medians")), nbytes)
-    sys.exit(0 if met else 1)
+        medians = torch.load(Path(root, "medians"))
+    if arguments.results:
+        results.record(arguments.results, "replication", medians, rounds=arguments.rounds, nbytes=nbytes)
+    sys.exit(0 if report(medians, nbytes) else 1)
 
 
 if __name__ == "__main__":

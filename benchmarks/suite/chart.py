@@ -1,15 +1,15 @@
-"""The comparison with the peers as an SVG of bar charts."""
+"""Draws the comparison with the peers as an SVG of bar charts."""
 
 from typing import Any
 from xml.sax.saxutils import escape
 
-from suite.names import OURS, PEERS, RAW
+from suite.names import BARE, OURS, PEERS, RAW, with_overlap
 
 _PANELS = [
-    ("Training stalls for, large", "save-large", "stall"),
-    ("Training stalls for, many", "save-many", "stall"),
-    ("Call to durable, large", "save-large", "durable"),
-    ("Restore from a cold disk, large", "restore-large", "restore"),
+    ("Stall of a save, large", "disk-large", "stall"),
+    ("Stall of a save, live", "live-alone", "stall"),
+    ("Call to durable, large", "disk-large", "durable"),
+    ("Restore from a cold disk, large", "disk-large", "restore"),
 ]
 _WIDTH, _HEIGHT, _LABEL, _BAR, _ROW = 420, 215, 150, 195, 21
 
@@ -17,14 +17,17 @@ _WIDTH, _HEIGHT, _LABEL, _BAR, _ROW = 420, 215, 150, 195, 21
 def draw(results: dict[str, Any]) -> str:
     shapes = []
     for number, (title, part, key) in enumerate(_PANELS):
-        bars = {name: results.get(part, {}).get(name, {}).get(key) for name in (RAW, OURS, *PEERS)}
-        if (part, key) == ("save-large", "stall"):
-            bars[f"{OURS}, overlap"] = results.get("memory-large", {}).get("overlap", {}).get("stall")
+        figures = results.get(part, {}).get("figures", {})
+        bars = {
+            name: figures.get(name, {}).get(key) for name in (BARE, RAW, OURS, with_overlap(OURS), *PEERS)
+        }
+        if (part, key) == ("disk-large", "stall") and "memory-large" in results:
+            bars[with_overlap(OURS)] = results["memory-large"]["figures"][OURS]["overlap"]["stall"]
         found = sorted((seconds, name) for name, seconds in bars.items() if seconds)
         shapes.append(f'<g transform="translate({number % 2 * _WIDTH} {number // 2 * _HEIGHT})">')
         shapes.append(f'<text x="12" y="24" font-weight="bold">{escape(title)}</text>')
         for row, (seconds, name) in enumerate(found):
-            label = "bare copy" if name == RAW and key == "stall" else name
+            label = BARE if name == RAW and key == "stall" else name
             shapes += _bar(36 + row * _ROW, label, seconds, max(1, _BAR * seconds / found[-1][0]))
         shapes.append("</g>")
     size = f'width="{2 * _WIDTH}" height="{2 * _HEIGHT}"'

@@ -24,6 +24,10 @@ def run(*arguments, **options):
     return ended.stdout
 
 
+def test_the_figures_in_the_docs_are_those_of_the_results():
+    assert run("benchmarks/publish.py", "--check") == ""
+
+
 @pytest.mark.long
 def test_the_gpu_tests_need_no_development_package():
     files = [path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu", path.read_text())]
@@ -40,10 +44,12 @@ def test_the_gpu_benchmark_runs_without_a_gpu(tmp_path):
 
 
 @pytest.mark.long
-def test_the_comparison_covers_every_target_and_draws_its_chart(tmp_path):
+def test_the_comparison_prints_every_table_and_draws_its_chart(tmp_path):
     printed = run("benchmarks/compare.py", "--scale", "0.01", "--rounds", "1", "--out", tmp_path)
-    assert printed.count("| met") + printed.count("| missed") == 23
-    assert json.loads((tmp_path / "results.json").read_text())["save-large"]["dcp.async_save"]["stall"] > 0
+    for label in ("*live*, stall", "FSDP2", "*large*, seconds", "*many*, seconds", "ten times the tensors"):
+        assert label in printed
+    figures = json.loads((tmp_path / "results.json").read_text())["disk-large"]["figures"]
+    assert figures["dcp.async_save"]["stall"] > 0
     assert "flashckpt, overlap" in "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
 
 
