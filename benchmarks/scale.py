@@ -41,7 +41,7 @@ from flashckpt.save.planner.save_plan import SavePlan
 from flashckpt.save.planner.snapshot import Snapshot
 from flashckpt.save.planner.snapshot_cache import SnapshotCache
 from flashckpt.save.planner.value_records import ValueEncoder
-from flashckpt.session import catalog
+from flashckpt.session import restorable
 from flashckpt_agent.disk.commit import Commit
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_proto.formats import index, names
@@ -161,7 +161,7 @@ def commit(root: Path) -> dict[str, float]:
 def plan(root: Path, world: int, layers: int, name: str, rounds: int) -> dict[str, float]:
     """From the choice of a save to the list of reads, into a fresh optimizer."""
     run = open_folder(root)
-    candidate = max(catalog.on_disk(run))
+    candidate = max(restorable.on_disk(run))
     with playing(world, layers) as state:
 
         def work() -> None:

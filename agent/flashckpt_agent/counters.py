@@ -9,6 +9,8 @@ FAILURES = ("save", "persist", "prune", "trainer")
 
 @dataclass
 class Durations:
+    """A histogram of durations in seconds, with these upper bounds for its buckets."""
+
     bounds: tuple[float, ...]
     total: float = 0.0
 
@@ -22,7 +24,10 @@ class Durations:
 
 @dataclass
 class Counters:
-    """Guarded by the node's lock. It is not kept by run, so that a run's last failure outlives the run."""
+    """All of the agent's counts. The node's lock guards them.
+
+    They are not kept for each run, so that a run's last failure outlives the run.
+    """
 
     stalls: Durations = field(
         default_factory=lambda: Durations((0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60))

@@ -29,6 +29,8 @@ _CALLS = 512  # at once; most of them wait
 
 @dataclass(frozen=True)
 class Settings:
+    """The agent's flags and environment variables."""
+
     runtime: Path
     shm: Path
     memory_limit: int | None
@@ -39,7 +41,7 @@ class Settings:
 
 
 def serve(settings: Settings, stop: StopSignals) -> int:
-    """Runs until told to stop. Gives the exit code."""
+    """Runs the agent until it is told to stop, and returns the exit code."""
     folder = runtime.open_private(settings.runtime)
     # A second server would take over a live socket path in silence, so the lock comes first.
     lock = take_lock(folder, on_demand=settings.on_demand, take_over=settings.take_over)
@@ -72,7 +74,7 @@ def serve(settings: Settings, stop: StopSignals) -> int:
 
     while not stop.after(_TICK):
         if not _is_named(lock, settings.runtime / runtime.LOCK):
-            return _make_way(node)
+            return _yield_to_successor(node)
         node.relink()
         if not socket.exists():
             log.warning("%s was removed. Starting again.", socket)
@@ -90,18 +92,19 @@ def serve(settings: Settings, stop: StopSignals) -> int:
 
 
 def _is_named(fd: int, path: Path) -> bool:
+    """Returns whether `path` still names the open file."""
     try:
         return os.path.samestat(os.fstat(fd), path.stat())
     except OSError:
         return False
 
 
-def _make_way(node: Node) -> int:
-    """Without its lock this agent may soon have a successor, which waits for the segments."""
+def _yield_to_successor(node: Node) -> int:
+    """Ends an agent that has lost its lock. The next one may already be waiting for the segments."""
     log.warning("The runtime folder was removed, or another agent is taking over. Ending.")
     with node.lock:
-        attended = any(run.trainers for run in node.runs.values())
-    if attended:
+        has_trainers = any(run.trainers for run in node.runs.values())
+    if has_trainers:
         node.relink()
     else:
         node.drain()

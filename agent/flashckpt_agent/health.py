@@ -15,6 +15,8 @@ _SERVICES = ("", "flashckpt.v1.Agent")
 
 
 class Health:
+    """Answers health checks: serving, until the agent has been told to stop."""
+
     def __init__(self, server: grpc.Server) -> None:
         self._stopping = False
         self._changed = threading.Condition()
@@ -28,7 +30,7 @@ class Health:
         )
 
     def stop_serving(self) -> None:
-        """The agent has been told to stop, and is writing what it holds."""
+        """Reports that the agent is not serving, because it is writing what it holds and ending."""
         self._stopping = True
         self._wake()
 

@@ -18,6 +18,7 @@ from flashckpt_proto.runtime import LEASE_SUFFIX
 
 
 def watch(runtime: Path, token: str, ended: Callable[[], None]) -> None:
+    """Calls `ended` on a new thread once the trainer with this token has unlocked its lease, or died."""
     if not token.isalnum():
         raise UsageError("A trainer's token must be letters and digits.")
     path = runtime / f"{token}{LEASE_SUFFIX}"
@@ -36,7 +37,7 @@ def watch(runtime: Path, token: str, ended: Callable[[], None]) -> None:
 
 
 def living(runtime: Path) -> Iterator[pb.Trainer]:
-    """The trainers that have outlived an earlier agent. The others' leases are removed."""
+    """Yields the trainers that have outlived an earlier agent, and removes the leases of the others."""
     for path in runtime.glob(f"*{LEASE_SUFFIX}"):
         with suppress(OSError, DecodeError), path.open("rb") as file:
             try:

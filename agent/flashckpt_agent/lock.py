@@ -1,4 +1,4 @@
-"""The file lock that makes an agent the only one in its runtime folder."""
+"""Takes the file lock that makes an agent the only one in its runtime folder."""
 
 import fcntl
 import os
@@ -12,14 +12,14 @@ _ON_DEMAND = b"on demand\n"
 
 
 def take_lock(folder: int, *, on_demand: bool, take_over: bool) -> int | None:
-    """The locked descriptor, or None if another agent has the folder and keeps it."""
+    """Returns the locked descriptor, or None if another agent has the folder and keeps it."""
     lock = os.open(LOCK, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=folder)
     if _take(lock):
         os.ftruncate(lock, 0)
         os.write(lock, _ON_DEMAND if on_demand else b"")
         return lock
     if take_over and os.read(lock, 64) == _ON_DEMAND:
-        return _supplant(folder, lock)
+        return _replace_lock(folder, lock)
     return None
 
 
@@ -32,11 +32,11 @@ def _take(lock: int) -> bool:
     return False
 
 
-def _supplant(folder: int, theirs: int) -> int:
-    """While a supervised agent is down, a trainer starts one of its own, perhaps in another container.
+def _replace_lock(folder: int, theirs: int) -> int:
+    """Takes the folder from an agent that a trainer started while this supervised one was down.
 
-    That one ends when its lock loses its name. Ours is locked before it gets the name, so that no trainer
-    starts a third agent meanwhile.
+    That agent may be in another container, and ends when its lock file loses its name. Ours is locked before
+    it gets the name, so that no trainer starts a third agent meanwhile.
     """
     draft = f"{LOCK}.{secrets.token_hex(6)}"
     ours = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Imported only with `--metrics`, and read from the node at each scrape."""
+"""Serves Prometheus metrics, which are read from the node at each scrape. Only `--metrics` imports it."""
 
 import itertools
 import re
@@ -24,7 +24,7 @@ _RUN_GAUGES = {
 
 
 def _parse_address(text: str) -> tuple[str, int]:
-    """A bare port is on loopback. `:PORT` is on every IPv4 address, as in Prometheus's own tools."""
+    """Returns a host and a port. A bare port is on loopback, and `:PORT` is on every IPv4 address."""
     match = _ADDRESS.fullmatch(text.strip())
     if not match or not 0 < int(match[3]) < 65536:
         raise UsageError(
@@ -35,6 +35,7 @@ def _parse_address(text: str) -> tuple[str, int]:
 
 
 def serve(node: Node, address: str) -> None:
+    """Starts the HTTP server on a background thread."""
     host, port = _parse_address(address)
     registry = CollectorRegistry()
     registry.register(_NodeCollector(node))
@@ -46,6 +47,8 @@ def serve(node: Node, address: str) -> None:
 
 
 class _NodeCollector(Collector):
+    """Reads the node's figures whenever Prometheus asks."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
 
@@ -62,6 +65,7 @@ class _NodeCollector(Collector):
 
 
 def _counts(counters: Counters) -> Iterator[Metric]:
+    """Yields the metrics that count events since the agent started."""
     yield _histogram("stall", "A rank's time in save_checkpoint, up to its seal.", counters.stalls)
     yield _histogram("persist", "From the start of a save's write to its commit.", counters.persists)
     yield CounterMetricFamily(
@@ -89,6 +93,7 @@ def _histogram(name: str, meaning: str, durations: Durations) -> Metric:
 
 
 def _runs(runs: list[Run]) -> Iterator[Metric]:
+    """Yields the gauges that have one series for each run."""
     # A folder that was deleted and made again is two runs for a while, and a series may appear only once.
     figures = {
         run.policy.directory: _figures(run)

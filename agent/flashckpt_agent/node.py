@@ -17,7 +17,7 @@ from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.commit import FolderGoneError, check_run
 from flashckpt_agent.ledger import Slot, slot_choice
 from flashckpt_agent.memory.segments import Segment, Segments
-from flashckpt_agent.object_store_worker.keyring import Keyring
+from flashckpt_agent.object_store_worker.registry import WorkerRegistry
 from flashckpt_agent.run import Run
 from flashckpt_agent.scheduling import lower_priority
 from flashckpt_proto import slot_tickets
@@ -40,7 +40,7 @@ class Node:
         self.runs: dict[str, Run] = {}
         self.store = store
         self.counters = Counters()
-        self.keyring = Keyring(runtime)
+        self.object_stores = WorkerRegistry(runtime)
         self._runtime = runtime
         self._checksum_pool = ThreadPoolExecutor(
             max(1, min(8, len(os.sched_getaffinity(0)) // 2)), "checksum", lower_priority
@@ -73,7 +73,7 @@ class Node:
             leases.watch(self._runtime, trainer.token, lambda: self._on_lease_end(run, trainer.token))
             run.join(trainer)
         if trainer.access and trainer.attempt >= run.ledger.attempt:
-            self.keyring.remember(trainer.run, trainer.access)
+            self.object_stores.remember(trainer.run, trainer.access)
         return run.start_replication(trainer)
 
     def checksum(self, run: Run, slot: Slot) -> None:
@@ -123,7 +123,7 @@ class Node:
         with self.lock:
             for key, run in list(self.runs.items()):
                 if run.replication:
-                    run.replication.tend()
+                    run.replication.maintain()
                 if run.trainers or run.persister.running:
                     continue
                 if not run.ledger.slots:
@@ -131,7 +131,7 @@ class Node:
                 elif time.monotonic() - run.idle_since > idle_timeout:
                     run.idle_since = time.monotonic()
                     threading.Thread(target=self.retire, args=(run,), name="retire", daemon=True).start()
-            self.keyring.keep_only(self.runs)
+            self.object_stores.keep_only(self.runs)
 
     def drain(self) -> bool:
         """Rescues every run before the agent ends, and returns whether all writes succeeded.
@@ -155,7 +155,7 @@ class Node:
                 with self.lock:
                     run.free()
         with self.lock:
-            self.keyring.keep_only([key for key, run in self.runs.items() if run.ledger.slots])
+            self.object_stores.keep_only([key for key, run in self.runs.items() if run.ledger.slots])
         return succeeded
 
     def relink(self) -> None:
@@ -171,7 +171,9 @@ class Node:
         """Returns the run that `policy` names, which is made if it is new."""
         key = run_key(policy)
         if key not in self.runs:
-            self.runs[key] = Run(policy, self.keyring.folder(policy), self.store, self.lock, self.counters)
+            self.runs[key] = Run(
+                policy, self.object_stores.folder(policy), self.store, self.lock, self.counters
+            )
             threading.Thread(
                 target=self.runs[key].find_newest_on_disk, name="find-newest", daemon=True
             ).start()

@@ -14,7 +14,7 @@ from flashckpt_agent.memory.slots import Slots
 from flashckpt_proto.catalog import newest_manifest
 from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import NO_SAVE, SaveId, claims
+from flashckpt_proto.saves import NO_SAVE, SaveId, compared_fields
 from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
@@ -170,7 +170,7 @@ class Run:
                 reply.replicated_step = fallback.step
         if save.node_sealed and not save.complete:
             for seal in save.seals.values():
-                reply.claims.update(claims(seal))
+                reply.claims.update(compared_fields(seal))
         return reply
 
     def status(self) -> pb.RunStatus:

@@ -1,4 +1,4 @@
-"""Where the agent's threads run, and who goes first. All of it is advice, which a sandbox may refuse."""
+"""Sets the priority and the CPUs of the agent's threads. All of it is advice, which a sandbox may refuse."""
 
 import os
 import threading
@@ -11,7 +11,7 @@ _LOWEST_IO_LEVEL = 7
 
 
 def lower_priority() -> None:
-    """This thread, and those that it starts, no longer preempt a trainer, and get the disk after a loader.
+    """Makes this thread, and those that it starts, yield the CPU to a trainer and the disk to a loader.
 
     It is not niced: a thread that is starved while it holds the GIL would stall every trainer's call.
     """
@@ -23,7 +23,10 @@ def lower_priority() -> None:
 
 @contextmanager
 def running_on(cpus: Sequence[int]) -> Iterator[None]:
-    """A page comes from the NUMA node of the thread that asks for it. Containers forbid `mbind`, not this."""
+    """Runs the block on these CPUs, so that the pages it allocates lie on their NUMA node.
+
+    Containers forbid `mbind`, but not this.
+    """
     before = os.sched_getaffinity(0)
     with suppress(OSError):
         os.sched_setaffinity(0, cpus or before)

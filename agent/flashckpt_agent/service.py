@@ -65,7 +65,7 @@ class Service(AgentServicer):
 
     @_rpc
     def Open(self, request: pb.Trainer) -> pb.OpenReply:
-        folder = self._node.keyring.folder(request.run, request.access)
+        folder = self._node.object_stores.folder(request.run, request.access)
         if request.attempt:
             try:
                 check_run(folder, request.run.id)

@@ -1,11 +1,11 @@
-"""The signals that stop the agent. They are blocked and looked for, so that none cuts a step short."""
+"""Notices the signals that stop the agent. They are blocked and polled, so that none cuts a step short."""
 
 import signal
 import time
 
 
 class StopSignals:
-    """Make it before any thread. Threads and couriers inherit the block."""
+    """Blocks the stop signals. Make it before any thread, since threads and children inherit the block."""
 
     def __init__(self) -> None:
         self._numbers = {signal.SIGTERM, signal.SIGINT}
@@ -18,7 +18,10 @@ class StopSignals:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm may warn every process of a job with it
 
     def after(self, seconds: float) -> bool:
-        """Whether one has come. `sigtimedwait` would make one up if the process is suspended meanwhile."""
+        """Sleeps, and returns whether a stop signal has come.
+
+        `sigtimedwait` would report one that never came if the process is suspended meanwhile.
+        """
         time.sleep(seconds)
         return not self._numbers.isdisjoint(signal.sigpending()) or self._caught
 

@@ -14,7 +14,7 @@ from flashckpt.restore.restorer import LatestSave, Request, Restored
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
-from flashckpt.session import catalog
+from flashckpt.session import restorable
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import name_in_run
@@ -157,7 +157,7 @@ class Checkpointer:
         """Returns the steps on disk and the newest in this node's memory, in ascending order."""
         self._guard.check_process()
         steps = {
-            candidate.step for candidate in catalog.on_disk(self._session.folder) if not candidate.problem
+            candidate.step for candidate in restorable.on_disk(self._session.folder) if not candidate.problem
         }
         if not self._guard.closed:
             self._saver.wait_sealed()

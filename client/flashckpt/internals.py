@@ -16,7 +16,7 @@ from flashckpt.restore.find.pinned_saves import PinnedSaves
 from flashckpt.restore.restorer import Outcome, Request, Restorer
 from flashckpt.save.completion.outcomes import Outcomes
 from flashckpt.save.saver import Saver
-from flashckpt.session import catalog
+from flashckpt.session import restorable
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import name_in_run
 from flashckpt_proto.errors import some_of
@@ -37,7 +37,7 @@ class CheckpointerInternals:
     ) -> None:
         self.group = session.group
         self.allow_pickle = allow_pickle
-        self.resumed_from: catalog.Candidate | None = None
+        self.resumed_from: restorable.Candidate | None = None
         self._session = session
         self._guard = guard
         self._outcomes = outcomes
@@ -84,7 +84,7 @@ class CheckpointerInternals:
 
     def _warn_of_stray_checkpoints(self) -> None:
         run = self._session.folder
-        if self.group.rank == 0 and (strays := catalog.strays(run)):
+        if self.group.rank == 0 and (strays := restorable.strays(run)):
             user_warnings.warn(
                 f"{run.location} has no save of its own, so this is a fresh start, but there are "
                 f"checkpoints in it: {some_of(strays)}. To resume from one, pass its name as folder=."

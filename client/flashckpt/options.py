@@ -13,12 +13,14 @@ _MAX_SECONDS = 1e7
 
 
 class StorageType(enum.Enum):
+    """Where a save goes: only to the node's shared memory, or on to the disk too."""
+
     MEMORY = 0
     DISK = 1
 
 
 class Local(enum.Enum):
-    """As `process_group`: a run of this rank alone."""
+    """The type of `flashckpt.LOCAL`, which as `process_group` means a run of this rank alone."""
 
     LOCAL = "local"
 
@@ -27,7 +29,7 @@ MEMORY, DISK, LOCAL = StorageType.MEMORY, StorageType.DISK, Local.LOCAL
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
-    """Also takes NumPy's and torch's integers."""
+    """Returns an argument as an int, or raises. It also takes NumPy's and torch's integers."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -38,7 +40,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def switch(name: str, value: Any) -> bool:
-    """The text "false", from a command line or a configuration file, would count as true."""
+    """Returns an argument as a bool. It refuses text, because "false" from a command line would be true."""
     if isinstance(value, str):
         raise UsageError(f"{name} must be True or False, not the text {value!r}.")
     return bool(value)
@@ -59,7 +61,7 @@ def storage_type(value: Any) -> StorageType:
 
 
 def copy_threads(ranks_on_node: int) -> int:
-    """This rank's share of the cores. A dozen threads fill the memory bus, or a GPU's."""
+    """Returns this rank's share of the cores. A dozen threads fill the memory bus, or a GPU's."""
     if setting := os.environ.get("FLASHCKPT_THREADS", "").strip():
         if not (setting.isdecimal() and len(setting) < 4 and int(setting)):
             raise UsageError(f"FLASHCKPT_THREADS must be a whole number from 1 to 999, not {setting!r}.")

@@ -1,1 +1,1 @@
-"""What trainer and agent agree on: messages, formats, storage and errors. No torch."""
+"""Holds what the trainer and the agent share: messages, formats, the catalog, storage and errors."""

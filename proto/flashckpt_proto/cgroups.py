@@ -1,4 +1,4 @@
-"""The memory limits of this process's control groups, in both versions of their interface."""
+"""Reads the memory limits of this process's control groups, in both versions of their interface."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,8 +6,10 @@ from pathlib import Path
 
 
 def cgroup_room(membership: Path, root: Path) -> Iterator[int]:
-    """What is left under each limit of our cgroup and its ancestors. Page cache counts as free."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    """Yields the bytes left under each limit of our cgroup and its ancestors. Page cache counts as free."""
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             base, files = root, ("memory.max", "memory.current", "")

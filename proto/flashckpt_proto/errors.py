@@ -60,12 +60,12 @@ class CheckpointWarning(UserWarning):
 
 
 def some_of(names: list[str], separator: str = ", ") -> str:
-    """For a message: the first few, and how many more there are."""
+    """Returns the first few names for a message, and how many more there are."""
     more = f"{separator}and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
     return separator.join(names[:_SHOWN]) + more
 
 
 def rebuild(kind: str, message: str) -> CheckpointError:
-    """The error that another process described by its class name and message."""
+    """Returns the error that another process has described by its class name and its message."""
     classes = {error.__name__: error for error in CheckpointError.__subclasses__()}
     return classes.get(kind, CheckpointError)(message)

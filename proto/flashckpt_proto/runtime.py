@@ -1,4 +1,4 @@
-"""Where a node's agent lives: its private folder, its socket, and its trainers' leases."""
+"""Locates a node's agent: its private folder, its socket, and its trainers' leases."""
 
 import os
 import stat
@@ -15,7 +15,7 @@ ERROR_KIND = "flashckpt-error"  # trailing gRPC metadata: the class name of the 
 
 
 def runtime_dir() -> Path:
-    """The folder of the socket. It ignores TMPDIR, which schedulers change from job to job."""
+    """Returns the folder of the socket. It ignores TMPDIR, which schedulers change from job to job."""
     return _folder("FLASHCKPT_RUNTIME_DIR", f"/tmp/flashckpt-{os.getuid()}")
 
 
@@ -51,5 +51,5 @@ def open_private(folder: Path) -> int:
 
 
 def socket_address(folder_fd: int) -> str:
-    """The socket by way of its folder's descriptor, because a socket path ends at 107 bytes."""
+    """Returns the socket's address by way of its folder's descriptor, since such a path ends at 107 bytes."""
     return f"unix:/proc/self/fd/{folder_fd}/{SOCKET}"

@@ -1,4 +1,4 @@
-"""The identity of runs and saves, and the rule that says whether seals belong together."""
+"""Identifies runs and saves, and tells whether the ranks' seals belong to one save."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -37,24 +37,25 @@ NO_SAVE = SaveId(0, 0)  # below every save's id
 
 
 def run_key(run: pb.Run) -> str:
-    """A run is a path and the id stored there, so neither a copy nor a new folder is the same run."""
+    """Returns a run's key. It covers the path and the id stored there, so a copy is another run."""
     return xxhash.xxh3_128_hexdigest(os.fsencode(f"{run.id}\0{run.directory}"))[:24]
 
 
-def claims(seal: pb.Seal) -> dict[str, str]:
-    """What a rank says of a save. Ranks that speak of the same thing must say the same."""
+def compared_fields(seal: pb.Seal) -> dict[str, str]:
+    """Returns the fields of a seal on which all ranks that have them must agree."""
     folder = f" as {seal.folder!r}" if seal.folder else ""
     return {_CALL: f"step {seal.step} to {pb.Storage.Name(seal.storage)}{folder}", **seal.samples}
 
 
 def contradiction(topic: str, one: str, other: str) -> str:
+    """Returns the message for two ranks that differ in one of the compared fields."""
     if topic == _CALL:
         return f"One rank saved {one} where another saved {other}. {SAME_SAVES}"
     return f"Tensors that should be equal on {topic} differ, so the save was dropped. {UNSHARE}"
 
 
 def find_conflict(statements: Iterable[Mapping[str, str]]) -> str | None:
-    """Why these ranks' claims are not one save, or None if they are."""
+    """Returns why these ranks' compared fields are not those of one save, or None if they are."""
     agreed: dict[str, str] = {}
     for statement in statements:
         for topic, value in sorted(statement.items()):

@@ -1,4 +1,4 @@
-"""Byte counts as people type and read them."""
+"""Parses and prints byte counts as people write them."""
 
 import re
 from fractions import Fraction
@@ -9,7 +9,7 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])
 
 
 def parse_size(text: str, setting: str) -> int:
-    """`GB` is decimal; `GiB`, `Gi` and, as in Docker, Slurm and systemd, a bare `G` are binary."""
+    """Returns a size in bytes. `GB` is decimal; `GiB`, `Gi` and, as in Docker and Slurm, `G` are binary."""
     match = _SIZE.fullmatch(text.strip().lower().replace("_", ""))
     if not match:
         raise UsageError(f"{setting}={text!r} is not a size. Write it like 64GiB, 1.5TB, 512M or 1000000.")

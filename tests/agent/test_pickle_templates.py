@@ -12,8 +12,8 @@ from flashckpt_proto.formats import opcodes as op
 def test_numbers_of_every_width_unpickle_as_they_were(count, top):
     slot = min(top, 70_000)
     rows = np.array([[top - n, slot, n] for n in range(count)], np.int64).reshape(-1, 3)
-    stencil = op.tuple_of([INTEGER, op.text("100%"), RECALL, INTEGER])
+    template = op.tuple_of([INTEGER, op.text("100%"), RECALL, INTEGER])
     data = (
-        op.START + op.text("kept") + op.remember(slot) + op.POP + op.list_of([fill(stencil, rows)]) + op.STOP
+        op.START + op.text("kept") + op.remember(slot) + op.POP + op.list_of([fill(template, rows)]) + op.STOP
     )
     assert pickle.loads(data) == [(top - n, "100%", "kept", n) for n in range(count)]

@@ -87,19 +87,19 @@ def test_a_slow_first_look_at_the_folder_does_not_pass_for_a_missing_node(folder
     node.kill_agent()
     checkpointer.abort()
 
-    looking, go_on, standing = threading.Event(), threading.Event(), Commit.standing
+    looking, go_on, status = threading.Event(), threading.Event(), Commit.status
 
     def slow(commit, **keywords):
         looking.set()
         go_on.wait(60)
-        return standing(commit, **keywords)
+        return status(commit, **keywords)
 
-    monkeypatch.setattr(Commit, "standing", slow)
+    monkeypatch.setattr(Commit, "status", slow)
     agent, run = adopted(node)
     assert looking.wait(60)
     with agent.lock:
-        for parked in run.persister._parked.values():
-            parked.since -= 3600
+        for pending in run.persister._pending.values():
+            pending.since -= 3600
         behind = run.persister.behind()
     go_on.set()
     assert agent.drain()
@@ -121,7 +121,7 @@ def test_a_flush_does_not_wait_for_a_rescue_that_the_other_nodes_have_passed_ove
         die()
 
     run_ranks(machines, job)
-    monkeypatch.setattr(persister, "_PATIENCE", 3600)
+    monkeypatch.setattr(persister, "_WAIT_FOR_OTHER_NODES", 3600)
     agent, run = adopted(machines[0])
     try:
         with agent.lock:

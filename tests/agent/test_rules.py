@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from flashckpt.session import catalog
+from flashckpt.session import restorable
 from flashckpt_agent import node as nodes
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.metadata import signature
@@ -66,11 +66,11 @@ class Agent:
 
     def write(self):
         if save := self.run.ledger.next_write():
-            self.run.persister._attempt(save, self.run.persister._write)
+            self.run.persister._run_guarded(save, self.run.persister._write)
 
     def poll(self):
-        for parked in list(self.run.persister._parked.values()):
-            self.run.persister._attempt(parked.save, self.run.persister._poll)
+        for pending in list(self.run.persister._pending.values()):
+            self.run.persister._run_guarded(pending.save, self.run.persister._poll)
 
     def held(self):
         """What a new agent would find, from the bytes alone."""
@@ -91,7 +91,7 @@ class Job(RuleBasedStateMachine):
     )
     def start(self, node_of, keep_last, rescue):
         self.home = Path(tempfile.mkdtemp(prefix="test-rules-", dir="/dev/shm"))
-        self.patch = mock.patch.object(persister, "_LEADERS_TURN", 0)
+        self.patch = mock.patch.object(persister, "_LEADER_SECONDS", 0)
         self.patch.start()
         self.folder = LocalFolder(str(self.home / "run"))
         self.folder.make()
@@ -295,8 +295,8 @@ class Job(RuleBasedStateMachine):
         reports = []
         for agent in self.agents:
             with agent.node.lock:
-                reports.append(catalog.report(agent.run.slots.offer("")))
-        held = catalog.in_memory(reports)
+                reports.append(restorable.report(agent.run.slots.offer("")))
+        held = restorable.in_memory(reports)
         newest = max((save.id for save in held if save.complete), default=None)
         assert newest == max(self.complete(), default=None)
         self.attempt += 1

@@ -31,8 +31,8 @@ def test_a_terminated_demo_takes_its_job_agent_and_folders_with_it(node, monkeyp
             (home,) = scratch.glob("flashckpt-demo-*")
             with monkeypatch.context() as private:
                 private.setenv("FLASHCKPT_RUNTIME_DIR", str(home / "runtime"))
-                with closing(AgentClient()) as link:
-                    agent = until(link.status).pid
+                with closing(AgentClient()) as client:
+                    agent = until(client.status).pid
         finally:
             demo.terminate()
     assert demo.returncode == 128 + signal.SIGTERM

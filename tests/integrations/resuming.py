@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import os
 
-from flashckpt.session import catalog
+from flashckpt.session import restorable
 from flashckpt_proto.storage import open_folder
 from harness import KILLED, run_ranks, until
 from harness.ranks import FRAMEWORKS_SERVER
@@ -29,7 +29,7 @@ def _call(rank, script, arguments, options):
 
 
 def on_disk(folder):
-    return sorted(save.step for save in catalog.on_disk(open_folder(folder)) if not save.problem)
+    return sorted(save.step for save in restorable.on_disk(open_folder(folder)) if not save.problem)
 
 
 class Runs:

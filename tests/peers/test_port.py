@@ -13,7 +13,7 @@ import torch.distributed as dist
 from flashckpt import MEMORY, Checkpointer
 from flashckpt.restore.find.peers import PeerConnectionPool
 from flashckpt.session.group import Group
-from flashckpt_agent.peers.port import MAX_STRANGERS, Port
+from flashckpt_agent.peers.port import MAX_UNAUTHENTICATED, Port
 from flashckpt_proto.errors import PeerError, UsageError
 from flashckpt_proto.peers import wire
 from flashckpt_proto.peers.address import Address
@@ -102,7 +102,7 @@ def test_idle_connections_are_dropped_and_keep_nobody_out():
         assert reply_to(hasty.address, b"") == reply_to(hasty.address, wire.MAGIC) == b""
         idle = [
             stack.enter_context(socket.create_connection(patient.address, timeout=60))
-            for _ in range(MAX_STRANGERS + 10)
+            for _ in range(MAX_UNAUTHENTICATED + 10)
         ]
         assert ask(patient.address, KEY, PeerMessage(digest=b"")) == GO
         assert [until_dropped(link) for link in idle[:10]] == [b""] * 10

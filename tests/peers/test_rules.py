@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from flashckpt.session import catalog, peer_setup
+from flashckpt.session import peer_setup, restorable
 from flashckpt_agent.ledger import Ledger, Peers, slot_choice
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_proto.formats import slot as header
@@ -74,8 +74,8 @@ class Cluster(RuleBasedStateMachine):
         self.replicas, self.world = min(self.wanted, count - 1), count * self.each
         self.sealed, self.reserved = [0] * self.world, {}
         self.arriving, self.votes, self.verdicts = {}, {}, {}
-        held = catalog.in_memory(catalog.report(agent.offer()) for agent in agents)
-        newest = peer_setup.fallbacks(
+        held = restorable.in_memory(restorable.report(agent.offer()) for agent in agents)
+        newest = peer_setup.fallback_saves(
             {save.id: save.world_size for save in held if save.whole},
             [[[*save, rank] for save, rank in agent.parts()] for agent in agents],
         )

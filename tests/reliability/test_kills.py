@@ -30,7 +30,7 @@ IN_AGENT = {
     "commit: metadata drafted": ("os.replace", ".metadata", "before"),
     "commit: metadata": (f"{FOLDER}.publish", ".metadata", "after"),
     "commit: manifest renamed": ("os.replace", "manifest.json", "after"),
-    "commit: tidied": ("flashckpt_agent.disk.commit:Commit.tidy", "", "after"),
+    "commit: tidied": ("flashckpt_agent.disk.commit:Commit.remove_superseded", "", "after"),
     "prune: manifest gone": (f"{FOLDER}.remove", "manifest.json", "after"),
     "prune: metadata gone": (f"{FOLDER}.remove", ".metadata", "after"),
     "prune: one data file gone": (f"{FOLDER}.remove", "1-1.rank-0.distcp", "after"),

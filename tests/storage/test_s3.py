@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 
 import flashckpt
 from flashckpt import Checkpointer, CheckpointError
-from flashckpt_proto.storage import open_folder, parts
+from flashckpt_proto.storage import multipart, open_folder
 from flashckpt_proto.storage.access import Access
 from flashckpt_proto.storage.objects import ObjectFolder
 from flashckpt_proto.storage.stores import ComposingStore
@@ -86,7 +86,7 @@ def test_credentials_that_only_read_restore_and_leave_the_writers_alone(s3, monk
     assert_same(flashckpt.load(s3.url), stamped(2))
 
 
-@pytest.mark.parametrize("victim", ["server", "courier"])
+@pytest.mark.parametrize("victim", ["server", "worker"])
 def test_an_upload_goes_in_parallel_parts_and_outlasts_a_kill(s3, node, victim):
     agent = node.start_agent()
     with Checkpointer(s3.url) as checkpointer:
@@ -98,8 +98,8 @@ def test_an_upload_goes_in_parallel_parts_and_outlasts_a_kill(s3, node, victim):
             s3.stop()
             s3.resume()
         else:
-            (courier,) = psutil.Process(agent.pid).children()
-            courier.kill()
+            (worker,) = psutil.Process(agent.pid).children()
+            worker.kill()
             s3.release()
         handle.wait()
     assert_same(flashckpt.load(s3.url), stamped(1, size=LARGE))
@@ -107,18 +107,18 @@ def test_an_upload_goes_in_parallel_parts_and_outlasts_a_kill(s3, node, victim):
 
 def test_an_upload_whose_stream_ends_leaves_nothing(s3):
     def read(count):
-        if count < parts.PART_BYTES:
+        if count < multipart.PART_BYTES:
             raise ConnectionResetError
         return bytes(count)
 
     with pytest.raises(ConnectionResetError):
-        open_folder(s3.url).store.put(f"{s3.url}/file", parts.PART_BYTES + 1, read)
+        open_folder(s3.url).store.put(f"{s3.url}/file", multipart.PART_BYTES + 1, read)
     assert (s3.relay.parts, open_folder(s3.url).list(), s3.unfinished_uploads()) == ([1], [], [])
 
 
 def test_an_uploads_memory_does_not_grow_with_its_size(s3, monkeypatch):
-    monkeypatch.setattr(parts, "PART_BYTES", 5 << 20)
-    monkeypatch.setattr(parts, "SENDERS", 2)
+    monkeypatch.setattr(multipart, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(multipart, "SENDERS", 2)
     folder, data = open_folder(s3.url), memoryview(bytes(100 << 20))
     folder.claim("connected")
     tracemalloc.start()
@@ -147,7 +147,7 @@ def test_stock_dcp_reads_ours_from_the_store_and_we_read_foreign_ones_there(s3):
 
 def test_the_store_that_composes_objects_over_another_fsspec_library(s3, monkeypatch):
     """It is meant for gs://. s3fs has the same calls."""
-    monkeypatch.setattr(parts, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(multipart, "PART_BYTES", 5 << 20)
     monkeypatch.setattr("flashckpt_proto.storage.stores._COMPOSED", 2)
     folder = ObjectFolder(s3.url, ComposingStore("s3", Access.of_this_process({}), proven=True))
     data = os.urandom(17 << 20)

@@ -44,7 +44,7 @@ def test_a_wrong_url_is_refused_and_not_repeated(text, message):
     assert "hush" not in str(raised.value)
 
 
-def test_a_couriers_environment_has_the_trainers_settings_and_none_of_the_agents(monkeypatch):
+def test_a_workers_environment_has_the_trainers_settings_and_none_of_the_agents(monkeypatch):
     trainer = {"AWS_PROFILE": "mine", "FLASHCKPT_STORAGE_ENV": "A, B", "A": "mine", "OTHER_TOKEN": "mine"}
     with monkeypatch.context() as patch:
         patch.setattr("os.environ", trainer)

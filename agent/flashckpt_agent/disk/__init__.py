@@ -1,1 +1,5 @@
-"""From slot to storage: write, commit, retain."""
+"""Takes saves from their slots to the storage.
+
+`persister` is the thread that does it, and `commit` has its steps. `retention` decides which old saves go,
+and `pruning` removes them. `metadata`, `items` and `pickle_templates` write the file that stock DCP reads.
+"""

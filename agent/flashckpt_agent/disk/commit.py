@@ -28,7 +28,7 @@ from flashckpt_proto.formats.folder import (
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import SaveId, claims, find_conflict
+from flashckpt_proto.saves import SaveId, compared_fields, find_conflict
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import LocalFolder
 
@@ -37,7 +37,9 @@ class FolderGoneError(CheckpointError):
     """The run's folder has been deleted or replaced."""
 
 
-class Standing(enum.Enum):
+class CommitStatus(enum.Enum):
+    """How far a save has come in the run's folder."""
+
     WAITING = enum.auto()  # for another node's indexes
     READY = enum.auto()
     COMMITTED = enum.auto()
@@ -45,6 +47,7 @@ class Standing(enum.Enum):
 
 
 def check_run(run: Folder, run_id: str) -> None:
+    """Raises FolderGoneError unless the folder is still the run with this id."""
     if run_id not in run_ids(run):
         raise FolderGoneError(
             f"The agent does not see this run in {run.location}. Either the folder was deleted or replaced, "
@@ -54,7 +57,7 @@ def check_run(run: Folder, run_id: str) -> None:
 
 @dataclass(frozen=True)
 class Commit:
-    """One node's view of one save on its way to disk."""
+    """The steps by which one node writes its part of a save, and commits the whole."""
 
     run: Folder
     seal: pb.Seal
@@ -67,8 +70,11 @@ class Commit:
     def folder(self) -> Folder:
         return self.run.child(self.seal.folder or names.step_folder(self.seal.step))
 
-    def written(self) -> set[int | None] | None:
-        """Prepares the folder. The ranks whose files are there, or None if nothing more is needed."""
+    def prepare_folder(self) -> set[int | None] | None:
+        """Makes the save's folder, and returns the ranks whose files are there already.
+
+        It returns None if this save, or a newer one, has been committed there.
+        """
         check_run(self.run, self.seal.run_id)
         if self.seal.folder and (problem := names.name_problem(self.seal.folder)):
             raise CheckpointError(f"it cannot have the folder {self.seal.folder!r}: {problem}")
@@ -89,6 +95,7 @@ class Commit:
         return step.ranks(self.save, names.INDEX)
 
     def write_data(self, rank: int, data: memoryview) -> None:
+        """Writes one rank's data file."""
         self.folder.remove(names.save_file(self.save, names.FAILED, rank))
         name = names.save_file(self.save, names.DATA, rank)
         if self.seal.replicas and isinstance(self.folder, LocalFolder):
@@ -97,6 +104,7 @@ class Commit:
             self.folder.write(name, data)
 
     def write_index(self, rank: int, index: memoryview) -> None:
+        """Writes one rank's index, which tells every node that its data file is whole."""
         self.folder.publish(names.save_file(self.save, names.INDEX, rank), [index])
 
     def give_up(self, rank: int) -> None:
@@ -112,23 +120,28 @@ class Commit:
                 self.folder.claim(names.save_file(self.save, names.FAILED, rank))
             self.folder.remove_if_empty()
 
-    def standing(self, *, heed_failures: bool) -> Standing:
+    def status(self, *, heed_failures: bool) -> CommitStatus:
+        """Looks at the folder.
+
+        With `heed_failures`, it raises if another node has marked its write as failed.
+        """
         step = StepFolder.list(self.folder)
         if step.committed and step.committed >= self.save:
-            return Standing.COMMITTED if step.committed == self.save else Standing.OVERTAKEN
+            return CommitStatus.COMMITTED if step.committed == self.save else CommitStatus.OVERTAKEN
         present = step.ranks(self.save, names.INDEX)
         if present >= set(range(self.seal.world_size)):
-            return Standing.READY
+            return CommitStatus.READY
         if heed_failures and (failed := step.ranks(self.save, names.FAILED) - present):
             raise CheckpointError(f"the node of rank {failed.pop()} could not write its part")
         if not present >= set(self.seal.node_ranks):
             check_run(self.run, self.seal.run_id)
             if newest_committed(self.run) > self.save:
-                return Standing.OVERTAKEN
+                return CommitStatus.OVERTAKEN
             raise CheckpointError("its files were removed before it could be committed")
-        return Standing.WAITING
+        return CommitStatus.WAITING
 
     def publish(self, writer: MetadataWriter, *, rescued: bool) -> None:
+        """Commits the save, whose indexes must all be there: the pending file, `.metadata`, the manifest."""
         folder, save = self.folder, self.save
         indexes = self._indexes(save)
         metadata = writer.chunks(save, indexes)
@@ -157,8 +170,8 @@ class Commit:
             name = names.save_file(self.save, names.MANIFEST)
             self.folder.publish(name, [replace(manifest, rescued=False).encode()])
 
-    def tidy(self, writer: MetadataWriter) -> None:
-        """Leaves the folder to its highest save.
+    def remove_superseded(self, writer: MetadataWriter) -> None:
+        """Removes the files of older saves from this save's folder, and makes `.metadata` the newest one's.
 
         Two saves of one step may commit at once, and both replace `.metadata`. Each announces itself before
         that and looks again after it, so whichever wrote last sees the other, and puts the higher one's back.
@@ -179,7 +192,10 @@ class Commit:
                 folder.remove(name)
 
     def _write_aside(self, name: str, data: memoryview) -> None:
-        """A rank's own node and its replica's may both write it. Neither may truncate the other's file."""
+        """Writes a data file under a temporary name, and renames it.
+
+        A rank's own node and its replica's may both write it, and neither may truncate the other's file.
+        """
         folder, draft = self.folder, f"{name}.tmp-{secrets.token_hex(6)}"
         try:
             folder.write(draft, data)
@@ -193,20 +209,23 @@ class Commit:
                 raise
 
     def _register(self) -> None:
+        """Records in the run's folder that this save has named a folder of its own."""
         if self.seal.folder:
             folder_records(self.run).make()
             if not folder_records(self.run).claim(names.folder_record(self.save, self.seal.folder)):
                 folder_records(self.run).sync()  # its writer may have died before its sync
 
     def _indexes(self, save: SaveId) -> list[Index]:
+        """Reads all ranks' indexes, and raises if they are not of one save."""
         first = read_index(self.folder, self.seal.run_id, save, 0)
         rest = (read_index(self.folder, self.seal.run_id, save, r) for r in range(1, first.seal.world_size))
         indexes = [first, *rest]
-        if conflict := find_conflict(claims(index.seal) for index in indexes):
+        if conflict := find_conflict(compared_fields(index.seal) for index in indexes):
             raise CheckpointError(conflict)
         return indexes
 
     def _replaces_a_disk_save(self) -> bool:
+        """Returns whether the folder holds a save that a trainer asked for. A rescue then inherits that."""
         earlier = StepFolder.list(self.folder).committed
         try:
             return earlier is not None and not read_manifest(self.folder, earlier).rescued
@@ -214,6 +233,7 @@ class Commit:
             return True
 
     def _describes(self, save: SaveId) -> bool:
+        """Returns whether the folder's `.metadata` is that of `save`."""
         start = bytearray(len(signature(save)))
         try:
             self.folder.source(names.METADATA).read_into(0, [memoryview(start)])

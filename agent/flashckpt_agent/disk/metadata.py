@@ -45,21 +45,26 @@ _INFO = _template("Info", "relative_path", "offset", "length")
 
 @dataclass(frozen=True)
 class _Body:
+    """The part of `.metadata` that stays the same for as long as the ranks' layouts do."""
+
     layouts: list[tuple[int, int]]
     opening: list[bytes | memoryview]  # up to and with the tensors' entries of `storage_data`
     values: list[tuple[bytes, int, int]]  # the pickled key of `storage_data`, the rank, the value's number
 
 
 def signature(save: SaveId) -> bytes:
-    """How a save's `.metadata` starts."""
+    """Returns the bytes that a save's `.metadata` starts with."""
     return op.START + op.text(f"flashckpt save {save};") + op.POP
 
 
 class MetadataWriter:
+    """Makes the `.metadata` of one run's saves, and keeps the body for the next."""
+
     def __init__(self) -> None:
         self._body: _Body | None = None
 
     def chunks(self, save: SaveId, indexes: list[Index]) -> list[bytes | memoryview]:
+        """Returns the file's bytes, in several parts."""
         layouts = [index.layout_digest for index in indexes]
         if self._body is None or self._body.layouts != layouts:
             self._body = None  # two of them need not fit in memory
@@ -78,6 +83,7 @@ class MetadataWriter:
 
 
 def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
+    """Pickles DCP's `Metadata`, all but the file names and the positions of the plain values."""
     described, paths, stored, values = bytearray(), [], bytearray(), []
     for number, item in enumerate(items(indexes), _FILES + len(indexes)):
         key = op.recall(number)
@@ -102,8 +108,8 @@ def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
 
 
 def _tensor(key: int, item: TensorItem) -> tuple[bytes, bytes]:
-    """Its entry of `state_dict_metadata`, and its entries of `storage_data`."""
-    (places, offsets, sizes), (chunk, place) = item.chunks, _stencils(len(item.type.shape))
+    """Returns a tensor's entry of `state_dict_metadata`, and its entries of `storage_data`."""
+    (places, offsets, sizes), (chunk, place) = item.chunks, _chunk_templates(len(item.type.shape))
     numbers = np.empty((len(places), offsets.shape[1] + 5), np.int64)
     numbers[:, 0], numbers[:, 1:-4], numbers[:, -4], numbers[:, -3:] = (
         key,
@@ -118,13 +124,15 @@ def _tensor(key: int, item: TensorItem) -> tuple[bytes, bytes]:
 
 
 @cache
-def _stencils(dimensions: int) -> tuple[bytes, bytes]:
+def _chunk_templates(dimensions: int) -> tuple[bytes, bytes]:
+    """Returns the templates of one chunk's description and of its entry in `storage_data`."""
     size = op.call(_RECALL["Size"], op.tuple_of([INTEGER] * dimensions))
     return _CHUNK % (size, size), _INDEX % (RECALL, size, INTEGER) + _INFO % (RECALL, INTEGER, INTEGER)
 
 
 @lru_cache(maxsize=1024)
 def _type(tensor: TensorType) -> bytes:
+    """Returns a tensor's pickled `properties` and `size`."""
     layout = op.call(op.name("torch.serialization", "_get_layout"), op.text("torch.strided"))
     memory_format = op.call(op.name(_MODULE, "_MEM_FORMAT_ENCODING"), op.integer(0))
     state = op.tuple_of([op.name("torch", tensor.dtype), layout, op.FALSE, memory_format, op.FALSE])

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from flashckpt_agent.counters import Counters
-from flashckpt_agent.disk.commit import Commit, Standing
+from flashckpt_agent.disk.commit import Commit, CommitStatus
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_agent.disk.pruning import Pruner
 from flashckpt_agent.disk.retention import RetentionPolicy
@@ -27,28 +27,35 @@ from flashckpt_proto.storage import Folder
 
 log = logging.getLogger(__name__)
 
-_LEADERS_TURN = 3.0  # seconds that the other nodes leave to rank 0's, so that one of them does the work
-_RANKS_PER_TURN = 256
+_LEADER_SECONDS = 3.0  # seconds that the other nodes leave to rank 0's, so that one of them does the work
+_RANKS_PER_DELAY = 256
 _POLL = (0.01, 1.0)
-_PATIENCE = 15.0
-_OWNERS_TURN = 2.0  # seconds, beyond the length of a write, before a replica stands in for a node's own slot
+_WAIT_FOR_OTHER_NODES = 15.0
+_OWNER_SECONDS = (
+    2.0  # seconds, beyond the length of a write, before a replica stands in for a node's own slot
+)
 
 
 @dataclass
-class _Parked:
+class _PendingCommit:
+    """A save whose part this node has written, and which waits for the other nodes' parts and the commit."""
+
     save: Save
     commit: Commit
     first_try: bool
-    took: float
-    since: float
+    took: float  # seconds, for this node's write
+    since: float  # when that ended
     next_poll: float = 0.0  # 0 while a look at the folder is owed
     passed_over: bool = False  # by the nodes whose parts are missing
     ready_since: float | None = None
-    stand_in_at: dict[int, float] = field(default_factory=dict)  # by rank
+    replica_write_at: dict[int, float] = field(default_factory=dict)  # by rank
 
 
 class Persister:
-    """Its methods are called with the lock held."""
+    """Writes and commits one run's saves on a thread of its own.
+
+    Its methods are called with the lock held.
+    """
 
     def __init__(
         self, slots: Slots, folder: Folder, policy: Callable[[], pb.Run], counters: Counters
@@ -60,49 +67,52 @@ class Persister:
         self._slots = slots
         self._policy = policy
         self._counters = counters
-        self._parked: dict[SaveId, _Parked] = {}
+        self._pending: dict[SaveId, _PendingCommit] = {}
         self._metadata = MetadataWriter()
         self._pruner = Pruner(folder)
 
     def wake(self) -> None:
+        """Starts the thread if there is a save to write."""
         if not self.running and self._slots.ledger.next_write():
             self.running = True
             threading.Thread(target=self._work, name="persist", daemon=True).start()
 
     def behind(self) -> bool:
-        """Whether a write or commit is worth waiting for. A rescue's other parts may never come."""
+        """Returns whether a write or a commit is worth waiting for. A rescue's other parts may never come."""
         if self._slots.ledger.disk_needs_slots():
             return True
         now = time.monotonic()
         return any(
             p.ready_since
             or not p.next_poll
-            or (not p.passed_over and now < p.since + max(_PATIENCE, 3 * p.took))
-            for p in self._parked.values()
+            or (not p.passed_over and now < p.since + max(_WAIT_FOR_OTHER_NODES, 3 * p.took))
+            for p in self._pending.values()
         )
 
     def _work(self) -> None:
+        """Writes each wanted save and polls the pending commits, until there are none of either."""
         lower_priority()
         with self._slots.changed:
-            while (save := self._slots.ledger.next_write()) or self._parked:
+            while (save := self._slots.ledger.next_write()) or self._pending:
                 if save:
-                    self._attempt(save, self._write)
-                for _, parked in sorted(self._parked.items()):
-                    if parked.next_poll <= time.monotonic():
-                        self._attempt(parked.save, self._poll)
-                if self._parked and not self._slots.ledger.next_write():
+                    self._run_guarded(save, self._write)
+                for _, pending in sorted(self._pending.items()):
+                    if pending.next_poll <= time.monotonic():
+                        self._run_guarded(pending.save, self._poll)
+                if self._pending and not self._slots.ledger.next_write():
                     self._slots.changed.wait(
-                        min(p.next_poll for p in self._parked.values()) - time.monotonic()
+                        min(p.next_poll for p in self._pending.values()) - time.monotonic()
                     )
             self.running = False
             self._slots.publish()
 
-    def _attempt(self, save: Save, action: Callable[[Save], None]) -> None:
+    def _run_guarded(self, save: Save, action: Callable[[Save], None]) -> None:
+        """Runs one step for a save, and records any error as the failure of its write."""
         try:
             action(save)
         except Exception as error:
             expected = isinstance(error, OSError | CheckpointError)
-            self._parked.pop(save.id, None)
+            self._pending.pop(save.id, None)
             self.last_error = f"Step {save.seal.step} was not written to {self.folder.location}: {error}"
             self._slots.ledger.fail_write(save, self.last_error)
             self._counters.failures["persist"] += 1
@@ -110,23 +120,24 @@ class Persister:
             self._slots.publish()
 
     def _write(self, save: Save) -> None:
+        """Writes the files of this node's ranks that the folder lacks, and adds a pending commit."""
         started, commit = time.monotonic(), Commit(self.folder, save.seal)
         first_try = save.seal.storage == pb.DISK and not save.disk_failed
-        self._parked.pop(save.id, None)
+        self._pending.pop(save.id, None)
         self._slots.ledger.start_write(save)
         with self._slots.unlocked():
-            written = commit.written()
-        for slot in self._slots.ledger.slots_of(save.id) if written is not None else ():
-            if slot.rank not in (written or ()):
+            written = commit.prepare_folder()
+        for slot in self._slots.ledger.slots_of(save.id):
+            if written is not None and slot.rank not in written:
                 self._write_rank(commit, slot, verify=not first_try)
                 self._counters.persisted_bytes += save.seals[slot.rank].size
         self._slots.ledger.finish_write(save)
         now = time.monotonic()
-        self._parked[save.id] = _Parked(save, commit, first_try, now - started, now)
+        self._pending[save.id] = _PendingCommit(save, commit, first_try, now - started, now)
         self._slots.publish()
 
     def _write_rank(self, commit: Commit, slot: Slot, *, verify: bool) -> None:
-        """The checksums are taken on another thread while the data is written."""
+        """Writes one rank's data file and then its index. Another thread takes the checksums meanwhile."""
         seal = self._slots.seal_of(slot)
         try:
             if verify:
@@ -145,7 +156,7 @@ class Persister:
             raise
 
     def _verify(self, commit: Commit, slot: Slot) -> None:
-        """A save that has lain in memory must not take a good one's place on disk if it has rotted."""
+        """Raises if a slot fails its checksums, so that a rotten save cannot replace a good one on disk."""
         self._slots.finish_index(slot, commit.save)
         segment, seal = self._slots.segments[slot], self._slots.seal_of(slot)
         with self._slots.unlocked():
@@ -153,85 +164,87 @@ class Persister:
             if checksums(segment.view, index) != index.checksums.tolist():
                 raise DamagedError(f"{segment.path} is damaged: it fails its checksums")
 
-    def _stand_in(self, parked: _Parked) -> None:
+    def _write_from_replicas(self, pending: _PendingCommit) -> None:
         """Writes missing parts from the replicas here, once each, for their node may be lost."""
-        save, now = parked.save, time.monotonic()
+        save, now = pending.save, time.monotonic()
         due = [
             slot
             for slot in self._slots.ledger.slots_of(save.id, replicas=True)
-            if parked.stand_in_at.setdefault(slot.rank, now + _OWNERS_TURN + parked.took) <= now
+            if pending.replica_write_at.setdefault(slot.rank, now + _OWNER_SECONDS + pending.took) <= now
         ]
         if not due or save.disk is not Disk.WRITTEN:
             return
         self._slots.ledger.start_write(save)
         for slot in due:
-            parked.stand_in_at[slot.rank] = math.inf
+            pending.replica_write_at[slot.rank] = math.inf
             with self._slots.unlocked():
-                written = parked.commit.written()
+                written = pending.commit.prepare_folder()
             if written is not None and slot.rank not in written:
                 try:
-                    self._write_rank(parked.commit, slot, verify=True)
+                    self._write_rank(pending.commit, slot, verify=True)
                 except (OSError, CheckpointError) as error:  # its own node may yet write it
                     self.last_error = (
                         f"Rank {slot.rank}'s replica of step {save.step} was not written: {error}"
                     )
                     log.error("%s", self.last_error)
         self._slots.ledger.finish_write(save)
-        parked.since += time.monotonic() - now
+        pending.since += time.monotonic() - now
         self._slots.publish()
 
     def _poll(self, save: Save) -> None:
-        parked, policy, requested = self._parked[save.id], self._policy(), save.requested
+        """Looks once at a pending commit, and then finishes it, gives it up, or sets the next look."""
+        pending, policy, requested = self._pending[save.id], self._policy(), save.requested
         if save.error:
             raise CheckpointError(save.error)
         under_way = [
             other.id for other in self._slots.ledger.saves.values() if other.requested and other.needs_slots
         ]
         with self._slots.unlocked():
-            standing = self._advance(parked, requested)
-            if standing in (Standing.COMMITTED, Standing.OVERTAKEN):
-                self._clean_up(parked.commit, policy, under_way)
-        waited = time.monotonic() - parked.since
-        if standing in (Standing.COMMITTED, Standing.OVERTAKEN):
+            status = self._advance(pending, requested)
+            if status in (CommitStatus.COMMITTED, CommitStatus.OVERTAKEN):
+                self._clean_up(pending.commit, policy, under_way)
+        waited = time.monotonic() - pending.since
+        if status in (CommitStatus.COMMITTED, CommitStatus.OVERTAKEN):
             self._finish(save, promoted_meanwhile=save.requested != requested)
-        elif standing is Standing.WAITING and not save.requested and self._outdated(save, waited):
-            del self._parked[save.id]
+        elif status is CommitStatus.WAITING and not save.requested and self._outdated(save, waited):
+            del self._pending[save.id]
             self._slots.ledger.abandon_write(save)
             self._slots.publish()
-        elif standing is Standing.WAITING and waited > policy.timeout:
+        elif status is CommitStatus.WAITING and waited > policy.timeout:
             raise CheckpointError(f"the other nodes' parts did not appear there in {policy.timeout:g} s")
         else:
-            if standing is Standing.WAITING:
-                self._stand_in(parked)
-            parked.next_poll = time.monotonic() + min(max(waited / 10, _POLL[0]), _POLL[1])
+            if status is CommitStatus.WAITING:
+                self._write_from_replicas(pending)
+            pending.next_poll = time.monotonic() + min(max(waited / 10, _POLL[0]), _POLL[1])
 
-    def _advance(self, parked: _Parked, requested: bool) -> Standing:
-        commit = parked.commit
+    def _advance(self, pending: _PendingCommit, requested: bool) -> CommitStatus:
+        """Commits the save if all parts are there and it is this node's turn. Returns how it then stands."""
+        commit = pending.commit
         # Another node's failure may be that of an earlier try, which it is about to repeat.
-        overdue = requested and time.monotonic() > parked.since + _PATIENCE
-        standing = commit.standing(heed_failures=parked.first_try or overdue)
-        if standing is Standing.READY:
-            parked.ready_since = parked.ready_since or time.monotonic()
-            if time.monotonic() < parked.ready_since + _delay(commit.seal):
-                return standing
+        overdue = requested and time.monotonic() > pending.since + _WAIT_FOR_OTHER_NODES
+        status = commit.status(heed_failures=pending.first_try or overdue)
+        if status is CommitStatus.READY:
+            pending.ready_since = pending.ready_since or time.monotonic()
+            if time.monotonic() < pending.ready_since + _commit_delay(commit.seal):
+                return status
             try:
                 commit.publish(self._metadata, rescued=not requested)
             except (DamagedError, FileNotFoundError):  # a newer save may have swept the files away
-                if commit.standing(heed_failures=False) is not Standing.OVERTAKEN:
+                if commit.status(heed_failures=False) is not CommitStatus.OVERTAKEN:
                     raise
-                return Standing.OVERTAKEN
-            return Standing.COMMITTED
-        if standing is Standing.COMMITTED:
+                return CommitStatus.OVERTAKEN
+            return CommitStatus.COMMITTED
+        if status is CommitStatus.COMMITTED:
             commit.folder.sync()  # its committer may not have yet
             if requested and commit.seal.storage != pb.DISK:
                 commit.promote()
-        return standing
+        return status
 
     def _clean_up(self, commit: Commit, policy: pb.Run, under_way: list[SaveId]) -> None:
-        """The save is safe whatever happens here, and the next commit tries again."""
+        """Prunes after a commit. The save is safe whatever happens here, and the next commit tries again."""
         try:
             if commit.folder.list():
-                commit.tidy(self._metadata)
+                commit.remove_superseded(self._metadata)
             self._pruner.prune(RetentionPolicy(policy.keep_last, policy.keep_every), commit.seal, under_way)
         except (OSError, CheckpointError) as error:
             self.last_error = f"Old saves in {self.folder.location} were not removed: {error}"
@@ -240,12 +253,14 @@ class Persister:
                 self._counters.failures["prune"] += 1
 
     def _finish(self, save: Save, *, promoted_meanwhile: bool) -> None:
-        parked = self._parked.pop(save.id)
-        self._counters.persists.add(parked.took + time.monotonic() - parked.since)
+        """Records a commit, and stops waiting for newer rescues that the other nodes have passed over."""
+        pending = self._pending.pop(save.id)
+        self._counters.persists.add(pending.took + time.monotonic() - pending.since)
         self._slots.ledger.commit(save, promoted_meanwhile=promoted_meanwhile)
-        for newer in self._parked.values() if not save.requested else ():
+        for newer in self._pending.values():
             # Every node rescues from its newest save down. Only a replica's part may come later.
-            if newer.save.id > save.id and not (newer.save.complete or newer.save.seal.replicas):
+            may_come = newer.save.complete or newer.save.seal.replicas
+            if not save.requested and newer.save.id > save.id and not may_come:
                 newer.passed_over, newer.next_poll = True, 0.0
         if self.newest is None or save.id > self.newest.id:
             self.newest = save
@@ -253,10 +268,14 @@ class Persister:
         self._slots.publish()
 
     def _outdated(self, save: Save, waited: float) -> bool:
+        """Returns whether a rescue has waited too long, or a newer save has been committed."""
         return waited > self._policy().timeout or (self.newest is not None and self.newest.id > save.id)
 
 
-def _delay(seal: pb.Seal) -> float:
-    """Before this node commits. A large world takes longer, and its nodes must not all step in at once."""
+def _commit_delay(seal: pb.Seal) -> float:
+    """Returns the seconds for which this node leaves the commit to rank 0's.
+
+    A large job takes longer to commit, and its nodes must not all step in at once.
+    """
     first = min(seal.node_ranks, default=1)
-    return _LEADERS_TURN * (1 + (seal.world_size + first) // _RANKS_PER_TURN) if first else 0
+    return _LEADER_SECONDS * (1 + (seal.world_size + first) // _RANKS_PER_DELAY) if first else 0

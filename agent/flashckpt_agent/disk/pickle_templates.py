@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from flashckpt_proto.formats import opcodes as op
 from flashckpt_proto.formats.index import Table
 
-# The holes of a stencil. Each takes the row's next number: as an integer, or as that of a remembered object.
+# The holes of a template. Each takes the row's next number: as an integer, or as that of a remembered object.
 INTEGER, RECALL = b"<integer>", b"<recall>"
 _HOLES = re.compile(b"(%b|%b)" % (INTEGER, RECALL))
 _LIMITS = np.array([1 << 8, 1 << 16, 1 << 31])
@@ -21,28 +21,33 @@ _FORMS = {
 _FEW = 4
 
 
-def fill(stencil: bytes, rows: Table) -> bytes:
-    """The numbers are not negative."""
+def fill(template: bytes, rows: Table) -> bytes:
+    """Returns one copy of the template for each row, with that row's numbers in its holes.
+
+    None is negative.
+    """
     if len(rows) <= _FEW:
-        template, holes = _template(stencil)
+        formatted, holes = _as_format_string(template)
         writers = [op.integer if hole == INTEGER else op.recall for hole in holes]
-        return b"".join(template % tuple(write(n) for write, n in zip(writers, row)) for row in rows.tolist())
+        return b"".join(
+            formatted % tuple(write(n) for write, n in zip(writers, row)) for row in rows.tolist()
+        )
     forms = np.searchsorted(_LIMITS, rows.max(axis=0), "right")
-    blank, targets, sources = _compiled(stencil, tuple(forms.tolist()))
+    blank, targets, sources = _compiled(template, tuple(forms.tolist()))
     filled = np.tile(blank, (len(rows), 1))
     filled[:, targets] = np.ascontiguousarray(rows, "<i8").view(np.uint8)[:, sources]
     return filled.tobytes()
 
 
 @lru_cache(maxsize=256)
-def _template(stencil: bytes) -> tuple[bytes, list[bytes]]:
-    return _HOLES.sub(b"%b", stencil.replace(b"%", b"%%")), _HOLES.findall(stencil)
+def _as_format_string(template: bytes) -> tuple[bytes, list[bytes]]:
+    return _HOLES.sub(b"%b", template.replace(b"%", b"%%")), _HOLES.findall(template)
 
 
 @lru_cache(maxsize=1024)
-def _compiled(stencil: bytes, forms: tuple[int, ...]) -> tuple[NDArray[np.uint8], list[int], list[int]]:
-    """One object with zeros for numbers, where their bytes go in it, and where they are in a row."""
-    first, *rest = _HOLES.split(stencil)
+def _compiled(template: bytes, forms: tuple[int, ...]) -> tuple[NDArray[np.uint8], list[int], list[int]]:
+    """Returns the template with zeros in its holes, where their bytes are, and where they are in a row."""
+    first, *rest = _HOLES.split(template)
     blank, targets, sources = bytearray(first), list[int](), list[int]()
     for column, (hole, after, form) in enumerate(zip(rest[::2], rest[1::2], forms, strict=True)):
         opcode, width = _FORMS[hole][form]

@@ -11,7 +11,7 @@ from flashckpt_agent.ledger.state import LedgerState
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.formats.slot import Flag, Header, State
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import NO_SAVE, SAME_SAVES, SaveId, claims, find_conflict
+from flashckpt_proto.saves import NO_SAVE, SAME_SAVES, SaveId, compared_fields, find_conflict
 
 _MAX_RECORDS = 256  # records outlast their slots, for trainers that ask late about a save
 
@@ -147,7 +147,7 @@ class Ledger(LedgerState):
         save.requested |= seal.storage == pb.DISK
         if seal.replicas and save.peers is Peers.NONE:
             save.peers = Peers.PENDING
-        if conflict := find_conflict(map(claims, save.seals.values())):
+        if conflict := find_conflict(map(compared_fields, save.seals.values())):
             self.fail(save.id, conflict)
         self._fail_if_rank_is_absent(save)
         if save.node_sealed and not save.error:

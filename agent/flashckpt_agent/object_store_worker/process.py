@@ -1,4 +1,4 @@
-"""The courier. Its standard input is a socket that brings its access, then a socket for each call."""
+"""The object store worker. Its standard input is a socket that brings its access, then one for each call."""
 
 import errno
 import os
@@ -16,6 +16,7 @@ from flashckpt_proto.storage.stores import STORES, FsspecStore
 
 
 def main(scheme: str) -> None:
+    """Serves calls, each on a thread of its own, until the agent closes the control socket."""
     agent, control = os.getppid(), socket.socket(fileno=os.dup(0))
     calls = iter(lambda: socket.recv_fds(control, 1, 1)[1], [])
     with socket.socket(fileno=next(calls)[0]) as first, first.makefile("rb") as stream:
@@ -31,7 +32,7 @@ def main(scheme: str) -> None:
         serving = [thread for thread in serving if thread.is_alive()]
         serving.append(threading.Thread(target=_serve, args=(store, socket.socket(fileno=fd)), daemon=True))
         serving[-1].start()
-    # The agent has ended, or has another courier now. What is under way may finish, or abort its upload.
+    # The agent has ended, or has another worker now. What is under way may finish, or abort its upload.
     for thread in serving:
         while thread.is_alive():
             if os.getppid() != agent and isinstance(store, FsspecStore):
@@ -40,15 +41,16 @@ def main(scheme: str) -> None:
 
 
 def _serve(store: FsspecStore | CheckpointError, connection: socket.socket) -> None:
+    """Reads one request, carries it out, and answers with its result or its error."""
     with connection, connection.makefile("rb") as stream, suppress(ConnectionError):
         request = wire.read_line(stream)
         method, arguments = request["method"], request["arguments"]
         try:
             if isinstance(store, CheckpointError):
                 raise OSError(errno.ENOSYS, f"where the agent runs, {store}")
-            result = getattr(store, method)(
-                *arguments, *[partial(wire.read_bytes, stream)] * (method == "put")
-            )
+            if method == "put":  # its bytes follow the request
+                arguments.append(partial(wire.read_bytes, stream))
+            result = getattr(store, method)(*arguments)
         except OSError as error:
             connection.sendall(wire.line(error=wire.describe(error)))
             return

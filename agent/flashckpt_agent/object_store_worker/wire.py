@@ -1,4 +1,4 @@
-"""One call to a courier, on a socket of its own. Each way: a line of JSON, then the bytes that it counts."""
+"""Encodes the calls to a worker. Each way there is a line of JSON, and then the bytes that it counts."""
 
 import errno
 import io

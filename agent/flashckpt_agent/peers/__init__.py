@@ -1,1 +1,1 @@
-"""Replicas in other nodes' memory. Only a run that asks for them makes the agent import this."""
+"""Keeps replicas in other nodes' memory. Only a run that asks for them makes the agent import this."""

@@ -14,13 +14,15 @@ from flashckpt_proto.rpc import peer_pb2
 
 log = logging.getLogger(__name__)
 
-MAX_STRANGERS = 128  # connections that have not yet made a signed request
+MAX_UNAUTHENTICATED = 128  # connections that have not yet made a signed request
 _PAUSE = 0.1  # after the process has run out of descriptors or threads
 
 Handler = Callable[[Connection, peer_pb2.PeerMessage], None]
 
 
 class Port:
+    """Accepts connections, authenticates them, and passes each request to `handle` on a thread of its own."""
+
     def __init__(self, peering: pb.Peering, handle: Handler) -> None:
         wanted = Address.parse(peering.address)
         family = socket.AF_INET6 if ":" in wanted.host else socket.AF_INET
@@ -36,10 +38,11 @@ class Port:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._connections: set[Connection] = set()
-        self._strangers: dict[Connection, None] = {}  # oldest first
+        self._unauthenticated: dict[Connection, None] = {}  # oldest first
         threading.Thread(target=self._accept, name="peer-port", daemon=True).start()
 
-    def suits(self, peering: pb.Peering) -> bool:
+    def matches(self, peering: pb.Peering) -> bool:
+        """Returns whether this port serves a trainer that asks for these terms."""
         host, port = Address.parse(peering.address)
         same_terms = (peering.key, peering.timeout) == (self._key, self._timeout)
         return same_terms and host == self.address.host and port in (0, self.address.port)
@@ -67,18 +70,19 @@ class Port:
                 return connection.close()
             threading.Thread(target=self._serve, args=(connection,), name="peer", daemon=True).start()
             self._connections.add(connection)
-            self._strangers[connection] = None
+            self._unauthenticated[connection] = None
             # The oldest makes way, so that idle connections cannot keep a real peer out.
-            if len(self._strangers) > MAX_STRANGERS:
-                del self._strangers[oldest := next(iter(self._strangers))]
+            if len(self._unauthenticated) > MAX_UNAUTHENTICATED:
+                del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
                 oldest.interrupt()
 
     def _serve(self, connection: Connection) -> None:
+        """Answers one connection until it ends."""
         try:
             connection.greet(self._key)
             request = connection.receive()
             with self._lock:
-                self._strangers.pop(connection, None)
+                self._unauthenticated.pop(connection, None)
             while True:
                 self._handle(connection, request)
                 request = connection.receive()
@@ -87,5 +91,5 @@ class Port:
         finally:
             with self._lock:
                 self._connections.discard(connection)
-                self._strangers.pop(connection, None)
+                self._unauthenticated.pop(connection, None)
                 connection.close()

@@ -23,7 +23,7 @@ from flashckpt_proto.saves import SaveId
 
 
 class ReplicaReceiver:
-    """Called without the lock."""
+    """Answers the peers' requests for one run. Its methods are called without the lock."""
 
     def __init__(self, slots: Slots, trainers: Mapping[str, pb.Trainer]) -> None:
         self._slots, self._ledger, self._trainers = slots, slots.ledger, trainers
@@ -32,17 +32,20 @@ class ReplicaReceiver:
     def handle(self, connection: Connection, request: PeerMessage) -> None:
         try:
             if request.HasField("put"):
-                self._take(connection, request.put)
+                self._receive_replica(connection, request.put)
             elif request.HasField("read"):
-                self._give(connection, request.read)
+                self._serve_read(connection, request.read)
             else:
                 raise PeerError("that is not a request")
         except CheckpointError as error:
             connection.send(PeerMessage(refusal=ascii(str(error))[1:-1][:2000]))
             raise
 
-    def _give(self, connection: Connection, read: peer_pb2.PeerRead) -> None:
-        """This node's own ranks hold the slot, for they are in the same restore."""
+    def _serve_read(self, connection: Connection, read: peer_pb2.PeerRead) -> None:
+        """Sends a range of a slot to a restoring rank.
+
+        This node's own ranks pin it, being in the same restore.
+        """
         with self._slots.changed:
             slot = self._ledger.copy_of(read.rank, SaveId.of(read.save))
             if slot is None:
@@ -54,7 +57,8 @@ class ReplicaReceiver:
         connection.send(PeerMessage(answer=GO))
         connection.send_bytes(data)
 
-    def _take(self, connection: Connection, put: peer_pb2.PeerPut) -> None:
+    def _receive_replica(self, connection: Connection, put: peer_pb2.PeerPut) -> None:
+        """Receives one rank's part of a save into a replica slot, and seals that."""
         with self._slots.changed:
             trainer = self._admit(put.seal)
             if earlier := self._arriving.get(put.seal.rank):
@@ -79,6 +83,7 @@ class ReplicaReceiver:
                     self._slots.publish()
 
     def _admit(self, seal: pb.Seal) -> pb.Trainer:
+        """Returns this node's trainer of the job that the replica is from, or raises if it has none."""
         for trainer in self._trainers.values():
             ours = (trainer.run.id, trainer.attempt) == (seal.run_id, seal.attempt)
             if ours and seal.rank in trainer.peering.wards:
@@ -88,7 +93,7 @@ class ReplicaReceiver:
         raise PeerError("the job is not running there")
 
     def _make_room(self, connection: Connection, put: peer_pb2.PeerPut, trainer: pb.Trainer) -> Slot | None:
-        """None if the replica is here already."""
+        """Reserves a slot for the replica and returns it, or returns None if the replica is here already."""
         slots, rank, save = self._slots, put.seal.rank, SaveId.of(put.seal)
         needed = put.seal.origin + put.seal.size + put.index_size
         deadline = time.monotonic() + trainer.peering.timeout
@@ -109,7 +114,7 @@ class ReplicaReceiver:
         return None
 
     def _allocate(self, slot: Slot | None, put: peer_pb2.PeerPut, needed: int, ranks_here: int) -> None:
-        """This node's own slots come first, for without them training would stop."""
+        """Allocates a replica slot, unless that would leave too little for this node's own ranks."""
         slots = self._slots
         to_come = SLOTS * ranks_here - sum(not other.replica for other in slots.segments)
         try:
@@ -132,7 +137,7 @@ class ReplicaReceiver:
 
 
 def _receive(connection: Connection, put: peer_pb2.PeerPut, slot: memoryview) -> None:
-    """Both sides take the checksums as the bytes pass, and must finish the same index with them."""
+    """Receives a slot's index and bytes. Both sides checksum them, and must come to the same index."""
     end = put.seal.origin + put.seal.size
     draft = slot[end : end + put.index_size]
     connection.receive_into([draft])
@@ -146,7 +151,7 @@ def _receive(connection: Connection, put: peer_pb2.PeerPut, slot: memoryview) ->
 
 @contextmanager
 def _keeping_alive(connection: Connection, every: float) -> Iterator[None]:
-    """Fresh memory takes seconds for each gigabyte, and the sender must not take that for silence."""
+    """Sends WAIT during the block. Allocating takes seconds for each gigabyte, which is no silence."""
     over = threading.Event()
 
     def work() -> None:

@@ -1,4 +1,4 @@
-"""One run's dealings with its peers. Its port is open only while a trainer that asked for it lives."""
+"""Runs one run's sender and peer port. The port is open only while a trainer that asked for it lives."""
 
 import time
 from collections.abc import Mapping
@@ -13,35 +13,42 @@ from flashckpt_proto.saves import SaveId
 
 
 class ReplicationService:
-    """Called with the lock held."""
+    """Owns the sender, the receiver and the ports. Its methods are called with the lock held."""
 
     def __init__(self, slots: Slots, trainers: Mapping[str, pb.Trainer]) -> None:
         self._slots, self._ledger, self._trainers = slots, slots.ledger, trainers
-        self._keeper = ReplicaReceiver(slots, trainers)
+        self._receiver = ReplicaReceiver(slots, trainers)
         self._sender = Sender(slots, self._peering)
         self._ports: list[Port] = []  # more than one only while two jobs use the run
         self._port_problem = ""
-        self._head: tuple[SaveId, float] | None = None  # the save under way, and since when
+        self._oldest: tuple[SaveId, float] | None = None  # the save under way, and since when
 
     def listen(self, peering: pb.Peering) -> str:
-        """Raises for a job that is starting. One that is under way goes on without its port, and is told."""
+        """Opens the port for a trainer, and returns its address.
+
+        A failure raises for a job that is starting. One that is under way goes on without its port, and is
+        told.
+        """
         if not peering.holders:
             return self._open(peering)
-        self.tend()
+        self.maintain()
         return peering.address
 
     def _open(self, peering: pb.Peering) -> str:
-        port = next((port for port in self._ports if port.suits(peering)), None)
+        port = next((port for port in self._ports if port.matches(peering)), None)
         if port is None:
             self._close_unused()
-            self._ports.append(port := Port(peering, self._keeper.handle))
+            self._ports.append(port := Port(peering, self._receiver.handle))
         return str(port.address)
 
     def wake(self) -> None:
         self._sender.wake()
 
-    def tend(self) -> None:
-        """Called a few times a second."""
+    def maintain(self) -> None:
+        """Opens and closes ports as trainers come and go, and checks the deadline.
+
+        It runs a few times a second.
+        """
         self._close_unused()
         self._port_problem = ""
         for peering in self._peerings():
@@ -49,10 +56,11 @@ class ReplicationService:
                 self._open(peering)  # a new agent may have found the port taken
             except CheckpointError as error:
                 self._port_problem = str(error)
-        self._watch_the_clock()
+        self._check_deadline()
         self.wake()
 
     def problems(self) -> list[str]:
+        """Returns why the replicas are not up to date, for `flashckpt status`."""
         if self._peering() is None:
             return []
         found = [*filter(None, [self._port_problem]), *self._sender.problems.values()]
@@ -61,21 +69,22 @@ class ReplicationService:
             found.append(overall)
         return found
 
-    def _watch_the_clock(self) -> None:
-        head, peering = self._ledger.oldest_pending(), self._peering()
-        if head is None or peering is None or not head.complete:
-            self._head = None
-        elif self._head is None or self._head[0] != head.id:
-            self._head = head.id, time.monotonic()
-        elif time.monotonic() - self._head[1] > peering.timeout and not self._ledger.replication_problem:
+    def _check_deadline(self) -> None:
+        """Stops saves from waiting for the peers once the oldest has taken longer than their timeout."""
+        oldest, peering = self._ledger.oldest_pending(), self._peering()
+        if oldest is None or peering is None or not oldest.complete:
+            self._oldest = None
+        elif self._oldest is None or self._oldest[0] != oldest.id:
+            self._oldest = oldest.id, time.monotonic()
+        elif time.monotonic() - self._oldest[1] > peering.timeout and not self._ledger.replication_problem:
             self._ledger.stop_waiting_for_peers(
-                f"Step {head.step} has not reached all peers in {peering.timeout:g} s."
+                f"Step {oldest.step} has not reached all peers in {peering.timeout:g} s."
             )
             self._slots.publish()
 
     def _close_unused(self) -> None:
         for port in list(self._ports):
-            if not any(map(port.suits, self._peerings())):
+            if not any(map(port.matches, self._peerings())):
                 self._ports.remove(port)
                 port.close()
 
@@ -83,6 +92,6 @@ class ReplicationService:
         return [trainer.peering for trainer in self._trainers.values() if trainer.HasField("peering")]
 
     def _peering(self) -> pb.Peering | None:
-        """That of the job that is saving."""
+        """Returns the terms of the job that is saving, or None if it has no replicas."""
         saving = (t for t in self._trainers.values() if t.attempt == self._ledger.attempt)
         return next((trainer.peering for trainer in saving if trainer.peering.holders), None)

@@ -1,6 +1,7 @@
-"""The thread that streams one run's saves to this node's holders: one save at a time, in their order.
+"""Streams one run's saves to the peers that keep this node's replicas, one save at a time and in order.
 
-It holds no slot. One that is reused on the way belongs to a save that was given up, and fails its checksums.
+The sender pins no slot. One that is reused on the way belongs to a save that was given up, and fails its
+checksums.
 """
 
 import logging
@@ -23,25 +24,26 @@ from flashckpt_proto.rpc.peer_pb2 import HELD, WAIT, PeerMessage, PeerPut
 log = logging.getLogger(__name__)
 
 _STREAMS = 8
-_HEAD_START = 0.002  # for the answer to the seal, which a trainer is waiting for
+_START_DELAY = 0.002  # for the answer to the seal, which a trainer is waiting for
 _RETRY = 0.05
 
 
 class Sender:
-    """Its public methods are called with the lock held."""
+    """Sends on a thread of its own. Its public methods are called with the lock held."""
 
     def __init__(self, slots: Slots, peering: Callable[[], pb.Peering | None]) -> None:
-        self.problems: dict[str, str] = {}  # by holder, until a save has reached it
+        self.problems: dict[str, str] = {}  # by peer, until a save has reached it
         self._slots, self._peering = slots, peering
         self._running = False
 
     def wake(self) -> None:
+        """Starts the thread if there is a save to send."""
         if not self._running and self._peering() and self._slots.ledger.next_delivery():
             self._running = True
             threading.Thread(target=self._work, name="replicate", daemon=True).start()
 
     def _work(self) -> None:
-        time.sleep(_HEAD_START)
+        time.sleep(_START_DELAY)
         with self._slots.changed:
             try:
                 while (peering := self._peering()) and (save := self._slots.ledger.next_delivery()):
@@ -50,22 +52,23 @@ class Sender:
                 self._running = False
 
     def _deliver(self, save: Save, peering: pb.Peering) -> None:
+        """Sends each of a save's slots to each peer, several at once, and records the outcome."""
         ledger = self._slots.ledger
-        streams = [(slot, holder) for slot in ledger.slots_of(save.id) for holder in peering.holders]
+        streams = [(slot, peer) for slot in ledger.slots_of(save.id) for peer in peering.holders]
         failures: dict[str, str] = {}
 
-        def stream(slot: Slot, holder: str) -> None:
+        def stream(slot: Slot, peer: str) -> None:
             try:
-                if holder not in failures:
-                    self._insist(save, slot, holder, peering)
+                if peer not in failures:
+                    self._send_with_retries(save, slot, peer, peering)
             except Exception as error:
                 if not isinstance(error, OSError | CheckpointError):
                     log.exception("Sending a replica failed")
-                failures[holder] = f"The peer {holder} did not take step {save.seal.step}: {reason(error)}."
+                failures[peer] = f"The peer {peer} did not take step {save.seal.step}: {reason(error)}."
 
         with self._slots.unlocked(), ThreadPoolExecutor(_STREAMS, "replicate") as pool:
-            for slot, holder in streams:
-                pool.submit(stream, slot, holder)
+            for slot, peer in streams:
+                pool.submit(stream, slot, peer)
         if self._wanted(save):
             self._vote(save, failures)
         for slot in ledger.slots_of(save.id):
@@ -73,19 +76,23 @@ class Sender:
                 self._slots.finish_index(slot, save.id)
 
     def _vote(self, save: Save, failures: dict[str, str]) -> None:
-        faults = {holder: text for holder, text in failures.items() if UNWANTED not in text}
-        for holder in faults.keys() - self.problems.keys():
-            log.warning("%s", faults[holder])
+        """Tells the ledger whether the save has reached all peers, which becomes this node's vote."""
+        faults = {peer: text for peer, text in failures.items() if UNWANTED not in text}
+        for peer in faults.keys() - self.problems.keys():
+            log.warning("%s", faults[peer])
         self.problems = faults
         self._slots.ledger.finish_delivery(save, " ".join(failures.values()), peer_is_failing=bool(faults))
         self._slots.publish()
 
-    def _insist(self, save: Save, slot: Slot, holder: str, peering: pb.Peering) -> None:
-        """The holder's agent may be starting again. One that refuses or is silent gets no second try."""
+    def _send_with_retries(self, save: Save, slot: Slot, peer: str, peering: pb.Peering) -> None:
+        """Sends one slot, and dials again while the peer's agent may be restarting.
+
+        A peer that refuses or is silent gets no second try.
+        """
         deadline = None
         while True:
             try:
-                with Connection.dial(holder, peering.key, peering.timeout) as connection:
+                with Connection.dial(peer, peering.key, peering.timeout) as connection:
                     return self._send(save, slot, connection)
             except ConnectionError:
                 deadline = deadline or time.monotonic() + peering.timeout
@@ -95,6 +102,8 @@ class Sender:
             time.sleep(_RETRY)
 
     def _send(self, save: Save, slot: Slot, connection: Connection) -> None:
+        """Offers one slot to a peer, and streams it unless the peer has it already."""
+
         def move(stretch: memoryview) -> None:
             self._check(save)
             connection.send_bytes(stretch)
@@ -124,5 +133,6 @@ class Sender:
         return save.awaits_replication and bool(self._slots.segments)
 
     def _check(self, save: Save) -> None:
+        """Raises if the save has been given up meanwhile."""
         if not self._wanted(save):
             raise PeerError(UNWANTED)

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
-    """`run` and `agent` have parsers of their own, and get their arguments untouched, `--` included."""
+    """Runs the command. `run` and `agent` have parsers of their own, and get their arguments untouched."""
     match sys.argv[1:]:
         case ["run", *arguments]:
             from flashckpt import launcher

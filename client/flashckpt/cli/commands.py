@@ -48,7 +48,7 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _unwind(number: int, _: object) -> None:
-    """So that an export's draft, the doctor's sample and the demo's job go with the command."""
+    """Turns a signal into an exit, so that an export's draft or the demo's job goes with the command."""
     sys.exit(128 + number)
 
 

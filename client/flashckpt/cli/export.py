@@ -39,6 +39,7 @@ def report(
     allow_pickle: bool,
     as_json: bool,
 ) -> Exit:
+    """Exports one save, and prints what was written."""
     destination, dtype = Destination.parse(out), None if dtype is None else _parse_dtype(dtype)
     if shard_size is not None and destination.format is not Format.FOLDER:
         raise UsageError(f"--shard-size is for a folder, and {out} is one file.")
@@ -84,7 +85,7 @@ def report(
 def _of_the_newest(
     source: str, step: int | None, write: Callable[[Folder, Manifest], "Summary"]
 ) -> tuple[Folder, Manifest, "Summary"]:
-    """A running job may prune or replace the save while it is read. Then the choice is made again."""
+    """Exports the chosen save, and chooses again if a running job prunes or replaces it meanwhile."""
     for _ in range(_TRIES):
         folder, manifest = read_catalog(source).choose(step)
         try:

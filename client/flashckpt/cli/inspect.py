@@ -17,14 +17,17 @@ from flashckpt_proto.storage import Folder
 
 
 class Item(NamedTuple):
+    """One key of a save, with its type if it is a tensor."""
+
     path: tree.KeyPath
     tensor: TensorType | None  # None: a plain value
     tied_to: str | None
 
 
 def report(path: str, step: int | None, key: str, as_json: bool) -> Exit:
+    """Prints one save's keys, or those below `key`."""
     folder, manifest = read_catalog(path).choose(step)
-    items = _select(_holders(folder, manifest), key.rstrip("."))
+    items = _select(_ranks_by_item(folder, manifest), key.rstrip("."))
     if as_json:
         head = {"step": manifest.step, "path": folder.location, "rescued": manifest.rescued}
         keys = [_document(item, ranks) for item, ranks in items.items()]
@@ -45,8 +48,8 @@ def report(path: str, step: int | None, key: str, as_json: bool) -> Exit:
     return Exit.OK
 
 
-def _holders(folder: Folder, manifest: Manifest) -> dict[Item, list[int]]:
-    """Each item with the ranks that have it. Keeps one index in memory at a time."""
+def _ranks_by_item(folder: Folder, manifest: Manifest) -> dict[Item, list[int]]:
+    """Returns each item with the ranks that have it. It keeps one index in memory at a time."""
     schemas: dict[int, tuple[Schema, list[int]]] = {}
     for rank in range(manifest.world_size):
         index = read_index(folder, manifest.run_id, manifest.id, rank)
@@ -103,7 +106,7 @@ def _row(item: Item, ranks: list[int]) -> list[object]:
 
 
 def _totals(items: list[Item]) -> list[list[object]]:
-    """By top-level key, counting one copy of each tensor."""
+    """Returns the sizes by top-level key, counting one copy of each tensor."""
     tops: dict[tree.Key, dict[tree.KeyPath, TensorType | None]] = {}
     for item in items:
         if item.tied_to is None:
@@ -121,7 +124,7 @@ def _totals(items: list[Item]) -> list[list[object]]:
 
 
 def _ranges(ranks: list[int]) -> str:
-    """Like `0-3,8`."""
+    """Returns the ranks in the form `0-3,8`."""
     firsts = [rank for before, rank in zip([-2, *ranks], ranks) if rank != before + 1]
     lasts = [rank for rank, after in zip(ranks, [*ranks[1:], -2]) if after != rank + 1]
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts))

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from flashckpt.session.catalog import children_where
+from flashckpt.session.restorable import children_where
 from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError, CheckpointError, DamagedError, UsageError
 from flashckpt_proto.formats.folder import StepFolder, run_ids

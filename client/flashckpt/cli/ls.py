@@ -3,7 +3,7 @@
 from flashckpt.cli import output
 from flashckpt.cli.listing import ListedFolder, read_catalog
 from flashckpt.cli.output import Exit
-from flashckpt.session.catalog import strays
+from flashckpt.session.restorable import strays
 from flashckpt_proto.errors import some_of
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.sizes import show_size

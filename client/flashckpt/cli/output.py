@@ -24,6 +24,8 @@ _COLOURS = {
 
 
 class Exit(enum.IntEnum):
+    """The commands' exit codes."""
+
     OK = 0
     FAILED = 1
     USAGE = 2
@@ -31,7 +33,7 @@ class Exit(enum.IntEnum):
 
 
 def printable(value: object) -> str:
-    """Keys and paths are other people's text, and must not steer the terminal."""
+    """Escapes control characters. Keys and paths are other people's text, and must not steer the terminal."""
     text = "-" if value is None else str(value)
     if text.isprintable():
         return text
@@ -43,7 +45,7 @@ def line(text: str = "", style: str = "") -> Text:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[Text]:
-    """One line per row whatever the terminal's width, so that keys stay whole and grep finds them.
+    """Returns a table with one line for each row, so that keys stay whole and grep finds them.
 
     A heading that starts with `>` aligns its column to the right.
     """
@@ -82,7 +84,7 @@ def show_json(document: object, *, indent: int | None = 2) -> None:
 
 @contextmanager
 def _until_the_reader_leaves() -> Iterator[None]:
-    """After `| head` the exit code would be 1, which here means damage."""
+    """Ignores a closed pipe. After `| head` the exit code would be 1, which here means damage."""
     try:
         yield
     except BrokenPipeError:
@@ -104,7 +106,7 @@ def counted(count: int, noun: str) -> str:
 
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar over `total` bytes on standard error, if that is a terminal. Gives the call that advances it."""
+    """Shows a bar over `total` bytes if standard error is a terminal, and yields what advances it."""
     from rich import progress as bars
 
     console = Console(stderr=True)

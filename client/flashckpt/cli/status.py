@@ -61,7 +61,7 @@ def _step(run: pb.RunStatus, field: Literal["memory_step", "peer_step", "disk_st
 
 
 def _document(reply: pb.StatusReply | None) -> dict[str, object]:
-    """Written out, because protobuf's own JSON turns 64-bit numbers into strings and drops zeros."""
+    """Returns the status as JSON. Protobuf's own would turn 64-bit numbers into strings, and drop zeros."""
     head = {"running": reply is not None, "runtime_dir": str(runtime_dir())}
     if reply is None:
         return {**head, "pid": None, "runs": []}
@@ -70,6 +70,7 @@ def _document(reply: pb.StatusReply | None) -> dict[str, object]:
 
 
 def _run_document(run: pb.RunStatus) -> dict[str, object]:
+    """Returns one run's part of the JSON."""
     slots = [
         {
             "rank": s.rank,

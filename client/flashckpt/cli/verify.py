@@ -26,12 +26,16 @@ _MAX_METADATA_BYTES = 8 << 30
 
 
 class Problem(NamedTuple):
+    """One damaged file."""
+
     file: str
     message: str
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What was found in one save."""
+
     entry: ListedFolder
     state: str  # ok, damaged, or why the folder was passed over
     problems: list[Problem]
@@ -45,7 +49,7 @@ def report(path: str, step: int | None, newest: bool, as_json: bool) -> Exit:
     verdicts = [Verdict(entry, entry.state, [], entry.note) for entry in passed]
     total = sum(entry.manifest.nbytes for entry in saves if entry.manifest)
     with output.progress("Verifying", total) as advance, ThreadPoolExecutor(_READERS) as pool:
-        verdicts += [_judge(entry, pool, advance) for entry in saves]
+        verdicts += [_verify_save(entry, pool, advance) for entry in saves]
     states = {verdict.state for verdict in verdicts}
     code = Exit.FAILED if "damaged" in states else Exit.OK if "ok" in states else Exit.ABSENT
     if as_json:
@@ -58,7 +62,7 @@ def report(path: str, step: int | None, newest: bool, as_json: bool) -> Exit:
     return code
 
 
-def _judge(entry: ListedFolder, pool: Executor, advance: Callable[[int], None]) -> Verdict:
+def _verify_save(entry: ListedFolder, pool: Executor, advance: Callable[[int], None]) -> Verdict:
     folder, manifest, save = entry.folder, entry.manifest, entry.save
     if manifest is None:
         return Verdict(
@@ -93,7 +97,7 @@ def _check_metadata(folder: Folder, manifest: Manifest) -> list[Problem]:
 def _check_ranks(
     folder: Folder, manifest: Manifest, pool: Executor, advance: Callable[[int], None]
 ) -> Iterator[Problem]:
-    """Goes on after a problem, to name every damaged file. Keeps one index in memory at a time."""
+    """Checks every rank's files, with one index in memory at a time. It goes on after a problem."""
     schemas: dict[int, Schema] = {}
     for rank in range(manifest.world_size):
         name = names.save_file(manifest.id, names.INDEX, rank)
@@ -113,7 +117,7 @@ def _check_ranks(
 
 
 def _batches(index: Index) -> list[Table]:
-    """The numbers of the spans that are in the data file, grouped into reads."""
+    """Returns the numbers of the spans that are in the data file, grouped into reads."""
     starts, ends, _ = index.spans
     durable = np.flatnonzero((starts >= 0) & (ends > starts))
     cuts = np.flatnonzero(np.diff(starts[durable] // _READ_BYTES)) + 1
@@ -128,6 +132,8 @@ def _check_data(
     pool: Executor,
     advance: Callable[[int], None],
 ) -> None:
+    """Reads one data file, and names the tensors whose checksums fail."""
+
     def failing(batch: Table) -> list[int]:
         starts, ends = index.spans.starts[batch], index.spans.ends[batch]
         data = np.empty(ends[-1] - starts[0], np.uint8).data
@@ -147,6 +153,7 @@ def _check_data(
 
 
 def _owner(index: Index, schema: Schema, span: int) -> str:
+    """Returns the key that a span belongs to."""
     piece = int(np.searchsorted(index.spans.first, span, "right")) - 1
     if piece == len(index.pieces):
         return "the plain values"

@@ -14,7 +14,7 @@ def no_effect(argument: str, value: object, reason: str, *, depth: int = 3) -> N
 
 @contextmanager
 def if_replicas_differ(advice: str) -> Iterator[None]:
-    """The Checkpointer's own advice names an option that these calls lack."""
+    """Puts `advice` into an error about replicas, whose own advice names an option that these calls lack."""
     try:
         yield
     except CheckpointError as error:

@@ -23,6 +23,8 @@ _MAX_OPEN = 4  # each has slots of its own
 
 
 class OpenRun:
+    """A Checkpointer that stays open between calls, with the options that it was made with."""
+
     def __init__(self, directory: str, process_group: ProcessGroup, options: dict[str, Any]) -> None:
         self.checkpointer = Checkpointer(directory, process_group=process_group, **options)
         self.folder = open_folder(directory)
@@ -42,7 +44,7 @@ class OpenRun:
         return run_ids(self.folder) != self._ids
 
     def make(self, name: str) -> None:
-        """Scripts put files of their own into a save's folder as soon as the call returns."""
+        """Makes a save's folder now, since scripts put their files into it as soon as the call returns."""
         if "://" not in self.folder.location:
             with suppress(OSError):  # the save will say why
                 os.makedirs(self.folder.path(name), exist_ok=True)
@@ -57,7 +59,10 @@ def get(
     process_group: ProcessGroup = None,
     **options: Any,
 ) -> OpenRun:
-    """The run in `directory`. Opening it is collective, and all ranks open and close at the same calls."""
+    """Returns the run in `directory`.
+
+    Opening it is collective, and all ranks open and close at the same calls.
+    """
     if process_group is None and initialized():
         process_group = dist.group.WORLD  # so that a new world is noticed
     run = _open.get(directory)
@@ -85,7 +90,10 @@ def place(path: str | os.PathLike[str]) -> catalog.SavePath:
 
 
 def step_of(name: str, given: int | None = None) -> int:
-    """A folder's name stands in for a step that is not given, and `step-N` can have no other."""
+    """Returns a save's step.
+
+    Its folder's name stands in for one that is not given, and `step-N` has no other.
+    """
     return given if given is not None and names.parse_step(name) is None else catalog.step_in(name) or 0
 
 

@@ -1,4 +1,4 @@
-"""A save under DCP's flat keys, and the `Metadata` that tells a planner of it."""
+"""Lists a save under DCP's flat keys, and makes the `Metadata` that tells a planner of it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,12 +24,15 @@ from flashckpt_proto.formats.tree import KeyPath
 
 
 class Leaf(NamedTuple):
+    """One of DCP's items: its path as DCP spells it, and in our tree."""
+
     flat_path: FlatPath
     path: KeyPath
     is_tensor: bool
 
 
 def leaves(saved: CheckpointReader) -> dict[str, Leaf]:
+    """Returns the items of all ranks by their flat keys."""
     saved.require_all_ranks()
     found = list(_walk(saved, saved.root, (), ()))
     return dict(zip(map(tree.dotted, tree.flat_paths([leaf.flat_path for leaf in found])), found))
@@ -38,7 +41,7 @@ def leaves(saved: CheckpointReader) -> dict[str, Leaf]:
 def subtrees_at(
     saved: CheckpointReader, path: KeyPath, known: dict[KeyPath, dict[tree.Key, SavedSubtrees]]
 ) -> SavedSubtrees:
-    """Empty if the save has nothing there. `known` keeps the containers that have been looked into."""
+    """Returns what was saved at a path, which may be nothing. `known` caches the containers on the way."""
     if not path:
         return saved.root
     if path[:-1] not in known:
@@ -61,7 +64,7 @@ def metadata(saved: CheckpointReader, found: dict[str, Leaf]) -> Metadata:
 def _walk(
     saved: CheckpointReader, subtrees: SavedSubtrees, flat_path: FlatPath, path: KeyPath
 ) -> Iterator[Leaf]:
-    """To DCP's planners a tuple or a NumPy array is one plain value."""
+    """Yields the items below a path. To DCP's planners, a tuple or a NumPy array is one plain value."""
     node, kind = branch_at(subtrees), tensor_at(subtrees)
     if node is None or (node.kind == "tuple" and path):
         yield Leaf(flat_path, path, kind is not None and kind.form != "numpy")

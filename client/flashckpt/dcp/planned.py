@@ -35,13 +35,15 @@ _CALL = "dcp.save()"
 
 
 class _Kind(NamedTuple):
+    """What a planner has planned under one key. A plain value has no dtype."""
+
     item_type: str
     dtype: str = ""
     shape: Sequence[int] = ()
 
 
 def planned_state(plan: SavePlan, planner: SavePlanner, group: Group, *, allow_pickle: bool) -> Flattened:
-    """Collective. If one rank's part cannot be had, all raise."""
+    """Returns the state that a save plan stands for. Collective: if one rank fails, all raise."""
     items: dict[str, list[WriteItem]] = {}
     for item in plan.items:
         items.setdefault(item.index.fqn, []).append(item)
@@ -76,6 +78,8 @@ def _kind(item: WriteItem) -> _Kind:
 
 
 class _Resolver:
+    """Asks a planner for its items, and turns them into the leaves of a state."""
+
     def __init__(self, planner: SavePlanner, group: Group, allow_pickle: bool) -> None:
         self._planner, self._allow_pickle = planner, allow_pickle
         self._ranks, self._me = tuple(sorted(group.members)), (group.members[group.rank],)
@@ -88,8 +92,8 @@ class _Resolver:
         if kind.item_type == WriteItemType.TENSOR.name and math.prod(shape) * dtype.itemsize < SMALL_BYTES:
             return self._tensor(items[0] if items else _whole_item(key, dtype, torch.Size(shape)), dtype)
         held = [(box, item) for item in items if (box := _box(item)).volume]
-        cut = ShardSpec(shape, tuple(box for box, _ in held), self._ranks, self._me, self._ranks)
-        return Sharded(cut, dtype, [self._tensor(item, dtype) for _, item in held])
+        spec = ShardSpec(shape, tuple(box for box, _ in held), self._ranks, self._me, self._ranks)
+        return Sharded(spec, dtype, [self._tensor(item, dtype) for _, item in held])
 
     def _tensor(self, item: WriteItem, dtype: torch.dtype) -> torch.Tensor:
         tensor, sizes = self._planner.resolve_data(item), _box(item).sizes
@@ -113,6 +117,8 @@ class _Resolver:
 
 @dataclass
 class _Bytes:
+    """A `Source` over bytes in memory."""
+
     name: str
     data: bytes
 

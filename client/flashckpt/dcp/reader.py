@@ -58,7 +58,7 @@ class FlashReader(StorageReader):
         self._folder = self._checkpointer.internals.folder_name(checkpoint_id) or self._folder
 
     def read_metadata(self) -> Metadata:
-        """Each key's shape, dtype and chunks, with its path in `planner_data`. Collective."""
+        """Returns each key's shape, dtype and chunks, with its path in `planner_data`. Collective."""
 
         def describe(plan: Plan) -> None:
             self._leaves = listing.leaves(plan.saved)
@@ -90,7 +90,7 @@ class FlashReader(StorageReader):
         return False
 
     def _restore(self, extend: Callable[[Plan], None], *, resumes: bool) -> Restored:
-        """The state is empty, so all that is read is what `extend` adds."""
+        """Runs a restore of an empty state, so that all that is read is what `extend` adds to its plan."""
         checkpointer, internals = self._checkpointer, self._checkpointer.internals
         request = Request({}, step=self._step, allow_pickle=internals.allow_pickle, folder=self._folder)
         request = replace(request, extend=extend)
@@ -133,6 +133,7 @@ class _Loading:
         self._planner.load_bytes(item, data)
 
     def _add_tensor(self, item: ReadItem, subtrees: SavedSubtrees, path: KeyPath) -> None:
+        """Plans one tensor item: straight into the planner's tensor if it can be, else through a copy."""
         kind, targets = self._described[item.storage_index.fqn], self._plan.targets
         assert isinstance(kind, TensorStorageMetadata)
         dtype, corner = kind.properties.dtype, item.storage_index.offset or [0] * len(kind.size)
@@ -161,7 +162,7 @@ class _Loading:
     def _hand_over(
         self, item: ReadItem, dtype: torch.dtype, reads: Callable[[torch.Tensor], list[Read]]
     ) -> None:
-        """One item at a time, as DCP's own reader does it."""
+        """Reads one item into a new tensor and gives it to the planner, as DCP's own reader does."""
         read_all(reads(loaded := torch.empty(item.lengths, dtype=dtype, device="cpu")), 1)
         target = self._planner.resolve_tensor(item).detach()
         if target.shape != loaded.shape:

@@ -92,6 +92,7 @@ class FlashWriter(StorageWriter, AsyncStager):
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Makes the save. On DCP's own thread, it also waits for the save's outcome."""
         checkpointer, internals = self._checkpointer, self._checkpointer.internals
         try:
             with self._on_the_callers_stream(), torch.no_grad():
@@ -110,7 +111,7 @@ class FlashWriter(StorageWriter, AsyncStager):
         return future
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """The agents commit among themselves, and write `.metadata`."""
+        """Does nothing, because the agents commit among themselves and write `.metadata`."""
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -118,7 +119,10 @@ class FlashWriter(StorageWriter, AsyncStager):
 
     @contextmanager
     def _on_the_callers_stream(self) -> Iterator[None]:
-        """DCP's thread has a current stream of its own, which is not ordered after the training."""
+        """Makes the stream of `async_save`'s caller current.
+
+        DCP's thread has one that is not ordered after it.
+        """
         stream, self._stream = self._stream, None
         if stream is None:
             yield

@@ -23,6 +23,7 @@ EVENT = "demo: "
 
 
 def main() -> int:
+    """Runs the demo, and returns the exit code."""
     with _private_node() as home:
         print(f"1. An unbroken run of {STEPS} steps on two ranks, with no checkpoints.", flush=True)
         expected = list(_train(None))[-1]["weights"]
@@ -51,7 +52,7 @@ def main() -> int:
 
 @contextmanager
 def _private_node() -> Iterator[Path]:
-    """The demo has an agent of its own, so that it leaves nothing behind and disturbs no real job."""
+    """Gives the demo an agent of its own, so that it leaves nothing behind and disturbs no real job."""
     runtime.shm_dir().mkdir(mode=0o700, parents=True, exist_ok=True)  # as an agent would
     with (
         tempfile.TemporaryDirectory(prefix="flashckpt-demo-") as home,
@@ -61,13 +62,13 @@ def _private_node() -> Iterator[Path]:
         try:
             yield Path(home)
         finally:
-            with closing(AgentClient()) as link:
-                if status := link.status():
+            with closing(AgentClient()) as agent:
+                if status := agent.status():
                     os.kill(status.pid, signal.SIGKILL)
 
 
 def _train(folder: Path | None) -> Generator[dict[str, Any], None, None]:
-    """Runs the job under the launcher, and gives what its rank 0 reports."""
+    """Runs the job under the launcher, and yields what its rank 0 reports."""
     options = ["--standby", "--max-restarts=1"] if folder else []
     command = [sys.executable, "-m", "flashckpt", "run", "--nproc-per-node=2", "--standalone", *options]
     command += ["--local-addr=127.0.0.1", "-m", "flashckpt.demo.train", *([str(folder)] if folder else [])]

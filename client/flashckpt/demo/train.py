@@ -18,6 +18,8 @@ VOCABULARY, LENGTH, WIDTH = 256, 16, 192
 
 
 class Reverser(nn.Module):
+    """A transformer that returns its loss on reversing a batch of sequences."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, WIDTH)
@@ -36,7 +38,7 @@ def report(**event: object) -> None:
 
 
 def wait_for_spares(workers: list[int]) -> None:
-    """A real job runs for hours before it crashes, so its spare interpreters have long been ready."""
+    """Waits until the spare interpreters are idle, as they would long be when a real job crashes."""
     others = [p for p in psutil.Process(os.getppid()).children(recursive=True) if p.pid not in workers]
     deadline, used = time.monotonic() + 60, -1.0
     while time.monotonic() < deadline:
@@ -47,6 +49,7 @@ def wait_for_spares(workers: list[int]) -> None:
 
 
 def main() -> None:
+    """Trains one rank. With a folder as its argument, it resumes from that and saves every step."""
     dist.init_process_group("gloo")
     workers = [0, 0]
     dist.all_gather_object(workers, os.getpid())

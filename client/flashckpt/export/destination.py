@@ -31,6 +31,8 @@ _OTHER_FILES = {
 
 
 class Format(enum.Enum):
+    """The kinds of output."""
+
     SAFETENSORS = "safetensors"
     FOLDER = "huggingface"
     TORCH = "torch"
@@ -46,6 +48,8 @@ _BY_SUFFIX = {
 
 @dataclass(frozen=True)
 class Destination:
+    """The path and the format of an export."""
+
     path: Path
     format: Format
 
@@ -66,7 +70,7 @@ class Destination:
         return destination
 
     def _check_free(self) -> None:
-        """A folder may be there already, with a configuration or a tokenizer but no weights."""
+        """Raises if the path is taken. A folder may be there already, with a configuration but no weights."""
         if self.format is Format.FOLDER and self.path.is_dir():
             if found := next((file for pattern in _WEIGHTS for file in self.path.glob(pattern)), None):
                 raise UsageError(
@@ -79,7 +83,7 @@ class Destination:
 
     @contextmanager
     def drafting(self) -> Iterator[Path]:
-        """Gives the file or the empty folder to write, and puts it in place if the block ends well."""
+        """Yields the file or the empty folder to write, and puts it in place if the block ends well."""
         filling = self.path.is_dir()
         home = self.path if filling else self.path.parent
         LocalFolder(str(home)).make(parents=True)
@@ -107,7 +111,7 @@ def _sync(path: Path) -> None:
 
 
 def _move(moves: list[tuple[Path, Path]]) -> None:
-    """All or none. The index goes last, and without it no loader takes the shards for a model."""
+    """Moves all files or none. The index goes last, and without it no loader takes the shards for a model."""
     with ExitStack() as undo:
         for source, target in moves:
             source.rename(target)

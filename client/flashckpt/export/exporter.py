@@ -19,7 +19,7 @@ from flashckpt.restore.find.parts import PartOpener
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.targets import Targets
 from flashckpt.restore.read.reading import read_all
-from flashckpt.session.catalog import Candidate
+from flashckpt.session.restorable import Candidate
 from flashckpt.state.optimizers import STEP
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import UsageError, some_of
@@ -36,6 +36,8 @@ _CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `flashckpt export`."""
+
     key: str
     dtype: str | None
     shard_bytes: int
@@ -45,6 +47,8 @@ class Options:
 
 @dataclass
 class Summary:
+    """What an export has written."""
+
     tensors: int = 0
     nbytes: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -53,7 +57,7 @@ class Summary:
 def export(
     folder: Folder, manifest: Manifest, out: Destination, options: Options, progress: Progress
 ) -> Summary:
-    """Never falls back to an older save: damage is an error."""
+    """Writes one save out. It never falls back to an older one: damage is an error."""
     candidate = Candidate(manifest.id, manifest.step, manifest.world_size, folder="", run_id=manifest.run_id)
     saved = CheckpointReader(
         PartOpener(candidate, folder, {}), 0, 1, everyone=True, allow_pickle=options.allow_pickle
@@ -62,6 +66,8 @@ def export(
 
 
 class _Exporter:
+    """Reads, casts and writes the chosen part of one save."""
+
     def __init__(self, saved: CheckpointReader, options: Options) -> None:
         self._saved, self._options = saved, options
         self._chosen = select(saved, options.key)
@@ -69,6 +75,7 @@ class _Exporter:
         self._overflowed: list[str] = []
 
     def write(self, out: Destination, notes: dict[str, str], progress: Progress) -> Summary:
+        """Writes it in the destination's format."""
         entries = self._entries(once=self._options.omit_tied or out.format is Format.TORCH)
         summary = Summary(len(entries), sum(entry.nbytes for entry, _ in entries))
         if out.format is not Format.TORCH:
@@ -132,7 +139,10 @@ class _Exporter:
         return tensors
 
     def _write_torch(self, draft: Path, advance: Advance) -> None:
-        """torch.save needs the whole tree in memory. It keeps plain values, nesting and ties."""
+        """Writes a `.pt` file, which keeps plain values, nesting and ties.
+
+        It needs the whole tree in memory.
+        """
         plan = Plan(
             self._saved, LiveState({}), union=True
         )  # of an empty state, so it reads only what is taken

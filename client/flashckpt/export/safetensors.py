@@ -30,6 +30,8 @@ _DTYPES = {
 
 
 class Entry(NamedTuple):
+    """One tensor of a safetensors file."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -82,7 +84,7 @@ def write_folder(
 
 
 def batches(entries: list[Entry], limit: int) -> Iterator[list[Entry]]:
-    """In order, each of at most `limit` bytes, or of one tensor that is larger."""
+    """Yields the entries in order, in lists of at most `limit` bytes or of one tensor that is larger."""
     batch: list[Entry] = []
     size = 0
     for entry in entries:

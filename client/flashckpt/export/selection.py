@@ -10,6 +10,8 @@ from flashckpt_proto.formats.tree import KeyPath
 
 
 class Chosen(NamedTuple):
+    """One part of a save, with its name in the export."""
+
     name: str  # what is left of its dotted path after the key; empty if the key names just this
     subtrees: SavedSubtrees
     path: KeyPath
@@ -24,6 +26,7 @@ class Chosen(NamedTuple):
 
 
 def select(saved: CheckpointReader, key: str) -> list[Chosen]:
+    """Returns the parts that a dotted key names."""
     if not key:
         return [_chosen(saved, "", saved.root, ())]
     chosen = list(_below(saved, saved.root, (), key))
@@ -42,7 +45,7 @@ def select(saved: CheckpointReader, key: str) -> list[Chosen]:
 
 
 def leaves(saved: CheckpointReader, chosen: Chosen) -> Iterator[Chosen]:
-    """With the keys of all ranks, as the stages of a pipeline each have their own."""
+    """Yields the leaves below a part, with the keys of all ranks, since pipeline stages differ in them."""
     if not chosen.is_branch:
         yield chosen._replace(name=chosen.name or str(chosen.path[-1]))
         return

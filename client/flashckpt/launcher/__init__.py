@@ -3,8 +3,8 @@
 arguments    torchrun's flags and ours
 job          the main thread: signals, the agent, the last wait for the disk
 supervisor   the loop that starts workers, watches them and decides on a restart
-host         a deadline for a rendezvous host that has vanished
-attempts     what the nodes tell each other between two rendezvous
+host_watch   a deadline for a rendezvous host that has vanished
+generations  what the nodes tell each other between two rendezvous
 workers      this node's processes; `guard` ends them if the launcher is killed
 standby      spare interpreters, each of which runs `spare`
 elastic      every private name of torchelastic that we use

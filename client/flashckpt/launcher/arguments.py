@@ -48,6 +48,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Returns torchrun's parser with our flags added."""
     parser = get_args_parser()
     parser.prog = "flashckpt run"
     parser.usage = "%(prog)s [options] script [script arguments]"
@@ -96,6 +97,8 @@ def _spellings(flag: str) -> list[str]:
 
 
 class _Lacking(argparse.Action):
+    """Refuses a flag that the installed torchrun does not have."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         flag = self.option_strings[0]
         message = f"{flag} is a dlrover-run flag that flashckpt lacks: {_DLROVER_FLAGS[flag]}. Remove it."
@@ -103,10 +106,10 @@ class _Lacking(argparse.Action):
 
 
 def _end_of_our_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    """The index after the script's name.
+    """Returns the index after the script's name.
 
-    argparse must not see what follows: it would refuse a script's `--save` as an ambiguous
-    abbreviation of two of our flags.
+    argparse must not see what follows: it would refuse a script's `--save` as an ambiguous abbreviation of
+    two of our flags.
     """
     for index, word in enumerate(argv):
         if word.startswith("-"):
@@ -156,7 +159,7 @@ def _check_numbers(args: argparse.Namespace) -> None:
 
 
 def _signals(args: argparse.Namespace) -> set[signal.Signals]:
-    """The signals that end the job: torchrun's, and the two that announce a preemption."""
+    """Returns the signals that end the job: torchrun's, and the two that announce a preemption."""
     names = getattr(args, "signals_to_handle", "SIGINT,SIGHUP,SIGQUIT").replace(",", " ").split()
     for name in names:
         if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):

@@ -50,7 +50,7 @@ class WorkerGroup:
         self._agent._initialize_workers(self._group)
 
     def poll(self) -> RunResult:
-        """The workers' state. If one has failed, this also stops the others."""
+        """Returns the workers' state. If one has failed, this also stops the others."""
         result: RunResult = self._agent._monitor_workers(self._group)
         self._group.state = result.state
         return result
@@ -77,10 +77,10 @@ def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], star
         return start(command, env, handler._stdout, handler._stderr)
 
     def own_address(rank: int, store: Store, local_addr: str | None, **_: Any) -> RendezvousStoreInfo:
-        """The original waits for rank 0's address, which we pass on anew with each attempt."""
+        """The original waits for rank 0's address, which we pass on anew with each generation."""
         return RendezvousStoreInfo(local_addr or socket.getfqdn(), 0)
 
-    # Otherwise c10d opens a store for the workers in its first round, and keeps it for all attempts.
+    # Otherwise c10d opens a store for the workers in its first round, and keeps it for all generations.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     # Signals are the main thread's job; torchelastic, on another thread, would warn that it cannot have them.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").addFilter(
@@ -106,7 +106,7 @@ def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
 
 
 def polling(store: Store, wait: Callable[[Callable[[], bool]], None]) -> Store:
-    """`store` for the agent to assign ranks in, with `wait` in place of the blocking in its reads."""
+    """Returns `store` for the agent to assign ranks in, with `wait` in place of the blocking in its reads."""
 
     class Polling:
         def get(self, key: str) -> bytes:
@@ -123,7 +123,7 @@ def polling(store: Store, wait: Callable[[Callable[[], bool]], None]) -> Store:
 
 
 def join_timeout(rendezvous: RendezvousHandler) -> float:
-    """How long the user lets nodes wait for each other, in seconds."""
+    """Returns for how many seconds the user lets nodes wait for each other."""
     if isinstance(rendezvous, DynamicRendezvousHandler):
         return rendezvous.settings.timeout.join.total_seconds()
     timeout = getattr(rendezvous, "timeout", None)  # the static rendezvous has one
@@ -135,10 +135,10 @@ def current_round(rendezvous: RendezvousHandler) -> int:
 
 
 def all_present(rendezvous: RendezvousHandler, round_number: int, nodes: int) -> bool:
-    """Whether that round still has all its nodes.
+    """Returns whether that round still has all its nodes.
 
-    torchelastic drops a node that sends no keep-alive, but tells no one: its agent waits for a collective
-    to fail, which under NCCL takes ten minutes.
+    torchelastic drops a node that sends no keep-alive, but tells no one: its agent waits for a collective to
+    fail, which under NCCL takes ten minutes.
     """
     if not isinstance(rendezvous, DynamicRendezvousHandler):
         return True

@@ -21,8 +21,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 from flashckpt.launcher import elastic, stacks
-from flashckpt.launcher.attempts import JobFailed
-from flashckpt.launcher.host import HostWatch
+from flashckpt.launcher.generations import JobFailed
+from flashckpt.launcher.host_watch import HostWatch
 from flashckpt.launcher.report import say
 from flashckpt.launcher.supervisor import NotNeeded, Supervisor
 from flashckpt.launcher.task import Task
@@ -53,14 +53,16 @@ class _Signals:
             self.preempted = min(self.preempted, time.monotonic())
 
     def out_of_time(self, share: float) -> bool:
-        """Whether this share of the grace period is over, or the user has pressed Ctrl-C twice."""
+        """Returns whether this share of the grace period is over, or the user has pressed Ctrl-C twice."""
         return self.interrupts > 1 or time.monotonic() > self.preempted + share * self._grace_period
 
 
 class _Job:
-    def __init__(self, args: argparse.Namespace, link: AgentClient) -> None:
+    """One run of the launcher, from the agent's start to the last wait for the disk."""
+
+    def __init__(self, args: argparse.Namespace, agent: AgentClient) -> None:
         self._args = args
-        self._link = link
+        self._link = agent
         self._id = uuid.uuid4().hex
         self._signals = _Signals(args.grace_period)
         self._supervisor: Supervisor | None = None
@@ -69,6 +71,7 @@ class _Job:
         self._flushes: list[Task] = []
 
     def run(self) -> bool:
+        """Trains and then waits for the disk. Returns whether both succeeded."""
         env = {"FLASHCKPT_JOB": self._id, **(stacks.ENVIRONMENT if self._args.hang_timeout else {})}
         with (
             _handling(self._args.signals, self._signals.note),
@@ -85,6 +88,11 @@ class _Job:
         self._flushes.append(Task(lambda: self._link.flush(self._id, _WAIT_FOR_DISK)))
 
     def _train(self, workers: Workers) -> bool:
+        """Runs torchelastic on another thread until it ends or a signal comes.
+
+        Returns whether it succeeded.
+        """
+
         def loop(group: elastic.WorkerGroup) -> RunResult:
             # Kept until we exit: it holds the store, in which other nodes may yet have to read the outcome.
             self._supervisor = Supervisor(self._args, workers, group)
@@ -145,9 +153,10 @@ class _Job:
 
 
 def run_job(args: argparse.Namespace) -> int:
+    """Runs a job, and returns the launcher's exit code."""
     try:
-        with contextlib.closing(AgentClient()) as link:
-            job = _Job(args, link)
+        with contextlib.closing(AgentClient()) as agent:
+            job = _Job(args, agent)
             code = 0 if job.run() else 1
     except CheckpointError as error:
         say(str(error))
@@ -181,15 +190,15 @@ def _handling(numbers: set[signal.Signals], handler: Callable[[int, object], Non
 
 
 @contextlib.contextmanager
-def _keeping_agent(link: AgentClient) -> Iterator[None]:
-    """Start an agent, and another whenever it dies. The asking also keeps an idle one from exiting."""
+def _keeping_agent(agent: AgentClient) -> Iterator[None]:
+    """Starts an agent, and another whenever it dies. The asking also keeps an idle one from exiting."""
     done = threading.Event()
 
     def keep(pid: int) -> None:
         complaint = ""
         while not done.wait(_AGENT_CHECK):
             try:
-                before, pid = pid, link.ensure()
+                before, pid = pid, agent.ensure()
             except CheckpointError as error:
                 if complaint != (complaint := str(error)):
                     say(f"the agent does not answer: {error}")
@@ -198,10 +207,10 @@ def _keeping_agent(link: AgentClient) -> Iterator[None]:
             if pid != before:
                 say(f"the agent (pid {before}) is gone; a new one (pid {pid}) has taken over")
 
-    keeper = threading.Thread(target=keep, args=[link.ensure()], daemon=True)
-    keeper.start()
+    watcher = threading.Thread(target=keep, args=[agent.ensure()], daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         done.set()
-        keeper.join(_AGENT_CHECK)
+        watcher.join(_AGENT_CHECK)

@@ -24,6 +24,8 @@ def say(text: str) -> None:
 
 @dataclass(frozen=True)
 class Restart:
+    """One restart, from its cause until the new workers have resumed."""
+
     number: int
     cause: str
     last_progress: float
@@ -31,7 +33,7 @@ class Restart:
     expects_restore: bool
 
     def is_over(self, resumes: Sequence[Resume | None]) -> bool:
-        """Whether the new workers have said all that they are going to."""
+        """Returns whether the new workers have said all that they are going to."""
         times = [resume.time for resume in resumes if resume]
         if times:
             return len(times) == len(resumes) or time.monotonic() > min(times) + _WAIT_FOR_OTHER_RANKS

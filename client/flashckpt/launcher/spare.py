@@ -41,21 +41,22 @@ class _Pacer:
         worked = time.thread_time() - self._cpu
         if worked > 0.02:
             waited = time.monotonic() - self._wall - worked
-            _called_up(self._channel, within=2 * max(0.0, min(worked, waited)))
+            _is_activated(self._channel, within=2 * max(0.0, min(worked, waited)))
             self._wall, self._cpu = time.monotonic(), time.thread_time()
 
 
-def _called_up(channel: socket.socket, within: float = 0) -> bool:
+def _is_activated(channel: socket.socket, within: float = 0) -> bool:
+    """Returns whether the launcher's order has come, or comes within so many seconds."""
     return bool(select.select([channel], [], [], within)[0])
 
 
 def _import_ahead(names: list[str], channel: socket.socket) -> list[str]:
-    """Import `names` until called up, and return what went wrong."""
+    """Import `names` until the spare is activated, and return what went wrong."""
     problems = []
     pacer = _Pacer(channel)
     sys.meta_path.insert(0, pacer)
     for name in names:
-        if _called_up(channel):
+        if _is_activated(channel):
             break
         try:
             importlib.import_module(name)
@@ -78,12 +79,13 @@ def _divert(descriptor: int) -> IO[bytes]:
 
 
 def _stand_by(channel: socket.socket, preload: list[str]) -> None:
+    """Imports ahead, waits for the order, and then takes on the worker's outputs and environment."""
     with open(os.dup(2), "w") as console:
         held = [_divert(1), _divert(2)]
-        _called_up(channel, within=_HEAD_START)
+        _is_activated(channel, within=_HEAD_START)
         for problem in _import_ahead([*_IMPORTS, *preload], channel):
             print(f"flashckpt: {problem}", file=console, flush=True)
-        if _holds_accelerator() and not _called_up(channel):
+        if _holds_accelerator() and not _is_activated(channel):
             problem = "a module in --preload opens the accelerator, so this rank will restart cold"
             print(f"flashckpt: {problem}", file=console, flush=True)
             os._exit(1)
@@ -104,7 +106,7 @@ def _stand_by(channel: socket.socket, preload: list[str]) -> None:
 
 
 def _is_archive(script: str) -> bool:
-    """Whether `script` is a folder or a zip file, which Python runs by its `__main__.py`."""
+    """Returns whether `script` is a folder or a zip file, which Python runs by its `__main__.py`."""
     return pkgutil.get_importer(script) is not None
 
 
@@ -123,6 +125,7 @@ def _set_arguments(command: list[str]) -> None:
 
 
 def _run(command: list[str]) -> None:
+    """Runs the script or module as `__main__`, as the interpreter itself would."""
     # runpy's public functions would take `__main__` away again before threads and exit handlers end.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})

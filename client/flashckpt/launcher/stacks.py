@@ -32,7 +32,7 @@ def abort_with_stacks(frozen: Sequence[Worker]) -> None:
 
 
 def _family(leader: int) -> list[psutil.Process]:
-    """The worker and its descendants, without those that left its group, as an agent does."""
+    """Returns the worker and its descendants, without those that have left its group, as an agent does."""
     family = []
     with contextlib.suppress(psutil.Error):
         worker = psutil.Process(leader)

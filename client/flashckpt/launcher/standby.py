@@ -16,6 +16,8 @@ _SPARE_SCRIPT = str(Path(__file__).with_name("spare.py"))
 
 @dataclass(frozen=True)
 class _Spare:
+    """A waiting interpreter, with the command and the environment that it was started for."""
+
     process: subprocess.Popen[bytes]
     channel: socket.socket
     command: Sequence[str]
@@ -23,6 +25,8 @@ class _Spare:
 
 
 class Standby:
+    """Keeps one spare for each local rank."""
+
     def __init__(self, preload: Sequence[str], guard: Guard) -> None:
         self._preload = preload
         self._guard = guard
@@ -43,7 +47,7 @@ class Standby:
         self._guard.watch(process.pid)
         self._spares[local_rank] = _Spare(process, ours, command, env)
 
-    def call_up(
+    def activate(
         self,
         local_rank: int,
         command: Sequence[str],
@@ -60,14 +64,14 @@ class Standby:
         stale = self._preload and changes.keys() & {"RANK", "WORLD_SIZE"}
         if not stale and spare.command == command and _send_order(spare.channel, changes, stdout, stderr):
             return spare.process
-        self._dismiss(spare)
+        self._discard(spare)
         return None
 
     def close(self) -> None:
         while self._spares:
-            self._dismiss(self._spares.popitem()[1])
+            self._discard(self._spares.popitem()[1])
 
-    def _dismiss(self, spare: _Spare) -> None:
+    def _discard(self, spare: _Spare) -> None:
         signal_group(spare.process.pid, signal.SIGKILL)
         self._guard.forget(spare.process.pid)
         spare.channel.close()

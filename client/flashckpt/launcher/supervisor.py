@@ -20,8 +20,8 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousGracefulExitError,
 )
 
-from flashckpt.launcher.attempts import Abandoned, Attempts, Cause, JobFailed, Kind
 from flashckpt.launcher.elastic import WorkerGroup
+from flashckpt.launcher.generations import Cause, GenerationEnded, Generations, JobFailed, Kind
 from flashckpt.launcher.report import Restart, say
 from flashckpt.launcher.stacks import abort_with_stacks
 from flashckpt.launcher.workers import Stopping, Worker, Workers
@@ -37,14 +37,16 @@ class NotNeeded(Exception):
 
 
 class Supervisor:
+    """Runs this node's workers, generation after generation, until the job has ended or failed."""
+
     def __init__(self, args: argparse.Namespace, workers: Workers, group: WorkerGroup) -> None:
         self._args = args
         self._workers = workers
         self._group = group
-        self._attempts = Attempts(group.spec.rdzv_handler, args.max_nodes, workers.stopping)
-        group.spec.rdzv_handler = self._attempts
-        group.spec.master_port = None  # each attempt has its own
-        self._elastic = args.min_nodes < args.max_nodes and self._attempts.get_backend() != "static"
+        self._generations = Generations(group.spec.rdzv_handler, args.max_nodes, workers.stopping)
+        group.spec.rdzv_handler = self._generations
+        group.spec.master_port = None  # each generation has its own
+        self._elastic = args.min_nodes < args.max_nodes and self._generations.get_backend() != "static"
         if args.min_nodes < args.max_nodes and not self._elastic:
             say(f"a static rendezvous needs all {args.max_nodes} nodes; --rdzv-backend=c10d is elastic")
         if args.standby and not args.max_restarts and not self._elastic:
@@ -58,7 +60,7 @@ class Supervisor:
     def run(self) -> RunResult:
         try:
             self._meet()
-            while cause := self._attempt():
+            while cause := self._run_generation():
                 self._prepare_restart(cause)
         except RendezvousGracefulExitError:
             raise NotNeeded from None  # torchelastic would swallow it, and then trip over the missing result
@@ -70,20 +72,20 @@ class Supervisor:
         return self._result
 
     def shared_store(self) -> Store | None:
-        """The store through which this node hears from others, while it depends on that."""
-        return None if self._alone or self._args.max_nodes == 1 else self._attempts.store_if_joined()
+        """Returns the store through which this node hears from the others, while it depends on that."""
+        return None if self._alone or self._args.max_nodes == 1 else self._generations.store_if_joined()
 
     def _meet(self) -> bool:
         with _after(_SILENT_WAIT, lambda: say("waiting for the other nodes")):
-            return self._attempts.meet()
+            return self._generations.meet()
 
-    def _attempt(self) -> Cause | None:
+    def _run_generation(self) -> Cause | None:
         """Run the workers once. Returns why they must start again, or `None` if the job is done."""
         self._result = RunResult(WorkerState.INIT)
         try:
             self._group.start()
-        except Abandoned:
-            return self._attempts.end(Cause(Kind.MEMBERS, "the nodes changed while ranks were assigned"))
+        except GenerationEnded:
+            return self._generations.end(Cause(Kind.MEMBERS, "the nodes changed while ranks were assigned"))
         try:
             cause = self._watch()
         finally:
@@ -94,6 +96,7 @@ class Supervisor:
         return cause
 
     def _watch(self) -> Cause | None:
+        """Waits until this generation ends. Returns the cause for a restart, or None if all have finished."""
         while True:
             failed = self._workers.wait_for_failure(self._args.monitor_interval)
             self._check_signal()
@@ -109,7 +112,7 @@ class Supervisor:
                     self._workers.current[first.local_rank].describe_exit() if first else "a worker is stuck"
                 )
                 return self._end(Cause(Kind.FAILURE, text))
-            if cause := self._news() or self._hang():
+            if cause := self._remote_cause() or self._hang():
                 return self._end(cause)
 
     def _end_after(self, failed: Worker) -> Cause:
@@ -123,16 +126,16 @@ class Supervisor:
     def _end(self, cause: Cause) -> Cause:
         if self._alone:
             raise JobFailed(f"{cause.text}, and another node has finished and left")
-        return self._attempts.end(cause)
+        return self._generations.end(cause)
 
-    def _news(self) -> Cause | None:
-        """What the other nodes have to say."""
+    def _remote_cause(self) -> Cause | None:
+        """Returns the cause for a restart that another node has posted, or that the members have changed."""
         if self._alone:
             return None
-        cause = self._attempts.cause()
+        cause = self._generations.cause()
         # A silent launcher may only be paused, which is no reason to end a job that cannot restart.
         if not cause and self._args.max_nodes > 1 and (self._elastic or self._group.restarts_left):
-            cause = self._attempts.change_of_members()
+            cause = self._generations.change_of_members()
         self._alone = cause is not None and cause.kind is Kind.LEFT
         return None if self._alone else cause
 
@@ -152,19 +155,22 @@ class Supervisor:
         self._report_restart(now=True)
         with contextlib.suppress(DistError, RendezvousConnectionError):  # the store's host may finish first
             if not self._alone:
-                self._attempts.finish()
-            while not self._alone and not self._attempts.all_finished():
-                if cause := self._news():
+                self._generations.finish()
+            while not self._alone and not self._generations.all_finished():
+                if cause := self._remote_cause():
                     return self._end(cause)
                 if time.monotonic() > deadline:
-                    self._attempts.end(Cause(Kind.LEFT, "a node finished"))
+                    self._generations.end(Cause(Kind.LEFT, "a node finished"))
                     break
                 self._workers.stopping.wait(0.05)
                 self._check_signal()
         return None
 
     def _check_signal(self) -> None:
-        """After a signal the workers are the main thread's to end; their logs are followed until it has."""
+        """Raises after a signal, once the main thread has ended the workers.
+
+        Their logs are followed until then.
+        """
         if self._workers.stopping.is_set():
             while self._workers.running():
                 time.sleep(0.01)
@@ -173,7 +179,7 @@ class Supervisor:
     def _print_stacks(self, cause: Cause) -> None:
         self._workers.send(signal.SIGSTOP)
         say(cause.text)
-        if self._attempts.members.world_size > 1:
+        if self._generations.members.world_size > 1:
             time.sleep(_TIME_TO_FREEZE)
         abort_with_stacks(self._workers.running())
         self._workers.kill()
@@ -189,14 +195,15 @@ class Supervisor:
         self._workers.kill()
 
     def _prepare_restart(self, cause: Cause) -> None:
+        """Meets the other nodes again, and spends a restart unless only the members have changed."""
         heartbeats = [worker.liveness.last_heartbeat() for worker in self._workers.current]
         last_progress = min(heartbeats, default=time.monotonic())
         self._workers.clear()
-        before = self._attempts.members.world_size
+        before = self._generations.members.world_size
         if not self._elastic:
             self._spend_restart(cause)
         if self._meet() and self._args.max_nodes > 1:
-            cause = _describe_change(before, self._attempts.members.world_size)
+            cause = _describe_change(before, self._generations.members.world_size)
         elif self._elastic and cause.kind is not Kind.MEMBERS:
             self._spend_restart(cause)
         if self._unreported:  # its workers never started, so this restart is still the same one
@@ -210,11 +217,12 @@ class Supervisor:
     def _spend_restart(self, cause: Cause) -> None:
         if self._group.restarts_left <= 0:
             reason = f"{cause.text}, and no restart is left (--max-restarts={self._args.max_restarts})"
-            self._attempts.give_up(reason)
+            self._generations.give_up(reason)
             raise JobFailed(reason)
         self._group.spend_restart()
 
     def _report_restart(self, now: bool = False) -> None:
+        """Prints the line that sums up the last restart, once the workers have resumed or `now`."""
         resumes = [worker.liveness.resume() for worker in self._workers.current]
         self._script_restores |= any(resumes)
         if self._unreported and (now or self._unreported.is_over(resumes)):

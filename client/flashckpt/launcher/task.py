@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 
 class Task(threading.Thread):
+    """Starts a call at once on a daemon thread, and keeps its `error`."""
+
     def __init__(self, call: Callable[[], object]) -> None:
         super().__init__(daemon=True)
         self._call = call

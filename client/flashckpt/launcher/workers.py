@@ -25,6 +25,8 @@ class Stopping(Exception):
 
 @dataclass(frozen=True)
 class Worker:
+    """One worker process."""
+
     rank: int
     process: subprocess.Popen[bytes]
     liveness: LivenessFile
@@ -39,10 +41,10 @@ class Worker:
 
 
 class Workers:
-    """The workers of the current attempt. The supervisor's thread and the main thread both use it."""
+    """The workers of the current generation. The supervisor's thread and the main thread both use it."""
 
     def __init__(self, env: Mapping[str, str], preload: Sequence[str] | None) -> None:
-        """`env` is added to each worker's environment. With a `preload` list, spares are kept."""
+        """Sets up. `env` is added to each worker's environment. With a `preload` list, spares are kept."""
         self.current: list[Worker] = []
         self.stopping = threading.Event()
         self._env = env
@@ -63,7 +65,7 @@ class Workers:
             liveness = LivenessFile(self._scratch / str(next(self._serial)))
             env = {**env, **self._env, FILE_VARIABLE: str(liveness.path)}
             local_rank = len(self.current)
-            process = self._standby and self._standby.call_up(local_rank, command, env, stdout, stderr)
+            process = self._standby and self._standby.activate(local_rank, command, env, stdout, stderr)
             if not process:
                 process = subprocess.Popen(
                     command, env=env, stdout=stdout, stderr=stderr, start_new_session=True
@@ -79,7 +81,7 @@ class Workers:
         return [worker for worker in self.current if worker.process.poll() is None]
 
     def wait_for_failure(self, timeout: float) -> Worker | None:
-        """The worker that has failed, as soon as there is one."""
+        """Returns a worker as soon as one has failed, or None after `timeout` or a signal."""
         deadline = time.monotonic() + timeout
         while True:
             failed = []
@@ -106,7 +108,7 @@ class Workers:
                 self._release(group)
 
     def clear(self) -> None:
-        """Make room for the next attempt."""
+        """Make room for the next generation."""
         self.kill()
         deadline = time.monotonic() + _TIME_TO_DIE
         while self.running() and time.monotonic() < deadline:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from flashckpt.options import LOCAL, copy_threads, switch, whole_number
 from flashckpt.restore.restorer import Request, Restorer
-from flashckpt.session import catalog, foreign
+from flashckpt.session import foreign, restorable
 from flashckpt.session.group import Group, initialized
 from flashckpt_proto.catalog import step_in
 from flashckpt_proto.errors import AbsentError, UsageError, some_of
@@ -55,21 +55,21 @@ def _advice(folder: Folder) -> str:
     with suppress(OSError):
         if run_ids(folder):
             return " A MEMORY save is read by a Checkpointer, until a rescue or close() puts it on disk."
-    if found := catalog.children_where(
+    if found := restorable.children_where(
         folder, lambda child: run_ids(child) or StepFolder.list(child).committed
     ):
         return f" Name one of these folders in it: {some_of(found)}."
     return "" if folder.list() else " It is empty or does not exist."
 
 
-def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[catalog.Candidate]]]:
+def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[restorable.Candidate]]]:
     """A file is the only save of the folder above it."""
     above, _, name = folder.location.rpartition("/")
     if not _is_file(folder):
         return folder, _stored
     if name == names.METADATA or name.endswith(f".{names.DATA}") or names.parse_file(name):
         raise UsageError(f"{folder.location} is one file of a checkpoint. Name its folder.")
-    file = catalog.Candidate(catalog.NOT_OURS, step_in(name) or 0, folder=name, foreign=foreign.TORCH)
+    file = restorable.Candidate(restorable.NOT_OURS, step_in(name) or 0, folder=name, foreign=foreign.TORCH)
     return open_folder(above or "/"), lambda _: [file]
 
 
@@ -84,20 +84,20 @@ def _is_file(folder: Folder) -> bool:
         raise UsageError(f"Cannot read {folder.location}: {error.strerror}.") from error
 
 
-def _stored(folder: Folder) -> list[catalog.Candidate]:
+def _stored(folder: Folder) -> list[restorable.Candidate]:
     """The steps of a run's folder, or the one that the folder is."""
     try:
         listed = StepFolder.list(folder)
     except OSError as error:
         raise UsageError(f"Cannot read {folder.location}: {error.strerror or error}.") from error
     if not listed.files and not names.dcp_metadata_files(listed.others):
-        return catalog.on_disk(folder) or _in_parts(folder, listed)
-    return catalog.in_save_folder(listed)
+        return restorable.on_disk(folder) or _in_parts(folder, listed)
+    return restorable.in_save_folder(listed)
 
 
-def _in_parts(folder: Folder, listed: StepFolder) -> list[catalog.Candidate]:
+def _in_parts(folder: Folder, listed: StepFolder) -> list[restorable.Candidate]:
     """ByteCheckpoint's step has a folder for the model, and others beside it."""
     if "model" not in listed.others or names.METADATA not in folder.child("model").list():
         return []
     step = step_in(folder.location.rpartition("/")[2]) or 0
-    return [catalog.Candidate(catalog.NOT_OURS, step, folder="", foreign=foreign.BYTECHECKPOINT)]
+    return [restorable.Candidate(restorable.NOT_OURS, step, folder="", foreign=foreign.BYTECHECKPOINT)]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from flashckpt.restore.match.plan import Plan
-from flashckpt.session.catalog import Candidate
+from flashckpt.session.restorable import Candidate
 from flashckpt_proto.errors import MismatchError, some_of
 from flashckpt_proto.formats.tree import KeyPath, dotted
 

@@ -25,9 +25,9 @@ from flashckpt.restore.foreign.reader import ForeignCheckpointReader
 from flashckpt.restore.match import key_mapping
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.read.reading import read_all
-from flashckpt.session import catalog
-from flashckpt.session.catalog import Candidate
+from flashckpt.session import restorable
 from flashckpt.session.group import Group
+from flashckpt.session.restorable import Candidate
 from flashckpt.state.flat import FLATTENED
 from flashckpt_proto.errors import CheckpointWarning, DamagedError, UnavailableError, some_of
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
@@ -101,7 +101,7 @@ class Restorer:
     world_size: int
     threads: int
     memory: "PinnedSaves | None" = None  # without it, only the disk is read
-    list_on_disk: Callable[[Folder], list[Candidate]] = catalog.on_disk
+    list_on_disk: Callable[[Folder], list[Candidate]] = restorable.on_disk
 
     def __post_init__(self) -> None:
         folder = f", folder={self.request.folder!r}" if self.request.folder else ""
@@ -169,18 +169,18 @@ class Restorer:
         hear of it without a round of their own.
         """
 
-        def report() -> list[catalog.SlotReport]:
+        def report() -> list[restorable.SlotReport]:
             if first and self.request.template:
                 with torch.no_grad():
                     self._live = LiveState(self.request.state)
             return self.memory.report() if self.memory else []
 
         def merge(reports: list[Any]) -> list[Candidate]:
-            in_memory = catalog.in_memory(reports, self.run)
+            in_memory = restorable.in_memory(reports, self.run)
             if folder := self.request.folder:
                 in_memory = [candidate for candidate in in_memory if candidate.home == folder]
-                return catalog.combine(in_memory, catalog.on_disk(self.run, folder))[:1]
-            return catalog.combine(in_memory, self.list_on_disk(self.run))
+                return restorable.combine(in_memory, restorable.on_disk(self.run, folder))[:1]
+            return restorable.combine(in_memory, self.list_on_disk(self.run))
 
         return [Candidate.from_json(fields) for fields in self.group.agree(self._call, report, merge)]
 

@@ -1,6 +1,7 @@
-"""A state's way into a slot. `saver` takes each save through three stages.
+"""Copies a state into a slot. `saver` takes each save through these stages:
 
-arrange   the state as pieces, and their places in a slot
-copy      the pieces into the slot, in the call or beside the training
-follow    the sealed save, until it is complete, replicated or committed
+planner       tells the state as pieces, and gives each its place
+reservation   gets the slot
+staging       copies the pieces into it, in the call or beside the training
+completion    follows the sealed save until it is complete, replicated or committed
 """

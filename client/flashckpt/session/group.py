@@ -24,6 +24,8 @@ _VISIBLE_WITHIN = 70.0
 
 
 class Group:
+    """The ranks of one run. Making one is collective."""
+
     def __init__(self, process_group: "dist.ProcessGroup | Local | None", timeout: float) -> None:
         self.rank = 0
         self.members = [dist.get_rank() if initialized() else 0]  # their ranks in the world
@@ -48,7 +50,10 @@ class Group:
     def agree(
         self, what: str, work: Callable[[], Any], merge: Callable[[list[Any]], Any] = lambda _: None
     ) -> Any:
-        """Every rank does `work`, and rank 0 merges their results for all. If one fails, they all raise."""
+        """Runs `work` on every rank, and returns `merge(results)` from rank 0 on all. Collective.
+
+        If one rank fails, all raise. `what` names the user's call, and must be the same on all ranks.
+        """
         if self.size == 1:
             return merge([work()])
         failure = None
@@ -76,6 +81,7 @@ class Group:
     def _exchange(
         self, what: str, report: dict[str, Any], merge: Callable[[list[Any]], Any]
     ) -> dict[str, Any]:
+        """Sends this rank's report to rank 0, and returns the verdict that rank 0 has made of all."""
         self._round += 1
         verdict_key = f"{self._round}/verdict"
         if self.rank:
@@ -95,7 +101,7 @@ class Group:
         return dict(json.loads(encoded))
 
     def _meet(self, store: dist.Store) -> str:
-        """A prefix that no earlier Checkpointer or restart has used, though the store may outlive both."""
+        """Agrees on a key prefix that no earlier Checkpointer or restart used: the store outlives both."""
         token, what = secrets.token_hex(8), JOINING
         if self.rank:
             store.set(f"hello/{self.rank}", token)
@@ -109,9 +115,10 @@ class Group:
         welcomed: set[bytes] = set()
 
         def all_here() -> bool:
-            for guest in set(store.multi_get(hellos) if store.check(hellos) else ()) - welcomed:
-                store.set(f"welcome/{guest.decode()}", token)
-                welcomed.add(guest)
+            if store.check(hellos):
+                for guest in set(store.multi_get(hellos)) - welcomed:
+                    store.set(f"welcome/{guest.decode()}", token)
+                    welcomed.add(guest)
             return store.check(answers)
 
         self._until(what, all_here, lambda: _absent(store, answers if welcomed else hellos))
@@ -131,7 +138,10 @@ def initialized() -> bool:
 
 
 def poll(ready: Callable[[], bool], timeout: float) -> bool:
-    """A store's own wait would block the training's use of it, and logs when it times out."""
+    """Returns whether `ready()` came true in time.
+
+    A store's own wait would block the training's use of it, and logs when it times out.
+    """
     started = time.monotonic()
     while not ready():
         waited = time.monotonic() - started
@@ -142,13 +152,13 @@ def poll(ready: Callable[[], bool], timeout: float) -> bool:
 
 
 def poll_storage(visible: Callable[[], bool], timeout: float) -> bool:
-    """For another node's new file, which NFS may hide for a minute. It ends well within `timeout`."""
+    """Waits for another node's new file, which NFS may hide for a minute. It ends well within `timeout`."""
     return poll(visible, min(timeout / 2, _VISIBLE_WITHIN))
 
 
 def _absent(store: dist.Store, keys: list[str]) -> str:
     ranks = [str(rank) for rank, key in enumerate(keys, 1) if not store.check([key])]
-    return f"rank {', '.join(ranks[:8])}{' and more' * (len(ranks) > 8)}"
+    return f"rank {', '.join(ranks[:8])}{' and more' if len(ranks) > 8 else ''}"
 
 
 def _describe(error: Exception, rank: int) -> dict[str, Any]:
@@ -156,6 +166,7 @@ def _describe(error: Exception, rank: int) -> dict[str, Any]:
 
 
 def _verdict(what: str, reports: list[dict[str, Any]], merge: Callable[[list[Any]], Any]) -> dict[str, Any]:
+    """Returns the merged result of the ranks' reports, or the error that all should raise."""
     if errors := [report for report in reports if "error" in report]:
         # One that no other save would mend comes first.
         return min(

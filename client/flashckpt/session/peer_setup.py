@@ -1,4 +1,4 @@
-"""How a job's nodes find each other's agents: the run's secret, the addresses, and who holds whose saves."""
+"""Connects the agents of a job's nodes: the run's secret, their addresses, and who keeps whose replicas."""
 
 import ipaddress
 import os
@@ -29,15 +29,18 @@ _SECRET_BYTES = range(16, 4097)
 _TIMEOUT = 10.0
 
 
-def pair(
+def connect_peers(
     trainer: pb.Trainer,
     folder: Folder,
     group: Group,
     node_of: list[int],
     wanted: int,
-    tell: Callable[[], str],
+    update_agent: Callable[[], str],
 ) -> list[str]:
-    """Fills in `trainer.peering`, which `tell` passes to the agent. Gives the addresses. Collective."""
+    """Fills in `trainer.peering`, and returns the nodes' addresses. Collective.
+
+    `update_agent` passes the trainer's terms to the agent, and returns the address of its peer port.
+    """
     nodes, here = len(set(node_of)), node_of[trainer.rank]
     replicas = min(wanted, nodes - 1)
     if replicas < wanted:  # not an error, because an elastic job may shrink to this
@@ -53,7 +56,7 @@ def pair(
     def listen() -> dict[str, Any]:
         key = wire.run_secret(_read_secret(folder, group.timeout), trainer.run.id)
         peering.MergeFrom(pb.Peering(key=key, address=str(_own_address(group)), timeout=_timeout(group)))
-        peering.address = tell()
+        peering.address = update_agent()
         return {"address": peering.address, "secret": wire.fingerprint(key)}
 
     def meet() -> None:
@@ -61,19 +64,19 @@ def pair(
         peering.wards.extend(
             rank for rank, node in enumerate(node_of) if 0 < (here - node) % nodes <= replicas
         )
-        tell()
+        update_agent()
 
     group.agree(JOINING, lambda: None, lambda _: _make_secret(folder))
-    addresses: list[str] = group.agree(JOINING, listen, lambda reports: _directory(reports, node_of))
+    addresses: list[str] = group.agree(JOINING, listen, lambda reports: _addresses_by_node(reports, node_of))
     group.agree(JOINING, meet)
     return addresses
 
 
-def fallbacks(whole: dict[SaveId, int], nodes: Iterable[list[list[int]]]) -> dict[str, SaveId]:
-    """The saves of earlier attempts to keep until a new one is replicated, by their field in Trainer.
+def fallback_saves(whole: dict[SaveId, int], nodes: Iterable[list[list[int]]]) -> dict[str, SaveId]:
+    """Returns the earlier attempts' saves to keep until a new one is replicated, by their field in Trainer.
 
-    `whole` has their world sizes, and `nodes` each node's (attempt, sequence, rank). The copies are counted,
-    because the verdicts were reached for nodes that may since have been lost.
+    `whole` has the saves' world sizes, and `nodes` each node's (attempt, sequence, rank). The copies are
+    counted, because the verdicts were reached for nodes that may since have been lost.
     """
     copies = Counter(part for held in nodes for part in set(map(tuple, held)))
     if not (copies and whole):
@@ -84,7 +87,8 @@ def fallbacks(whole: dict[SaveId, int], nodes: Iterable[list[list[int]]]) -> dic
     return {"newest_whole": max(whole), **({"newest_replicated": safest} if fewest > 1 else {})}
 
 
-def _directory(reports: list[dict[str, Any]], node_of: list[int]) -> list[str]:
+def _addresses_by_node(reports: list[dict[str, Any]], node_of: list[int]) -> list[str]:
+    """Returns each node's address, after checking that all have one secret and can reach each other."""
     if len({report["secret"] for report in reports}) > 1:
         raise UsageError(f"The nodes have different secrets. Give {_SECRET_VARIABLE} the same file on all.")
     by_node = {node: report["address"] for node, report in zip(node_of, reports)}
@@ -98,7 +102,7 @@ def _directory(reports: list[dict[str, Any]], node_of: list[int]) -> list[str]:
 
 
 def _own_address(group: Group) -> Address:
-    """The chosen one, or else the one from which this node reaches the job's store."""
+    """Returns the address that the user chose, or the one from which this node reaches the job's store."""
     chosen = os.environ.get(VARIABLE, "").strip()
     host, port = Address.parse(chosen) if chosen else (_store_host(group.store), 0)
     try:
@@ -122,7 +126,9 @@ def _store_host(store: dist.Store) -> str:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if not isinstance(store, dist.TCPStore):
-        raise UsageError(f"The job has no TCP store to tell which network its nodes share. Set {VARIABLE}.")
+        raise UsageError(
+            f"The job has no TCP store to update_agent which network its nodes share. Set {VARIABLE}."
+        )
     return store.host
 
 
@@ -149,6 +155,7 @@ def _default_secret(folder: Folder) -> Path:
 
 
 def _make_secret(folder: Folder) -> None:
+    """Writes a random secret into the run's folder, unless it has one or the user has named a file."""
     if _named_secret() or (path := _default_secret(folder)).exists():
         return
     draft = path.with_name(f"{path.name}.tmp-{secrets.token_hex(6)}")
@@ -163,6 +170,7 @@ def _make_secret(folder: Folder) -> None:
 
 
 def _read_secret(folder: Folder, timeout: float) -> bytes:
+    """Returns the peers' secret, and refuses one that other users could read."""
     if (path := _named_secret()) is None:
         path = _default_secret(folder)
         poll_storage(lambda: SECRET_NAME in folder.child(names.RUN_FOLDER).list(), timeout)

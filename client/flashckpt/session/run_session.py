@@ -1,4 +1,4 @@
-"""How a rank joins a run: the folder's identity, the attempt, the lease, and the agent."""
+"""Joins one rank to a run: the folder's id, the attempt, the lease, and the agent."""
 
 import errno
 import fcntl
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from flashckpt.session import catalog, peer_setup
+from flashckpt.session import peer_setup, restorable
 from flashckpt.session.agent_client import AgentClient
 from flashckpt.session.group import JOINING, Group, poll_storage
 from flashckpt_proto import runtime
@@ -26,7 +26,7 @@ _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT
 
 
 class RunSession:
-    """Constructing one is collective."""
+    """One rank's membership of a run, from `Checkpointer(...)` until it leaves. Making one is collective."""
 
     def __init__(self, folder: Folder, policy: pb.Run, group: Group, replicas: int = 0) -> None:
         self.folder = folder
@@ -53,21 +53,26 @@ class RunSession:
         return self.trainer.run.timeout
 
     def offer(self, *, hold: bool) -> pb.OfferReply:
+        """Returns the run's sealed slots on this node.
+
+        With `hold`, they stay pinned until they are released.
+        """
         reader = self.trainer.token if hold else ""
         return self.agent.offer(pb.OfferRequest(run_key=self.reference.run_key, reader=reader))
 
     def leave(self) -> None:
-        """Unless Close came first, the agent takes this for a crash: it rescues, and keeps the memory."""
+        """Gives up the lease. Unless Close came first, the agent takes that for a crash, and rescues."""
         self.agent.close()
         with self._lease_lock:
             for lease in self._leases:
                 lease.close()
 
     def _join(self) -> None:
+        """Agrees with the other ranks on the run and the attempt, and registers with the agent."""
         trainer = self.trainer
-        trainer.run.id = self.group.agree(JOINING, lambda: None, lambda _: self._identify())
+        trainer.run.id = self.group.agree(JOINING, lambda: None, lambda _: self._run_id())
         self.reference = pb.TrainerRef(run_key=run_key(trainer.run), token=trainer.token)
-        terms = self.group.agree(JOINING, self._survey, self._claim)
+        terms = self.group.agree(JOINING, self._report_node, self._claim_attempt)
         self.node_of, self.read_only, trainer.attempt = terms["nodes"], terms["read_only"], terms["attempt"]
         if trainer.attempt and isinstance(self.folder, ObjectFolder):  # a mere reader's must not replace them
             trainer.access = self.folder.store.access
@@ -79,11 +84,15 @@ class RunSession:
             getattr(trainer, name).CopyFrom(SaveId(*save).message())
         self.group.agree(JOINING, self._enter)
         if self._replicas and not self.read_only:
-            self.addresses = peer_setup.pair(
+            self.addresses = peer_setup.connect_peers(
                 trainer, self.folder, self.group, self.node_of, self._replicas, self._open
             )
 
-    def _identify(self) -> str:
+    def _run_id(self) -> str:
+        """Returns the folder's run id, and makes one if it has none.
+
+        It is empty if the folder is read-only.
+        """
         try:
             if formats.StepFolder.list(self.folder).files:
                 raise UsageError(
@@ -99,36 +108,38 @@ class RunSession:
             reason = error.strerror or error
             raise UsageError(f"Cannot use {self.folder.location} for checkpoints: {reason}.") from error
 
-    def _survey(self) -> dict[str, Any]:
+    def _report_node(self) -> dict[str, Any]:
+        """Returns what this node's agent holds of the run, for rank 0."""
         offer = self.offer(hold=False)
         node = f"{offer.node} {self.folder.location}"
         held = [[*SaveId.of(slot.seal), slot.seal.rank] for slot in offer.slots]
         return {
             "node": node,
             "attempt": offer.attempt,
-            "slots": catalog.report(offer.slots),
+            "slots": restorable.report(offer.slots),
             "replicas": self._replicas,
             "copies": held if self._replicas or any(slot.seal.replicas for slot in offer.slots) else [],
         }
 
-    def _claim(self, surveys: list[dict[str, Any]]) -> dict[str, Any]:
-        if len(asked := sorted({survey["replicas"] for survey in surveys})) > 1:
+    def _claim_attempt(self, reports: list[dict[str, Any]]) -> dict[str, Any]:
+        """Claims the next attempt, and returns it with what all nodes hold. Only rank 0 runs this."""
+        if len(asked := sorted({report["replicas"] for report in reports})) > 1:
             raise UsageError(f"All ranks must ask for the same replicas, and they ask for {asked}.")
         numbers: dict[str, int] = {}
-        held = catalog.in_memory(survey["slots"] for survey in surveys)
+        held = restorable.in_memory(report["slots"] for report in reports)
         terms = {
-            "nodes": [numbers.setdefault(survey["node"], len(numbers)) for survey in surveys],
+            "nodes": [numbers.setdefault(report["node"], len(numbers)) for report in reports],
             "whole": [save.id for save in held if save.complete],
             "partial": [save.id for save in held if not save.complete],
-            "newest": peer_setup.fallbacks(
+            "newest": peer_setup.fallback_saves(
                 {save.id: save.world_size for save in held if save.whole},
-                {survey["node"]: survey["copies"] for survey in surveys}.values(),
+                {report["node"]: report["copies"] for report in reports}.values(),
             ),
         }
         try:
             if not self.trainer.run.id:
                 raise PermissionError(errno.EACCES, "it cannot be written")
-            attempt = claim_attempt(self.folder, max(survey["attempt"] for survey in surveys))
+            attempt = claim_attempt(self.folder, max(report["attempt"] for report in reports))
         except OSError as error:
             if error.errno not in _READ_ONLY:
                 raise UsageError(f"Cannot write to {self.folder.location}: {error}.") from error
@@ -136,6 +147,8 @@ class RunSession:
         return {**terms, "attempt": attempt, "read_only": ""}
 
     def _enter(self) -> None:
+        """Waits until this node sees the attempt in the folder, and then registers with the agent."""
+
         def visible() -> bool:
             ours = self.trainer.run.id in formats.run_ids(self.folder)
             return ours and self.trainer.attempt in formats.attempts(self.folder)
@@ -151,7 +164,10 @@ class RunSession:
         self._open()
 
     def _open(self) -> str:
-        """Gives the address of the peer port, if there is one."""
+        """Takes the lease and sends the trainer's terms to the agent.
+
+        Returns the peer port's address, if any.
+        """
         path = self.agent.runtime_dir / f"{self.trainer.token}{runtime.LEASE_SUFFIX}"
         with self._lease_lock:
             if not path.exists() and not any(lease.closed for lease in self._leases):

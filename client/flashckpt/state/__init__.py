@@ -1,1 +1,4 @@
-"""Live training state as a tree of tensors and plain values."""
+"""Reads and sets the parts of a training state: tensors, plain values, modules, optimizers and generators.
+
+The adapters are built on these.
+"""

@@ -1,4 +1,4 @@
-"""States as DCP has them: flat keys, with `planner_data` to tell the path of each."""
+"""Converts states as DCP has them: flat keys, with `planner_data` to tell the path of each."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,12 +27,13 @@ class Whole:
 
 
 def planner_bytes(value: Any) -> bytes | None:
+    """Returns the bytes that a DCP planner has encoded by itself, or None for any other value."""
     pair = type(value) is tuple and list(map(type, value[:3])) == [str, bytes]
     return value[1] if pair and value[0] == RAW else None
 
 
 def path_for(key: str, planner_data: Any) -> FlatPath:
-    """A planner that has renamed a key need not have renamed its path. Then the key stays flat."""
+    """Returns a flat key's path. It stays flat if a planner has renamed the key and not its path."""
     path = planner_data.get(key) if type(planner_data) is dict else None
     if type(path) not in (tuple, list) or not path or len(path) >= MAX_DEPTH or type(path[0]) is not str:
         return (key,)
@@ -45,7 +46,7 @@ class _Level(dict[Any, Any]):
 
 
 def nest(leaves: Iterable[tuple[FlatPath, Any]]) -> dict[str, Any]:
-    """Raises ValueError if one path is both a leaf and a container."""
+    """Returns the tree that has these leaves. Raises ValueError if a path is both a leaf and a container."""
     root = _Level()
     for path, leaf in leaves:
         level = root
@@ -60,6 +61,7 @@ def nest(leaves: Iterable[tuple[FlatPath, Any]]) -> dict[str, Any]:
 
 
 def _finished(level: Any) -> Any:
+    """Turns the levels into dicts, or into lists where their keys are positions."""
     if type(level) is not _Level:
         return level
     if set(map(type, level)) == {int} and max(level) < len(level) + _MAX_GAP:

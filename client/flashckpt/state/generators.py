@@ -1,4 +1,4 @@
-"""Random generators that a script holds itself, such as a loader's, as plain values."""
+"""Converts the random generators that a script holds itself, such as a loader's, to plain values and back."""
 
 import random
 from typing import Any
@@ -23,7 +23,7 @@ def state_of(generator: Any) -> Any:
 
 
 def algorithm(generator: Any) -> str:
-    """Two generators of one type can take each other's state if this is equal."""
+    """Returns a generator's algorithm. Two of one type can take each other's state if it is equal."""
     if isinstance(generator, torch.Generator):
         return generator.device.type
     return "" if isinstance(generator, random.Random) else str(state_of(generator)["bit_generator"])
@@ -45,6 +45,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def rebuild(kind: type, state: Any) -> Any:
+    """Returns a new generator of this type with a saved state."""
     if kind is torch.Generator:
         device = torch.device(state[0])
         try:

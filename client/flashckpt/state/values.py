@@ -74,6 +74,8 @@ def _refuse(value: Any) -> Any:
 
 
 class _UnknownTypeError(Exception):
+    """Only pickle could hold this value."""
+
     pass
 
 
@@ -134,14 +136,14 @@ _TAG_OF = {kind: tag for tag, (kind, _, _) in _TAGS.items()}
 
 
 def factory_name(mapping: "defaultdict[Any, Any]") -> str | None:
-    """None if the factory is the user's own code."""
+    """Returns the name under which a defaultdict's factory is stored, or None if it is the user's code."""
     if mapping.default_factory is None:
         return ""
     return next((name for name, kind in FACTORIES.items() if kind is mapping.default_factory), None)
 
 
 def plain_form(value: Any) -> str | None:
-    """How to write a value of a class of the user's own so that no code is needed to read it."""
+    """Returns advice on how to save a value of the user's own class without pickle, if there is any."""
     if isinstance(value, type):
         return f"Pass an instance, `{value.__name__}()`"
     if isinstance(value, enum.Enum):
@@ -157,13 +159,14 @@ def plain_form(value: Any) -> str | None:
 
 
 def encode(value: Any, *, allow_pickle: bool) -> bytes:
-    """Raises ValueError, with the reason, for a value that could not be read back."""
+    """Returns a value's bytes. Raises ValueError, with the reason, if it could not be read back."""
     writer = _Writer(allow_pickle)
     text = _dumps(writer.simple(value, 0)).encode()
     return b"".join([_LENGTH.pack(len(text)), text, *writer.attachments])
 
 
 def decode(name: str, data: bytes | memoryview, *, allow_pickle: bool) -> Any:
+    """Returns the value in `data`. An error calls it `name`."""
     with parsing(name):
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
         reader = _Reader(name, memoryview(data)[end:], allow_pickle)
@@ -171,6 +174,7 @@ def decode(name: str, data: bytes | memoryview, *, allow_pickle: bool) -> Any:
 
 
 def to_key(key: Any, *, allow_pickle: bool) -> Key:
+    """Returns a dict's key as a stored tree has it."""
     if type(key) is str or (type(key) is int and key in _INT64):
         return key
     return OtherKey(encode(key, allow_pickle=allow_pickle).hex(), hex(key) if type(key) is int else str(key))
@@ -186,12 +190,15 @@ def from_key(key: Key, *, allow_pickle: bool) -> Any:
 
 
 class _Writer:
+    """Reduces one value to JSON, and collects the raw bytes that follow it."""
+
     def __init__(self, allow_pickle: bool) -> None:
         self.attachments: list[bytes] = []
         self._size = 0
         self._allow_pickle = allow_pickle
 
     def simple(self, value: Any, depth: int) -> Any:
+        """Returns the value in JSON's types."""
         kind = type(value)
         if kind in _NATIVE or (kind is int and value in _INT64):
             return value
@@ -225,6 +232,7 @@ class _Writer:
 
 
 def _parts(value: Any) -> tuple[str, Any]:
+    """Returns the tag and the body of a value whose type JSON lacks."""
     kind = type(value)
     if tag := _TAG_OF.get(kind):
         return tag, _TAGS[tag][1](value)
@@ -245,6 +253,8 @@ def _parts(value: Any) -> tuple[str, Any]:
 
 
 class _Reader:
+    """Rebuilds the tagged objects of one value as the JSON parser meets them."""
+
     def __init__(self, name: str, attachments: memoryview, allow_pickle: bool) -> None:
         self._name = name
         self._attachments = attachments
@@ -280,6 +290,7 @@ class _Reader:
 
 
 def _array(tag: str, body: Any) -> Any:
+    """Rebuilds a tensor, or a NumPy array, scalar or dtype."""
     if tag == "tensor":
         dtype, shape, data = _dtype(body[0]), body[1], bytearray(memoryview(body[2]))
         flat = (

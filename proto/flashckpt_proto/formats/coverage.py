@@ -16,7 +16,7 @@ MODULUS = 1 << 64
 
 
 def weights(offsets: Table, sizes: Table) -> NDArray[np.uint64]:
-    """One for each row. A padded dimension, from 0 to 1, changes nothing."""
+    """Returns the weight of each row's box. A padded dimension, from 0 to 1, changes nothing."""
     product: NDArray[np.uint64] = (_scatter(offsets + sizes) - _scatter(offsets)).prod(
         axis=1, dtype=np.uint64
     )
@@ -25,11 +25,13 @@ def weights(offsets: Table, sizes: Table) -> NDArray[np.uint64]:
 
 @lru_cache(maxsize=4096)
 def whole(shape: tuple[int, ...]) -> int:
+    """Returns the weight of a whole tensor."""
     sizes = np.array([shape], np.int64)
     return int(weights(np.zeros_like(sizes), sizes)[0])
 
 
 def _scatter(positions: Table) -> NDArray[np.uint64]:
+    """Is the function f: a hash of each position, which leaves 0 and 1 as they are."""
     plain = positions.astype(np.uint64)
     mixed = plain * np.uint64(0x9E3779B97F4A7C15)
     for _ in range(2):

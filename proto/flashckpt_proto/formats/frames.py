@@ -20,7 +20,7 @@ _FIXED = ((b"archive/version", b"3\n"), (b"archive/byteorder", b"little"))
 
 @lru_cache(maxsize=4096)
 def tensor_frame(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
-    """The bytes before and after a contiguous payload. Those before are a multiple of ALIGNMENT."""
+    """Returns the bytes before and after a contiguous payload. Those before are a multiple of ALIGNMENT."""
     nbytes = math.prod(shape) * ITEM_SIZES[dtype]
     strides = [math.prod(shape[n + 1 :]) for n in range(len(shape))]
     storage = [op.text("storage"), op.name("torch.storage", "UntypedStorage"), op.text("0"), op.text("cpu")]
@@ -39,12 +39,12 @@ def tensor_frame(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
 
 @lru_cache(maxsize=1024)
 def value_frame(nbytes: int) -> tuple[bytes, bytes]:
-    """The bytes before and after a plain value's pickle."""
+    """Returns the bytes before and after a plain value's pickle."""
     return _zip(_FIXED, b"archive/data.pkl", nbytes)
 
 
 def _zip(members: tuple[tuple[bytes, bytes], ...], last: bytes, nbytes: int) -> tuple[bytes, bytes]:
-    """An archive whose last member is left out. Its CRC is zero, which `torch.load` accepts."""
+    """Returns the bytes before and after the last member, with a zero CRC, as `torch.load` allows."""
     head = directory = b""
     for name, data in members:
         fields = _fields(name, zlib.crc32(data), len(data))
@@ -66,6 +66,7 @@ def _zip(members: tuple[tuple[bytes, bytes], ...], last: bytes, nbytes: int) -> 
 
 
 def _fields(name: bytes, crc: int, size: int) -> bytes:
+    """Returns the fields that a member's local header and its directory entry share."""
     return struct.pack("<HHHHHIIIH", 45, 0, 0, 0, _DATE, crc, size, size, len(name))
 
 

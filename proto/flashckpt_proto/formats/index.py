@@ -47,7 +47,7 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """The sections that stay the same from save to save."""
+    """The sections of an index that stay the same from save to save, compressed."""
 
     schema: bytes
     pieces: bytes
@@ -68,10 +68,11 @@ class PackedLayout:
         )
 
     def size(self, seal: pb.Seal, values: Table) -> int:
-        """Of the finished index."""
+        """Returns the size of the finished index, with its checksums."""
         return HEAD.size + sum(self._lengths(seal, values)) + 8
 
     def draft(self, seal: pb.Seal, values: Table) -> bytes:
+        """Returns the index up to its checksums, which the agent adds."""
         head = HEAD.pack(_MAGIC, VERSION, self.columns, *self._lengths(seal, values))
         sections = [seal.SerializeToString(), self.schema, self.pieces, self.partners, values.tobytes()]
         return b"".join([head, *sections])
@@ -83,6 +84,7 @@ class PackedLayout:
 
 
 def total_size(name: str, head: Buffer) -> int:
+    """Returns the size of the index that starts with `head`."""
     with parsing(name):
         magic, version, _, *lengths = HEAD.unpack_from(head)
         size: int = HEAD.size + sum(lengths) + 8
@@ -134,7 +136,7 @@ class Index:
 
     @cached_property
     def partners(self) -> list[int]:
-        """The ranks that hold the rest of what this rank replicates."""
+        """The ranks of this node that hold the rest of what this rank replicates."""
         with parsing(self.name):
             ranks: list[int] = np.frombuffer(self._partners, "<u4").tolist()
             if max(ranks, default=0) >= self.seal.world_size:
@@ -143,6 +145,7 @@ class Index:
 
     @cached_property
     def pieces(self) -> Table:
+        """The piece table, checked to lie within the file without overlap."""
         with parsing(self.name):
             if self._columns not in range(BOX, BOX + 2 * MAX_DIMENSIONS + 1, 2):
                 raise ValueError("its piece table has the wrong width")
@@ -162,6 +165,7 @@ class Index:
 
     @cached_property
     def values(self) -> Table:
+        """The table of plain values, checked to lie within the file."""
         with parsing(self.name):
             table = np.frombuffer(self._values, "<i8").reshape(-1, VALUE_COLUMNS)
             extents = table[:, :VALUE_DIGEST]
@@ -178,6 +182,7 @@ class Index:
 
     @cached_property
     def spans(self) -> Spans:
+        """The ranges that the checksums cover."""
         pieces, tail = self.pieces, _tail(self.pieces)
         counts = np.append(1 + _blocks(pieces[:, NBYTES]), -((tail - self.seal.size) // BLOCK_BYTES))
         if counts.sum() != len(self.checksums):
@@ -194,14 +199,14 @@ class Index:
 
 
 def boxes(pieces: Table, dimensions: int | None = None) -> tuple[Table, Table]:
-    """The offsets and the sizes of these pieces."""
+    """Returns the offsets and the sizes of these pieces."""
     width = (pieces.shape[1] - BOX) // 2
     used = width if dimensions is None else dimensions
     return pieces[:, BOX : BOX + used], pieces[:, BOX + width : BOX + width + used]
 
 
 def check_against(schema: Schema, indexes: list[Index]) -> None:
-    """Every piece is a box inside its tensor and has that box's size in bytes."""
+    """Raises unless every piece is a box inside its tensor, and has that box's size in bytes."""
     distinct, type_of = schema.types
     width = max((len(tensor.shape) for tensor in distinct), default=0)
     shapes = np.ones((len(distinct), width), np.int64)
@@ -227,7 +232,7 @@ def _blocks(nbytes: Table) -> Table:
 
 
 def _tail(pieces: Table) -> int:
-    """Where the last payload of the data file ends."""
+    """Returns where the last payload of the data file ends."""
     return max(0, int(pieces[-1, PAYLOAD] + pieces[-1, NBYTES])) if len(pieces) else 0
 
 

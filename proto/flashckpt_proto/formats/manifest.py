@@ -14,6 +14,8 @@ MAX_BYTES = 64 << 10
 
 @dataclass(frozen=True)
 class Manifest:
+    """The facts of one committed save. It is stored as one line of JSON with a checksum."""
+
     run_id: str
     attempt: int
     sequence: int
@@ -33,6 +35,7 @@ class Manifest:
 
     @classmethod
     def decode(cls, name: str, data: bytes) -> "Manifest":
+        """Parses and verifies a manifest. A DamagedError calls the file `name`."""
         with parsing(name):
             document = json.loads(data)
             check_version(name, document["version"])

@@ -25,6 +25,7 @@ MALFORMED = (
 
 @contextmanager
 def parsing(name: str) -> Iterator[None]:
+    """Turns a parser's errors within the block into a DamagedError that names `name`."""
     try:
         yield
     except MALFORMED as error:

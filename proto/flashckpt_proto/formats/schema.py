@@ -1,4 +1,4 @@
-"""What a rank's state looks like, apart from which boxes of it the rank holds.
+"""A schema is what a rank's state looks like, apart from which boxes of it the rank holds.
 
 The ranks of one parallel layout mostly share one schema, so readers parse it once for all of them.
 """
@@ -35,6 +35,8 @@ NOBODY: Group = (0, 0)  # said by a rank that has a tensor's key but is outside 
 
 
 class TensorType(NamedTuple):
+    """The dtype and shape of a saved tensor, and how the ranks share it."""
+
     dtype: str
     shape: tuple[int, ...]  # global
     form: str
@@ -48,6 +50,8 @@ class TensorType(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Schema:
+    """A state's tree, the types of its tensors, and the number of its plain values."""
+
     root: tree.Branch
     tensors: list[TensorType]
     aliases: dict[int, int]  # tied tensors: the number of the one whose pieces hold the bytes
@@ -74,7 +78,7 @@ class Schema:
 
     @classmethod
     def decode(cls, data: bytes) -> "Schema":
-        """Raises one of `parsing.MALFORMED`."""
+        """Parses and checks a schema. It raises one of `parsing.MALFORMED`."""
         document = json.loads(data)
         types = [_tensor_type(*fields) for fields in document["types"]]
         tensors = [types[number] for number in document["tensors"]]

@@ -1,4 +1,4 @@
-"""The shape of a saved state: containers, with numbered tensors and values as leaves."""
+"""The tree of a saved state: containers, with numbered tensors and plain values as their leaves."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
@@ -32,15 +32,17 @@ class Branch(NamedTuple):
 
 
 Node = Branch | int
-Holder = TypeVar("Holder")
+Owner = TypeVar("Owner")
 
 
 def dotted(path: Iterable[Key]) -> str:
+    """Returns a path as messages and flat keys spell it."""
     keys = list(map(str, path))
     return ".".join(keys) if keys else "the state"
 
 
 def leaves(branch: Branch, path: KeyPath = ()) -> Iterator[tuple[KeyPath, int]]:
+    """Yields the path and the number of each leaf."""
     for key, child in branch.children.items():
         if isinstance(child, Branch):
             yield from leaves(child, (*path, key))
@@ -48,25 +50,25 @@ def leaves(branch: Branch, path: KeyPath = ()) -> Iterator[tuple[KeyPath, int]]:
             yield (*path, key), child
 
 
-def merged_children(nodes: Iterable[tuple[Holder, Node]]) -> dict[Key, list[tuple[Holder, Node]]]:
-    """The children of one path across several ranks' trees, with who holds each."""
-    merged: dict[Key, list[tuple[Holder, Node]]] = {}
-    for holder, node in nodes:
+def merged_children(nodes: Iterable[tuple[Owner, Node]]) -> dict[Key, list[tuple[Owner, Node]]]:
+    """Returns the children of one path across several ranks' trees, each with the tree that it is from."""
+    merged: dict[Key, list[tuple[Owner, Node]]] = {}
+    for owner, node in nodes:
         if isinstance(node, Branch):
             for key, child in node.children.items():
-                merged.setdefault(key, []).append((holder, child))
+                merged.setdefault(key, []).append((owner, child))
     return merged
 
 
 def flat_names(kind: str, keys: list[Key]) -> Sequence[str | int]:
-    """A container's keys as stock DCP spells them: a mapping's as strings, where real strings keep theirs."""
+    """Returns a container's keys as stock DCP spells them. A mapping's become distinct strings."""
     if kind in SEQUENCES:
         return range(len(keys))
     return _distinct(list(map(str, keys)), sorted(range(len(keys)), key=lambda n: type(keys[n]) is not str))
 
 
 def flat_paths(paths: list[tuple[str | int, ...]]) -> list[tuple[str | int, ...]]:
-    """Of paths that spell one key, like `a.b` and `a: {b}`, the later get `~1` after their last name.
+    """Makes paths distinct that spell one key, like `a.b` and `a: {b}`: a later one gets `~1`.
 
     Escaping the key alone would not do: stock DCP rebuilds the tree from the paths, and flattens it again.
     """
@@ -84,7 +86,10 @@ def flat_paths(paths: list[tuple[str | int, ...]]) -> list[tuple[str | int, ...]
 
 
 def _distinct(names: list[str], precedence: Sequence[int]) -> list[str]:
-    """Of equal names, the first in `precedence` stays, and the others get `~1`, `~2` and so on."""
+    """Makes names distinct.
+
+    Of equal ones, the first in `precedence` stays, and the others get `~1` and so on.
+    """
     taken = set(names)
     if len(taken) == len(names):
         return names
@@ -107,7 +112,7 @@ def to_json(branch: Branch) -> list[Any]:
 
 
 def from_json(data: Any, tensors: int, values: int, depth: int = 0) -> Branch:
-    """Raises ValueError or TypeError if `data` is not a tree over so many tensors and values."""
+    """Returns the tree in `data`. Raises ValueError or TypeError unless it has so many tensors and values."""
     kind, keys, children, notes = data
     if depth > MAX_DEPTH or kind not in SEQUENCES + MAPPINGS or type(children) is not list:
         raise ValueError("a container is malformed or nested too deeply")

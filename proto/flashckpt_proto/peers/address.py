@@ -1,4 +1,4 @@
-"""A peer port's address, as people write it."""
+"""Parses a peer port's address as people write it."""
 
 import re
 from typing import NamedTuple
@@ -13,6 +13,8 @@ _FORMS = re.compile(
 
 
 class Address(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int  # 0: any that is free
 

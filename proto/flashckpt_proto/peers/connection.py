@@ -17,7 +17,7 @@ _UNSENT_BYTES = 128 << 10  # more would only leave the cache while it waits
 
 
 class Connection:
-    """No call waits longer than `timeout` for the other side to move."""
+    """A socket with signed messages. No call waits longer than `timeout` for the other side to move."""
 
     def __init__(self, link: socket.socket, timeout: float) -> None:
         self._socket = link
@@ -33,6 +33,7 @@ class Connection:
 
     @classmethod
     def dial(cls, address: str, key: bytes, timeout: float) -> "Connection":
+        """Connects to an agent's peer port, and makes the caller's half of the handshake."""
         self = cls(socket.create_connection(Address.parse(address), timeout), timeout)
         try:
             nonce = secrets.token_bytes(wire.NONCE_BYTES)
@@ -45,7 +46,7 @@ class Connection:
         return self
 
     def greet(self, key: bytes) -> None:
-        """The agent's half of the handshake."""
+        """Makes the agent's half of the handshake."""
         hello = self._exactly(wire.HELLO_BYTES, time.monotonic() + self._timeout)
         welcome, (self._theirs, self._ours) = wire.welcome(key, hello, secrets.token_bytes(wire.NONCE_BYTES))
         self.send_bytes(welcome)
@@ -76,7 +77,7 @@ class Connection:
         return wire.parse(self._theirs, self._received - 1, frame)
 
     def answer(self) -> int:
-        """The next answer to a request. Raises a refusal."""
+        """Returns the next answer to a request, and raises PeerError if it is a refusal."""
         message = self.receive()
         if not message.HasField("answer"):
             raise PeerError(message.refusal or "it answered out of turn")
@@ -100,7 +101,7 @@ class Connection:
                 left[first] = left[first][count:]
 
     def _exactly(self, size: int, deadline: float) -> bytes:
-        """A deadline for the whole, or a byte now and then would keep a connection for ever."""
+        """Receives so many bytes by one deadline, or a byte now and then would keep a connection for ever."""
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
@@ -111,6 +112,7 @@ class Connection:
         return bytes(data)
 
     def _some(self, buffers: list[memoryview]) -> int:
+        """Receives at least one byte into the buffers, and returns how many."""
         try:
             count = self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
         except BlockingIOError:

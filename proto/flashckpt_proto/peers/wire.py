@@ -32,14 +32,14 @@ _WRONG_SECRET = "it does not have this run's secret"
 
 
 class Keys(NamedTuple):
-    """One connection's, for each direction."""
+    """The keys that sign one connection's frames, one for each direction."""
 
     caller: bytes
     agent: bytes
 
 
 def run_secret(secret: bytes, run_id: str) -> bytes:
-    """Runs that share a secret file still cannot be taken for each other."""
+    """Derives a run's key, so that runs that share a secret file cannot be taken for each other."""
     return _tag(secret, b"run", run_id.encode())
 
 
@@ -53,7 +53,7 @@ def hello(key: bytes, nonce: bytes) -> bytes:
 
 
 def welcome(key: bytes, received: bytes, nonce: bytes) -> tuple[bytes, Keys]:
-    """The answer to a hello."""
+    """Checks a hello, and returns the answer to it and the connection's keys."""
     theirs = received[len(MAGIC) : len(MAGIC) + NONCE_BYTES]
     if not hmac.compare_digest(received, hello(key, theirs)):
         raise PeerError(_WRONG_SECRET)
@@ -61,6 +61,7 @@ def welcome(key: bytes, received: bytes, nonce: bytes) -> tuple[bytes, Keys]:
 
 
 def check_welcome(key: bytes, nonce: bytes, received: bytes) -> Keys:
+    """Checks the agent's answer to our hello, and returns the connection's keys."""
     theirs, tag = received[:NONCE_BYTES], received[NONCE_BYTES:]
     if not hmac.compare_digest(tag, _tag(key, b"welcome", nonce, theirs)):
         raise PeerError(_WRONG_SECRET)
@@ -81,7 +82,7 @@ def body_size(head: bytes) -> int:
 
 
 def parse(key: bytes, count: int, data: bytes) -> peer_pb2.PeerMessage:
-    """The `count`th frame of one direction. Protobuf sees only what the key has signed."""
+    """Verifies and parses frame number `count` of one direction. Protobuf sees only what has been signed."""
     body = data[HEAD.size :][: body_size(data[: HEAD.size])]
     if not hmac.compare_digest(data, frame(key, count, body)):
         raise PeerError("a message fails its signature")
@@ -96,6 +97,7 @@ def parse(key: bytes, count: int, data: bytes) -> peer_pb2.PeerMessage:
 
 
 def _fits(put: peer_pb2.PeerPut) -> bool:
+    """Returns whether the sizes that an offered replica declares are consistent and within the limits."""
     seal = put.seal
     return (
         seal.rank < seal.world_size <= index.MAX_WORLD_SIZE

@@ -1,4 +1,7 @@
-"""Durable storage behind one narrow interface."""
+"""Reads and writes durable storage through one narrow interface, `Folder`.
+
+`local` is the back end for file systems. `objects` is the one for object stores, on top of `stores`.
+"""
 
 import os
 
@@ -12,7 +15,7 @@ __all__ = ["Folder", "Source", "open_folder"]
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:
-    """The folder that a user named. Every spelling of one folder gives the same `location`."""
+    """Returns the folder that a user has named. Every spelling of one folder gives the same `location`."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"A checkpoint folder must be a path or a URL, not {location!r}.")

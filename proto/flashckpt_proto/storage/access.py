@@ -1,4 +1,4 @@
-"""What makes a process act as the trainer towards an object store: its settings, not keys taken from them.
+"""Carries the trainer's object store settings to the agent's worker: the settings, not keys taken from them.
 
 The service's own library then finds the credentials as it would in the trainer, and renews those that expire.
 """
@@ -22,6 +22,8 @@ _SETTINGS = re.compile(
 
 @dataclass(frozen=True, repr=False)
 class Access:
+    """The environment variables, working folder and fsspec options under which a trainer reaches a store."""
+
     environment: dict[str, str]
     folder: str  # which relative paths in the settings start from
     options: dict[str, Any] = field(default_factory=dict)  # of the fsspec file system
@@ -45,7 +47,7 @@ class Access:
             ) from None
 
     def over(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """`environment` with none of its own settings, so that nothing falls back on them."""
+        """Returns `environment` with these settings in place of its own, so that none of those is used."""
         extra = _extra(self.environment)
         return {k: v for k, v in environment.items() if not _is_setting(k, extra)} | self.environment
 

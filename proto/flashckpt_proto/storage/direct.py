@@ -14,7 +14,7 @@ _LARGE = 64 << 10  # from here on a copy is worth releasing the GIL for
 
 
 class DirectReader:
-    """Direct I/O needs aligned memory, so bytes pass through a buffer for each thread that reads."""
+    """Reads with direct I/O. That needs aligned memory, so each reading thread has a bounce buffer."""
 
     def __init__(self) -> None:
         self._idle: list[memoryview] = []
@@ -46,7 +46,7 @@ def _new_bounce() -> memoryview:
 
 
 def _fetch(fd: int, position: int, end: int, bounce: memoryview) -> memoryview:
-    """Some of the bytes from `position` on."""
+    """Reads into the bounce buffer, and returns some of the bytes from `position` on."""
     skipped = position % _PAGE
     start = position - skipped
     count = os.preadv(fd, [bounce[: end + -end % _PAGE - start]], start)

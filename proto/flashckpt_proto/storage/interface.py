@@ -1,4 +1,4 @@
-"""What a storage back end and a source of bytes must do. Failures are OSErrors."""
+"""Says what a storage back end and a source of bytes must do. All their failures are OSErrors."""
 
 import builtins
 from collections.abc import Sequence
@@ -23,17 +23,17 @@ class Folder(Protocol):
     def location(self) -> str: ...
 
     def path(self, name: str) -> str:
-        """A file's name for messages."""
+        """Returns a file's full name, for messages."""
 
     def child(self, name: str) -> "Folder": ...
 
     def make(self, *, parents: bool = False) -> None: ...
 
     def list(self) -> builtins.list[str]:
-        """The names of files and folders; none if this folder is not there."""
+        """Returns the names of the files and folders in it, or none if this folder is not there."""
 
     def read(self, name: str, limit: int) -> bytes:
-        """A whole file. Raises if it is larger than `limit`."""
+        """Returns a whole file. Raises if it is larger than `limit`."""
 
     def source(self, name: str) -> Source: ...
 
@@ -44,11 +44,12 @@ class Folder(Protocol):
         """Creates or replaces a file atomically."""
 
     def claim(self, name: str) -> bool:
-        """Creates an empty file, unless it exists."""
+        """Creates an empty file atomically, and returns False if it exists."""
 
     def remove(self, name: str) -> None:
         """Removes a file if it is there. Durable after `sync`."""
 
-    def sync(self) -> None: ...
+    def sync(self) -> None:
+        """Makes the folder's entries durable."""
 
     def remove_if_empty(self) -> None: ...

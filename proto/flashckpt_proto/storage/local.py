@@ -38,10 +38,14 @@ class FileSource:
     _direct: DirectReader | None = None
 
     def bypass_cache(self) -> None:
-        """For a file that no other process of this node is about to read."""
+        """Reads with direct I/O from now on.
+
+        That suits a file that no other process here is about to read.
+        """
         self._direct = DirectReader()
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fills the buffers in turn. It falls back to the page cache where direct I/O is refused."""
         position, left = self.origin + offset, list(buffers)
         if (direct := self._direct) and sum(map(len, buffers)) >= _DIRECT_READ_BYTES:
             try:
@@ -67,6 +71,8 @@ class FileSource:
 
 @dataclass(frozen=True)
 class LocalFolder:
+    """A `Folder` on a file system. `Folder` says what each method does."""
+
     location: str
 
     def path(self, name: str) -> str:
@@ -117,14 +123,17 @@ class LocalFolder:
         self.sync()
 
     def _write(self, name: str, data: memoryview, direct: int) -> None:
-        """A failed fsync is never retried: the kernel may have dropped the pages and report success."""
+        """Writes and syncs a file, with several writers if the I/O is `direct`.
+
+        A failed fsync is never retried: the kernel may have dropped the pages, and would report success.
+        """
         aligned = len(data) // _PAGE * _PAGE if direct else 0
         with _opened(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
             if aligned:
                 os.ftruncate(fd, len(data))  # writes that extend a file would run one at a time
                 with (
                     _opened(self.path(name), os.O_WRONLY | direct) as raw,
-                    ThreadPoolExecutor(_WRITERS, "write", _be_nice) as pool,
+                    ThreadPoolExecutor(_WRITERS, "write", _lower_priority) as pool,
                 ):
                     starts = range(0, aligned, _WRITE_BYTES)
                     list(
@@ -178,8 +187,8 @@ class LocalFolder:
             os.rmdir(self.location)
 
 
-def _be_nice() -> None:
-    """Only for threads that do nothing but write, and so hardly ever hold the GIL when they are set aside."""
+def _lower_priority() -> None:
+    """Nices a thread that does nothing but write, and so hardly ever holds the GIL when it is set aside."""
     with suppress(OSError):
         os.nice(10)
 
@@ -191,7 +200,7 @@ def _write_at(fd: int, data: memoryview, position: int) -> None:
 
 
 def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
-    """What is still to fill after a short read of `count` bytes."""
+    """Returns what is still to be filled of the buffers after a short read of `count` bytes."""
     done = 0
     while count >= len(buffers[done]):
         count -= len(buffers[done])

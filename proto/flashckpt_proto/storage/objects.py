@@ -28,10 +28,10 @@ class Store(Protocol):
     def size(self, url: str) -> int: ...
 
     def get(self, url: str, start: int, end: int) -> bytes:
-        """Fewer bytes if the object ends first."""
+        """Returns a range of an object, or fewer bytes if the object ends first."""
 
     def put(self, url: str, size: int, read: Reader) -> None:
-        """The object appears whole or not at all."""
+        """Uploads `size` bytes from `read`. The object appears whole or not at all."""
 
     def claim(self, url: str) -> bool: ...
 
@@ -40,6 +40,8 @@ class Store(Protocol):
 
 @dataclass
 class ObjectSource:
+    """A `Source` that fetches ranges of one object."""
+
     name: str
     store: Store
 
@@ -62,7 +64,7 @@ class ObjectSource:
 
 @dataclass(frozen=True)
 class ObjectFolder:
-    """It exists while it has an object, and an object is durable once it has been put."""
+    """A `Folder` in an object store. It exists while it has an object, and a put is durable at once."""
 
     location: str
     store: Store
@@ -80,7 +82,7 @@ class ObjectFolder:
         return self.store.list(self.location)
 
     def read(self, name: str, limit: int) -> bytes:
-        """One request for a small file. A large one is measured before more of it is fetched."""
+        """Returns a whole object. A small one takes one request, and a large one is measured first."""
         first = self.store.get(self.path(name), 0, min(limit + 1, GET_BYTES))
         size = self.store.size(self.path(name)) if len(first) == GET_BYTES else len(first)
         if size > limit:

@@ -1,4 +1,4 @@
-"""Tries a request again while its failure may pass, and tells a failure without the library's own words.
+"""Retries a request while its failure may pass, and reports a failure without the library's own words.
 
 Those can quote a key, a token, a signed URL or a proxy's password. Only a status and a code are passed on.
 """
@@ -36,11 +36,14 @@ _WORDS = {
 
 
 class Failure(NamedTuple):
+    """A library's error, reduced to an errno and a code that holds no secret."""
+
     number: int  # EAGAIN if it may pass
     code: str
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        """Classifies an error by the HTTP status among its causes, or else by its class."""
         causes = list(_causes(error))
         for cause in causes:
             if answer := _answer(cause):
@@ -63,9 +66,10 @@ class Failure(NamedTuple):
 
 
 class Retries:
-    """All requests share one clock, so that cleaning up after an outage does not wait it out once more.
+    """Retries one store's requests with a growing pause, for `patience` seconds.
 
-    With `proven` false, a store that has never answered gets less time: its address is probably wrong.
+    All requests share one clock, so that cleaning up after an outage does not wait it out once more. Unless
+    it is `proven`, a store that has never answered gets less time, because its address is probably wrong.
     """
 
     def __init__(self, patience: float, *, proven: bool) -> None:
@@ -74,6 +78,7 @@ class Retries:
         self._outage: tuple[float, float] | None = None  # its first and its last failure
 
     def call(self, request: Callable[[], Result]) -> Result:
+        """Returns `request()`, or raises an OSError once it has failed for good."""
         tries, first_failure = 0, None
         while True:
             try:
@@ -109,7 +114,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _answer(error: BaseException) -> tuple[int, str] | None:
-    """The HTTP status and the service's code, as botocore and gcsfs keep them."""
+    """Returns the HTTP status and error code, if the error has them as botocore or gcsfs keep them."""
     response, status = getattr(error, "response", None), getattr(error, "code", None)
     if isinstance(response, dict):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)

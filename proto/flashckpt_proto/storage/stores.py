@@ -1,4 +1,4 @@
-"""The object stores, through their fsspec libraries. The agent itself never imports this module."""
+"""Talks to the object stores through their fsspec libraries. The agent itself never imports this module."""
 
 import builtins
 import errno
@@ -15,7 +15,7 @@ import fsspec
 from fsspec.config import apply_config
 
 from flashckpt_proto.errors import UsageError
-from flashckpt_proto.storage import parts
+from flashckpt_proto.storage import multipart
 from flashckpt_proto.storage.access import Access
 from flashckpt_proto.storage.objects import Reader
 from flashckpt_proto.storage.retrying import Result, Retries
@@ -26,7 +26,7 @@ _COMPOSED = 32  # the most objects that Google Cloud Storage joins in one reques
 
 
 def own_store(url: str) -> "FsspecStore":
-    """The store of `url`, under this process's settings as they are now."""
+    """Returns the store of `url`, under this process's settings as they are now."""
     scheme = url.partition("://")[0]
     access = Access.of_this_process(apply_config(file_system(scheme), {}))
     return _cached(scheme, access.encode(), os.getpid())  # a client does not survive a fork
@@ -45,7 +45,7 @@ def file_system(scheme: str) -> Any:
 
 
 class FsspecStore(ABC):
-    """What all fsspec object stores do alike."""
+    """The `Store` methods that all fsspec libraries do alike. A subclass adds the upload of large objects."""
 
     def __init__(self, scheme: str, access: Access, *, proven: bool) -> None:
         self.access = access.encode()
@@ -87,7 +87,7 @@ class FsspecStore(ABC):
         return b""
 
     def put(self, url: str, size: int, read: Reader) -> None:
-        if size > parts.PART_BYTES:
+        if size > multipart.PART_BYTES:
             return self._put_large(url, size, read)
         data = read(size)
         self._call(lambda: self.fs.pipe_file(url, data, timeout=_REQUEST))
@@ -111,19 +111,21 @@ class FsspecStore(ABC):
 
 
 class S3Store(FsspecStore):
+    """Amazon S3 and the servers that speak its protocol."""
+
     def _connect(self, options: dict[str, Any]) -> Any:
-        """Its own retries, and botocore's inside those, would multiply with ours."""
+        """Connects with s3fs's and botocore's own retries off, since those would multiply with ours."""
         config = {
             "retries": {"total_max_attempts": 1},
             "read_timeout": 120,
-            "max_pool_connections": 4 * parts.SENDERS,
+            "max_pool_connections": 4 * multipart.SENDERS,
         }
         fs = self._class(**options | {"config_kwargs": config | options.get("config_kwargs", {})})
         fs.retries = 1
         return fs
 
     def list(self, url: str) -> builtins.list[str]:
-        """s3fs would go on to list the folder above, whenever this one is empty."""
+        """Lists by S3's own call, because s3fs lists the folder above too whenever this one is empty."""
         bucket, _, prefix = f"{url}/".removeprefix("s3://").partition("/")
         keys: dict[str, None] = {}
         asked = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self.fs.req_kw}
@@ -144,7 +146,7 @@ class S3Store(FsspecStore):
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
         try:
-            sent = parts.send(size, read, send_part)
+            sent = multipart.send(size, read, send_part)
             self._s3("complete_multipart_upload", MultipartUpload={"Parts": sent}, **upload)
         except BaseException:
             with suppress(OSError):  # parts that are left behind are billed, and show in no listing
@@ -156,9 +158,13 @@ class S3Store(FsspecStore):
 
 
 class ComposingStore(FsspecStore):
-    """Google Cloud Storage takes the parts of an upload only in turn. So they are objects, and are joined."""
+    """Google Cloud Storage.
+
+    It takes an upload's parts only in turn, so they go up as objects and are joined.
+    """
 
     def _put_large(self, url: str, size: int, read: Reader) -> None:
+        """Uploads the parts as temporary objects, composes them, and deletes them."""
         token, drafts = secrets.token_hex(6), []
 
         def draft(number: int) -> str:
@@ -171,7 +177,7 @@ class ComposingStore(FsspecStore):
             return name
 
         try:
-            level = parts.send(size, read, send_part)
+            level = multipart.send(size, read, send_part)
             while len(level) > _COMPOSED:
                 groups = [level[at : at + _COMPOSED] for at in range(0, len(level), _COMPOSED)]
                 level = [self._join(draft(len(drafts) + 1), group) for group in groups]
@@ -187,18 +193,20 @@ class ComposingStore(FsspecStore):
 
 
 class MultiStorageStore(FsspecStore):
+    """NVIDIA's Multi-Storage Client."""
+
     def claim(self, url: str) -> bool:
-        """Its fsspec layer has no conditional write, so two jobs that start in one instant may both win."""
+        """Creates an empty object. With no conditional write here, two jobs in one instant may both win."""
         with suppress(FileNotFoundError):
             self.size(url)
             return False
         return super().claim(url)
 
     def _put_large(self, url: str, size: int, read: Reader) -> None:
-        """The client uploads a file in parallel parts, but would gather a stream in memory."""
+        """Uploads through a temporary file, because the client would gather a stream in memory."""
         with tempfile.NamedTemporaryFile(prefix="flashckpt-upload-") as file:
-            for start in range(0, size, parts.PART_BYTES):
-                file.write(read(min(parts.PART_BYTES, size - start)))
+            for start in range(0, size, multipart.PART_BYTES):
+                file.write(read(min(multipart.PART_BYTES, size - start)))
             file.flush()
             client, path = self._call(lambda: self.fs.resolve_path_and_storage_client(url))
             self._call(lambda: client.upload_file(path, file.name))

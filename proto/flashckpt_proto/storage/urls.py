@@ -1,4 +1,4 @@
-"""Which locations are in an object store, and the one spelling of each."""
+"""Tells which locations are in an object store, and gives each of those one spelling."""
 
 import re
 from urllib.parse import unquote
@@ -11,12 +11,15 @@ _URL = re.compile(rf"\s*(?:([a-z][a-z0-9+.:-]*)://|({'|'.join(SCHEMES)}):/)(.*)"
 
 
 def is_url(location: str) -> bool:
-    """For a location that `clean` gave."""
+    """Returns whether a location that `clean` has returned is in an object store."""
     return location.partition("://")[0] in SCHEMES and "://" in location
 
 
 def clean(text: str) -> str:
-    """A path stays as it is. No message here repeats the URL, since a wrong one may hold a secret."""
+    """Returns a URL in its one spelling, or a path as it is.
+
+    No message here repeats the URL, since a wrong one may hold a secret.
+    """
     found = _URL.fullmatch(text)
     if not found:
         return text

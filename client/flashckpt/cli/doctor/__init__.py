@@ -49,7 +49,7 @@ def _checks(
 
 
 def _run(check: Callable[[], Finding]) -> Finding:
-    """One check's failure is a finding, and does not keep the others from running."""
+    """Runs one check. Its failure becomes a finding, and does not keep the others from running."""
     try:
         return check()
     except (CheckpointError, OSError) as error:

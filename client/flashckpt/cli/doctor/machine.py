@@ -23,12 +23,12 @@ _LAST_SYSTEM_UID = 999
 
 
 def existing(path: Path) -> Path:
-    """The path, or the folder in which it would be made. The doctor itself makes none."""
+    """Returns the path, or the folder in which it would be made. The doctor itself makes none."""
     return next(level for level in (path, *path.parents) if level.exists())
 
 
 def mount_of(path: Path) -> Any:
-    """Of two mounts in one place, the later hides the earlier."""
+    """Returns the mount that a path is on. Of two in one place, the later hides the earlier."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     return max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
 
@@ -43,7 +43,7 @@ def runtime_folder() -> Finding:
 
 
 def agent(state_bytes: int | None) -> Finding:
-    """A running one has limits of its own, such as its container's."""
+    """Checks the running agent, which has limits of its own, such as its container's."""
     reply = AgentClient().status()
     if reply is None:
         return Finding("ok", "none is running; a job starts one")
@@ -73,7 +73,7 @@ def shared_memory(state_bytes: int | None) -> Finding:
 
 
 def memory(state_bytes: int | None) -> Finding:
-    """The tightest of the limits that the agent heeds besides the size of the tmpfs."""
+    """Checks the tightest of the limits that the agent heeds besides the size of the tmpfs."""
     system = psutil.virtual_memory()
     limits = [(system.available, "this machine", "Free some memory, or spread the job over more nodes.")]
     cgroup = cgroup_room(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
@@ -117,7 +117,7 @@ def huge_pages(setting: Path = Path("/sys/kernel/mm/transparent_hugepage/shmem_e
 def remove_ipc(
     systemd: Path = Path("/run/systemd/system"), linger: Path = Path("/var/lib/systemd/linger")
 ) -> Finding:
-    """logind deletes what a user has in /dev/shm when that user's last session ends."""
+    """Checks whether logind would delete the slots when the user's last session ends."""
     if not systemd.is_dir() or not runtime.shm_dir().is_relative_to(os.path.realpath("/dev/shm")):
         return Finding("ok", "no logind here watches over this folder")
     if os.getuid() <= _LAST_SYSTEM_UID:

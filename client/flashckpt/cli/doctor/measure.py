@@ -40,13 +40,14 @@ def _rate(nbytes: int, work: Callable[[], object]) -> float:
 
 @contextmanager
 def _segment() -> Iterator[tuple[int, int]]:
-    """The descriptor of a file that has no name, where the slots are, and the size to give it."""
+    """Yields the descriptor of a nameless file where the slots are, and the size to give it."""
     folder = existing(runtime.shm_dir())
     with tempfile.TemporaryFile(dir=folder) as file:
         yield file.fileno(), _sample_size(folder)
 
 
 def copy_rate() -> Finding:
+    """Times a copy into shared memory."""
     with _segment() as (fd, size):
         source = np.ones(size, np.uint8)
 
@@ -69,7 +70,7 @@ def copy_rate() -> Finding:
 
 
 def disk_rate(folder: Folder) -> Finding:
-    """One data file, written as the agent writes it."""
+    """Times the write of one data file, made as the agent makes it."""
     local = existing(Path(folder.location)) if isinstance(folder, LocalFolder) else None
     target = LocalFolder(str(local)) if local else folder
     size, name = _sample_size(local), f"flashckpt-doctor-{secrets.token_hex(6)}"

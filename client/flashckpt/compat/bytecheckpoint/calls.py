@@ -88,6 +88,8 @@ def load(
 
 
 class _Checkpointer:
+    """The base of ByteCheckpoint's three classes, which differ only in their `framework`."""
+
     _framework: ClassVar[str]
 
     @classmethod
@@ -112,7 +114,10 @@ class FSDP2Checkpointer(_Checkpointer):
 
 
 def _parts(checkpoint_state: Mapping[str, Any], framework: str) -> dict[str, Any]:
-    """The framework needs no more than this check, because the model shows how it is spread."""
+    """Checks the framework and the state, and returns the state's parts.
+
+    The model shows how it is sharded.
+    """
     if framework not in _FRAMEWORKS:
         raise UsageError(f'framework must be "ddp", "fsdp" or "fsdp2", not {framework!r}.')
     if not isinstance(checkpoint_state, Mapping) or checkpoint_state.get(_MODEL) is None:
@@ -123,7 +128,10 @@ def _parts(checkpoint_state: Mapping[str, Any], framework: str) -> dict[str, Any
 
 
 def _check_role(run: runs.OpenRun, name: str, step: int | None, role: str | None) -> None:
-    """A role is not part of the folder's name, so a second one would replace the first."""
+    """Refuses a second role at one step.
+
+    A role is not in the folder's name, so it would replace the first.
+    """
     earlier = run.roles.setdefault((name, step), role or "")
     if earlier != (role or ""):
         raise UsageError(
@@ -140,7 +148,7 @@ def _announce(root: Folder, step: int | None, callback: Callable[[], object] | N
 
 
 def _restore(folder: Folder, state: dict[str, Any], strict: bool, allow_pickle: bool) -> bool:
-    """False if the folder is no save of a run: one that was copied here, or that ByteCheckpoint wrote."""
+    """Restores from a run. Returns False for a folder that was copied here, or that ByteCheckpoint wrote."""
     directory, name = catalog.split(folder.location)
     if not catalog.is_run(directory):
         return False
@@ -153,7 +161,7 @@ def _restore(folder: Folder, state: dict[str, Any], strict: bool, allow_pickle: 
 
 
 def _filled(given: Any, saved: Any) -> Any:
-    """An empty dict is filled in place. Of a full one, only the objects that can load themselves stay."""
+    """Returns the saved extra state. An empty dict is filled in place, and objects load themselves."""
     if not (isinstance(given, dict) and isinstance(saved, dict)):
         return saved
     if not given:

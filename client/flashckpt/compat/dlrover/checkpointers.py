@@ -30,6 +30,8 @@ _UNLIKE = (
 
 
 class _Base:
+    """What DLRover's three checkpointers share: where a state goes, and where it comes from."""
+
     def __init__(
         self,
         checkpoint_dir: Path,
@@ -77,13 +79,13 @@ class _Base:
         self._unwaited.append(self._checkpointer.save_checkpoint(step, state, storage, folder=name))
 
     def _read(self, checkpointer: Checkpointer, state: Any, step: int | None, name: str | None) -> Any:
-        """The tree or the filled state, or None if nothing was ever saved."""
+        """Returns the saved tree or the filled state, or None if nothing was ever saved."""
         if state is None:
             return checkpointer.load_checkpoint(step, folder=name) or None
         return state if checkpointer.restore(state, step, folder=name) else None
 
     def _resume(self, state: Any, resume_path: Path) -> Any:
-        """Raises AbsentError if no run has a save there."""
+        """Reads the save at `resume_path`. Raises AbsentError if no run has one there."""
         location = paths.folder_for(resume_path, self._folder)
         if (name := paths.name_in(self._folder, location)) is None:
             directory, name = catalog.split(location)
@@ -98,7 +100,7 @@ class _Base:
         return self._read(self._checkpointer, state, None, name)
 
     def _load(self, state: Any, resume_path: Path, *, sharded: bool = False) -> Any:
-        """Our own saves come first; then what DLRover has left, or what was copied from elsewhere."""
+        """Reads one of our saves, or else what DLRover has left or what was copied from elsewhere."""
         found: Path | None = resume_path
         if resume_path:
             with suppress(AbsentError):
@@ -149,17 +151,17 @@ class DdpCheckpointer(_Base):
     def save_checkpoint(
         self, step: int, state_dict: Any, path: Path = "", storage_type: StorageType = DISK
     ) -> None:
-        """`path` becomes the save's folder. By default that is `step-N` in `checkpoint_dir`."""
+        """Saves a state dict. `path` becomes the save's folder, by default `step-N` in `checkpoint_dir`."""
         self._save(step, state_dict, path, storage_type)
 
     def load_checkpoint(self, resume_path: Path = "") -> Any:
-        """The newest save or that of `resume_path`, as CPU tensors. `{}` if nothing was ever saved."""
+        """Returns the newest save or that of `resume_path`, as CPU tensors, or `{}` if nothing was saved."""
         tree = self._load(None, resume_path, sharded=self._sharded)
         return {} if tree is None else tree
 
 
 class _FsdpCheckpointer(_Base):
-    """Each rank saves its own pieces of the live model, and gathers nothing."""
+    """Saves each rank's own pieces of the live model, and gathers nothing."""
 
     _optimizer_key: ClassVar[str]
 
@@ -190,7 +192,7 @@ class _FsdpCheckpointer(_Base):
         path: Path = "",
         storage_type: StorageType = DISK,
     ) -> None:
-        """`path` becomes the save's folder. By default that is `step-N` in `checkpoint_dir`."""
+        """Saves the model and the optimizer. `path` becomes the save's folder, by default `step-N`."""
         if not isinstance(extra_sd, Mapping | None):
             raise UsageError(f"extra_sd must be a dict, not a {type(extra_sd).__name__}.")
         extra = {"step": whole_number("step", step, 0), **(extra_sd or {})}
@@ -219,6 +221,6 @@ class FsdpShardCheckpointer(_FsdpCheckpointer):
 
 
 class FsdpFullCheckpointer(_FsdpCheckpointer):
-    """Its folders too are read whole, on any number of ranks."""
+    """The same as FsdpShardCheckpointer, whose folders can be read whole on any number of ranks too."""
 
     _optimizer_key = "optimizer"

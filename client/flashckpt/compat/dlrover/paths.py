@@ -13,7 +13,7 @@ _RANK_FILE = re.compile(r"rank_[0-9]+\.pt")
 
 
 def folder_for(path: Path, run: Folder) -> str:
-    """All ranks share a save's folder, so `7/rank_1.pt` means `7`. Any other path is itself the folder."""
+    """Returns the save's folder for DLRover's `path`. All ranks share one, so `7/rank_1.pt` means `7`."""
     location = open_folder(path).location
     above, _, name = location.rpartition("/")
     if not _RANK_FILE.fullmatch(name):
@@ -27,7 +27,7 @@ def name_in(run: Folder, location: str) -> str | None:
 
 
 def default_step(name: str) -> int | None:
-    """DLRover puts a save with no `path` into a folder that is named by its step alone."""
+    """Returns the step of a folder that DLRover would have named, which it does by the step alone."""
     step = catalog.step_in(name)
     return step if step is not None and name == str(step) else None
 
@@ -38,7 +38,7 @@ def check_free(location: str) -> None:
 
 
 def last_by_dlrover(run: Folder, rank: int, world_size: int, *, sharded: bool) -> str | None:
-    """The file that DLRover itself would resume this rank from. None if it has never saved here."""
+    """Returns the file that DLRover itself would resume this rank from, or None if it never saved here."""
     if TRACKER not in run.list():
         return None
     try:

@@ -28,7 +28,7 @@ Strategy = KeepLatestStepStrategy | KeepStepIntervalStrategy
 
 
 def retention(strategy: Strategy | None, directory: str) -> tuple[int | None, int | None]:
-    """`keep_last` and `keep_every`."""
+    """Returns the `keep_last` and `keep_every` that a deletion strategy stands for."""
     if strategy is None:
         return None, None
     if type(strategy) not in (KeepLatestStepStrategy, KeepStepIntervalStrategy):

@@ -18,7 +18,7 @@ from flashckpt_proto.errors import UsageError
 
 
 class AsyncRequest(NamedTuple):
-    """What `preload_fn` returns takes the place of the second of `async_fn_args`."""
+    """One asynchronous call. What `preload_fn` returns takes the place of the second of `async_fn_args`."""
 
     async_fn: Callable[..., object] | None
     async_fn_args: Sequence[Any]
@@ -46,12 +46,14 @@ class AsyncRequest(NamedTuple):
 
 
 class _Call(NamedTuple):
+    """A scheduled request, with the future of its function."""
+
     number: int
     work: "Writing | Future[object] | None"
     finalize_fns: list[Callable[[], object]]
 
     def ended(self, blocking: bool) -> bool:
-        """Raises if it has failed."""
+        """Returns whether it has ended, and raises if it has failed."""
         if self.work and not (blocking or self.work.done()):
             return False
         if self.work:
@@ -60,9 +62,10 @@ class _Call(NamedTuple):
 
 
 class AsyncCallsQueue:
-    """The agent writes the saves. Any other function runs on a thread, over a copy of its arguments.
+    """Runs requests. The agent writes the saves, and any other function runs on a thread.
 
-    With `persistent`, those functions run one after another; without, side by side.
+    Such a function gets a copy of its arguments. With `persistent`, they run one after another, and without
+    it side by side.
     """
 
     def __init__(self, persistent: bool = True) -> None:
@@ -73,7 +76,7 @@ class AsyncCallsQueue:
         self._threads: ThreadPoolExecutor | None = None
 
     def schedule_async_request(self, async_request: AsyncRequest) -> int:
-        """Gives the call's number, which counts from 0."""
+        """Starts a request, and returns its number, which counts from 0."""
         work = self._start(async_request)
         self.call_idx += 1
         self._calls.append(_Call(self.call_idx, work, async_request.finalize_fns))
@@ -143,7 +146,7 @@ def _preloaded(request: AsyncRequest) -> list[Any]:
 
 
 def _copied(value: Any) -> Any:
-    """Training goes on while the function runs, and must not change what it sees."""
+    """Returns a copy of an argument, because training goes on while the function runs."""
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):

@@ -14,17 +14,20 @@ from flashckpt_proto.formats.schema import SMALL_BYTES
 
 
 def is_stock(planner: Any) -> bool:
-    """What this planner would decide is known, so no save need wait for it."""
+    """Returns whether this is PyTorch's own planner, whose decisions are known without asking it."""
     return planner is None or (type(planner) is DefaultSavePlanner and planner.flatten_state_dict)
 
 
 def digest(state_dict: dict[str, Any]) -> str:
-    """Equal on ranks with large plain tensors under the same keys: a planner takes those for replicas."""
+    """Returns a hash of the large plain tensors' keys and types. A planner takes equal ones for replicas."""
     return xxhash.xxh3_64_hexdigest(ascii(sorted(_described(state_dict, ""))).encode())
 
 
 def replicated(value: Any, ranks: tuple[Ranks, Ranks]) -> Any:
-    """Marks those tensors, so that they reach the disk once. `ranks` are this one, and all."""
+    """Marks the large plain tensors as replicas, so they reach the disk once.
+
+    `ranks` are this one, and all.
+    """
     if _is_large(value):
         shape, (own, everyone) = tuple(value.shape), ranks
         return Sharded(

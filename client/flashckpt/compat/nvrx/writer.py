@@ -43,7 +43,7 @@ class Writing(NamedTuple):
 
 
 class FileSystemWriterAsync:
-    """`path` may be a URL, whatever `use_msc` says. `allow_pickle` is the Checkpointer's."""
+    """Writes one save to `path`, which may be a URL. `allow_pickle` is the Checkpointer's."""
 
     def __init__(
         self,
@@ -80,11 +80,12 @@ class FileSystemWriterAsync:
         return os.fspath(self.checkpoint_dir)
 
     def get_save_function_and_args(self) -> tuple[Writing, Any, list[Any]]:
-        """The save function, the preload function, and the former's arguments, for an `AsyncRequest`."""
+        """Returns the save function, the preload function and the save function's arguments."""
         writing = self._planned()
         return writing, list, [writing.run.group.rank, [], None]
 
     def _save(self, state_dict: dict[str, Any], group: dist.ProcessGroup | None, planner: Any) -> None:
+        """Makes the whole save."""
         run = runs.get(self._directory, "save", group, allow_pickle=self._allow_pickle)
         name, step = self._name, runs.step_of(self._name)
 
@@ -106,7 +107,7 @@ class FileSystemWriterAsync:
             self._writing = Writing(run, writer.handle)
 
     def _clear(self, folder: Folder) -> None:
-        """A save of ours is replaced atomically. The agent never touches anyone else's, so that goes now."""
+        """Removes another tool's checkpoint from the folder, which the agent would refuse to touch."""
         found = StepFolder.list(folder)
         if found.has_metadata and not self.overwrite:
             raise UsageError(f"{folder.location} holds a checkpoint already, and overwrite is False.")

@@ -23,7 +23,7 @@ from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, MismatchError
 from flashckpt_proto.formats import index, tree
 from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES, TensorType
-from flashckpt_proto.formats.schema_groups import families
+from flashckpt_proto.formats.schema_groups import group_by_schema
 from flashckpt_proto.formats.tree import KeyPath, Node
 
 _PLACEHOLDERS: tuple[object, ...] = (None, [], ())  # what a pipeline stage saves for another stage's key
@@ -58,7 +58,8 @@ class CheckpointReader:
         opened = [self.own_part, *parts.open(other for other in others if other != own_rank)]
         by_index = {part.index: part for part in opened}
         self.rank_groups = [  # the first has `own_part`, as its first part
-            RankGroupIndex(group, [by_index[each] for each in group.indexes]) for group in families(by_index)
+            RankGroupIndex(group, [by_index[each] for each in group.indexes])
+            for group in group_by_schema(by_index)
         ]
         self.root: SavedSubtrees = [(rank_group, rank_group.schema.root) for rank_group in self.rank_groups]
         self.own_part.read_values()  # so damage to this rank's file shows, whatever is asked of it

@@ -6,7 +6,7 @@ the same failures, so all ranks decide alike.
 
 from typing import NamedTuple
 
-from flashckpt.session.catalog import Candidate
+from flashckpt.session.restorable import Candidate
 from flashckpt_proto.errors import AbsentError, DamagedError, some_of
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from xxhash import xxh3_64_intdigest
 
-from flashckpt.session.catalog import Candidate
+from flashckpt.session.restorable import Candidate
 from flashckpt_proto.errors import DamagedError, UnavailableError
 from flashckpt_proto.formats import index as indexes
 from flashckpt_proto.formats import names

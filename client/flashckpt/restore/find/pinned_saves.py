@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from flashckpt.restore.find.parts import OpenPart, slot_openers
 from flashckpt.restore.find.peers import PeerConnectionPool, PeerFile
-from flashckpt.session import catalog
+from flashckpt.session import restorable
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -64,10 +64,10 @@ class PinnedSaves:
             file = self._on_peers.setdefault(save, {}).setdefault(part.rank, file)
             file.addresses.append(session.addresses[part.node])
 
-    def report(self) -> list[catalog.SlotReport]:
+    def report(self) -> list[restorable.SlotReport]:
         """Pin this node's slots, and describe them for rank 0. Only the node's first rank reports them."""
         self._slots = list(self._session.offer(hold=True).slots)
-        return catalog.report(self._slots) if self._speaks_for_node else []
+        return restorable.report(self._slots) if self._speaks_for_node else []
 
     def openers(self, save: SaveId) -> Mapping[int, OpenPart]:
         """Return, by rank, a function that opens each part of `save` in memory. A local slot beats a peer."""

@@ -105,7 +105,7 @@ class RankGroupIndex:
     @cached_property
     def _piece_table(self) -> index.Table:
         """The pieces of all parts, sorted by tensor, each with its part's position and its row there."""
-        stack = self._schema_group.stack
+        stack = self._schema_group.piece_table
         return np.column_stack([stack.pieces, stack.member, stack.row])
 
     @cached_property

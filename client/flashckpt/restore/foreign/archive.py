@@ -1,4 +1,4 @@
-"""What `torch.save` writes: a zip of one pickle and the storages that it names. It may be part of a file."""
+"""Reads what `torch.save` writes: a zip of one pickle and the storages that it names."""
 
 import io
 import math
@@ -35,7 +35,7 @@ _STORAGES = {
 
 
 def read(source: Source, start: int, length: int, *, allow_pickle: bool, lazy: bool = True) -> Any:
-    """The saved object. With `lazy`, its tensors are `Stored` as far as they can be."""
+    """Returns the object in a range of a file. With `lazy`, its tensors are `Stored` and not yet read."""
     with reading(source.name):
         window = _Window(source, start, length)
         try:
@@ -45,7 +45,7 @@ def read(source: Source, start: int, length: int, *, allow_pickle: bool, lazy: b
 
 
 def _load(window: "_Window", needed: str, allow_pickle: bool) -> Any:
-    """torch's restricted reader knows a few more types, and those that the user has declared safe."""
+    """Leaves a file to `torch.load`, which knows more types, and those that the user declared safe."""
     window.seek(0)
     name = window.source.name
     try:
@@ -60,7 +60,7 @@ def _load(window: "_Window", needed: str, allow_pickle: bool) -> Any:
 
 
 class _Window(io.RawIOBase):
-    """Part of a source as a file. All of a small zip's headers lie at its ends, so those are kept."""
+    """A range of a source as a file. A small zip's headers all lie at its ends, so those are cached."""
 
     def __init__(self, source: Source, start: int, length: int) -> None:
         self.source, self.start, self.length = source, start, length
@@ -106,7 +106,7 @@ class _View:
     strides: tuple[int, ...]
 
     def reach(self, sizes: tuple[int, ...]) -> int:
-        """In elements, from the first of a box to its last."""
+        """Returns the number of elements from a box's first to its last in the storage."""
         return 1 + sum((size - 1) * stride for size, stride in zip(sizes, self.strides))
 
     @property
@@ -116,6 +116,8 @@ class _View:
 
 
 class _Archive:
+    """One open zip. It raises NotPlainError for anything that only `torch.load` can read."""
+
     def __init__(self, window: _Window) -> None:
         self._window, self._source = window, window.source
         self._tensors: dict[tuple[_View, str], Stored] = {}
@@ -145,6 +147,7 @@ class _Archive:
         return data
 
     def _start(self, entry: zipfile.ZipInfo) -> int:
+        """Returns where a member's bytes start."""
         magic, *lengths = _LOCAL_HEADER.unpack(self._window.at(entry.header_offset, _LOCAL_HEADER.size))
         start: int = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
         if magic != _ZIP or start + entry.file_size > self._window.length:
@@ -163,6 +166,7 @@ class _Archive:
         return torch.nn.Parameter(tensor, record.arguments[1]) if form == "parameter" else tensor
 
     def _view(self, record: Record) -> _View:
+        """Returns how the tensor that a pickle's record describes lies in its storage, once checked."""
         if record.name not in ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"):
             raise NotPlainError(record.name)
         storage, offset, shape, strides, _, _, *rest = record.arguments
@@ -191,7 +195,10 @@ class _Archive:
         return Extent(self._source, start, view.entry.CRC if whole else 0)
 
     def _take(self, view: _View, start: int, box: Box) -> torch.Tensor:
-        """A box whose elements are far apart is gathered in halves, so that memory stays near its size."""
+        """Reads a box of a tensor.
+
+        One whose elements are far apart is gathered in halves, to bound the memory.
+        """
         if not box.volume:
             return torch.empty(box.sizes, dtype=view.dtype, device="cpu")
         reach, item = view.reach(box.sizes), view.dtype.itemsize

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flashckpt.restore.foreign import archive, records, stock
+from flashckpt.restore.foreign import archive, dcp, records
 from flashckpt.restore.foreign.contents import Deferred, Extent, Payload, ReadOptions, Strided
 from flashckpt.restore.foreign.records import reading
 from flashckpt_proto.errors import DamagedError
@@ -21,12 +21,11 @@ _Place = tuple[str, int, int]  # a file, and an offset and a length in it
 
 
 def read(folder: Folder, options: ReadOptions) -> dict[str, Any]:
+    """Returns the contents of one step's folder, with this rank's extra state."""
     with reading(folder.location):
         parts = {name: folder.child(name) for name in ("model", "optimizer") if folder.child(name).list()}
         extras = folder.child(_EXTRA).list()
-    contents: dict[str, Any] = {
-        name: stock.read(part, options, _opener(part)) for name, part in parts.items()
-    }
+    contents: dict[str, Any] = {name: dcp.read(part, options, _opener(part)) for name, part in parts.items()}
     if extras:
         own = f"extra_state_rank_{options.rank}.pt"
         source = folder.child(_EXTRA).source(own if own in extras else "extra_state_rank_0.pt")
@@ -39,11 +38,12 @@ def _extra_state(source: Source, options: ReadOptions) -> Any:
         return archive.read(source, 0, source.size(), allow_pickle=options.allow_pickle, lazy=False)
 
 
-def _opener(folder: Folder) -> stock.Opener:
+def _opener(folder: Folder) -> dcp.Opener:
+    """Returns the function that opens a chunk of this folder."""
     with reading(folder.path(METADATA)):
         fields = records.parse(folder.read(METADATA, records.MAX_PICKLE_BYTES)).state
         if "all_tensor_metadata" not in fields:  # PyTorch's own writer was given such folders
-            return stock.framed
+            return dcp.framed
         pickles = {_key(index): found for index, found in fields["all_tensor_metadata"].items()}
         by_place = {
             (
@@ -69,6 +69,7 @@ def _payload(
     dtype: torch.dtype,
     sizes: tuple[int, ...],
 ) -> Payload:
+    """Opens one chunk, which is a bare storage. `pickles` tell how each tensor lies in its storage."""
     with reading(source.name):
         _, offset, shape, strides, *_ = records.parse(pickles[source.name, start, length]).arguments
         view = torch.empty(length // dtype.itemsize, dtype=dtype, device="meta")

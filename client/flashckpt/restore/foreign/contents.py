@@ -1,4 +1,4 @@
-"""What a foreign checkpoint holds: dicts, lists and tuples over plain values, tensors, and the leaves here.
+"""Describes what a foreign checkpoint holds: containers of plain values, tensors, and the leaves here.
 
 A `Stored` or a `Deferred` costs no read until a restore asks for it.
 """
@@ -36,6 +36,8 @@ class Payload(Protocol):
 
 @dataclass(eq=False)
 class Chunk:
+    """One stored box of a tensor, whose file is looked at only when it is opened."""
+
     box: Box
     opener: Callable[[], Payload]
     check: Callable[[], None] = lambda: None  # that the bytes exist, before memory is taken for them
@@ -64,7 +66,7 @@ class Stored:
 
 
 class Deferred(NamedTuple):
-    """A plain value."""
+    """A plain value that has not been read yet."""
 
     load: Callable[[], Any]
 

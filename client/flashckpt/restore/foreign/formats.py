@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flashckpt.restore.foreign import archive, bytecheckpoint, stock
+from flashckpt.restore.foreign import archive, bytecheckpoint, dcp
 from flashckpt.restore.foreign.contents import ReadOptions
 from flashckpt.restore.foreign.records import reading
 from flashckpt.session import foreign
@@ -17,7 +17,7 @@ def torch_file(folder: Folder, name: str, options: ReadOptions) -> Any:
 
 
 def dcp_folder(folder: Folder, name: str, options: ReadOptions) -> Any:
-    return stock.read(folder.child(name) if name else folder, options)
+    return dcp.read(folder.child(name) if name else folder, options)
 
 
 def bytecheckpoint_folder(folder: Folder, name: str, options: ReadOptions) -> Any:

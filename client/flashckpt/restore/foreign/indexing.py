@@ -1,4 +1,4 @@
-"""Gives a foreign checkpoint the index of a save by one rank, over a data file that is only imagined."""
+"""Gives a foreign checkpoint the index of a save by one rank, as if its chunks lay in one data file."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -19,8 +19,11 @@ from flashckpt_proto.rpc import agent_pb2 as pb
 MAX_NODES = 5_000_000
 
 
-class Indexed:
-    """`containers` are the keys whose `Deferred` must be opened, since the state looks inside them."""
+class ForeignIndex:
+    """The index, chunks and plain values of one foreign checkpoint.
+
+    `containers` are the keys whose `Deferred` must be opened, since the state looks inside them.
+    """
 
     def __init__(self, name: str, contents: Any, options: ReadOptions, containers: Collection[str]) -> None:
         self.values: list[Any] = []
@@ -34,6 +37,7 @@ class Indexed:
         self.index = self._index(name, root if isinstance(root, Branch) else Branch("list", {0: root}))
 
     def _node(self, value: Any, path: KeyPath) -> Node:
+        """Returns the tree of a value, and collects its tensors and plain values."""
         self._left -= 1
         if self._left < 0 or len(path) >= tree.MAX_DEPTH:
             raise ValueError(f"it has over {MAX_NODES} entries or {tree.MAX_DEPTH} levels")
@@ -65,6 +69,7 @@ class Indexed:
         )
 
     def _index(self, name: str, root: Branch) -> index.Index:
+        """Lays the chunks end to end, and returns the index of that imagined data file."""
         firsts: dict[Stored, int] = {}
         aliases = {n: first for n, s in enumerate(self._tensors) if (first := firsts.setdefault(s, n)) != n}
         types = [

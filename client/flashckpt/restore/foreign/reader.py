@@ -1,4 +1,4 @@
-"""Puts a foreign checkpoint before the one reader."""
+"""Presents a foreign checkpoint as a `CheckpointReader`, so that the later stages treat it as one of ours."""
 
 import bisect
 import copy
@@ -14,11 +14,11 @@ from flashckpt.restore.find.parts import PartOpener, RankPart
 from flashckpt.restore.find.rank_groups import SavedSubtrees, StoredPiece, StoredTensor
 from flashckpt.restore.foreign import crc, formats
 from flashckpt.restore.foreign.contents import Chunk, Deferred, ReadOptions
-from flashckpt.restore.foreign.indexing import Indexed
+from flashckpt.restore.foreign.indexing import ForeignIndex
 from flashckpt.restore.foreign.records import reading
 from flashckpt.restore.match import key_mapping
 from flashckpt.restore.match.plan import Plan
-from flashckpt.session.catalog import Candidate
+from flashckpt.session.restorable import Candidate
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, MismatchError, UnsupportedValueError
 from flashckpt_proto.formats.index import BLOCK_BYTES, NBYTES, PAYLOAD
@@ -30,13 +30,15 @@ _OPENERS = 16
 
 
 class ForeignCheckpointReader(CheckpointReader):
+    """Reads another tool's checkpoint as a save of one rank that holds every piece."""
+
     def __init__(
         self, candidate: Candidate, run: Folder, options: ReadOptions, live: LiveState | None
     ) -> None:
         name = run.path(candidate.folder) if candidate.folder else run.location
         contents = formats.READERS[candidate.foreign](run, candidate.folder or "", options)
         with reading(name):
-            self._indexed = Indexed(name, contents, options, key_mapping.containers(live))
+            self._indexed = ForeignIndex(name, contents, options, key_mapping.containers(live))
         if self._indexed.bare and live is not None:
             raise MismatchError(f"{name} holds one value, not a dict or a list. Load it without a state.")
         self._file = _DataFile(name, self._indexed)
@@ -74,8 +76,10 @@ class ForeignCheckpointReader(CheckpointReader):
 
 
 class _Tensor(StoredTensor):
+    """A foreign tensor. Other tools save tied tensors twice, so ties are checked by CRC."""
+
     def fingerprint(self) -> list[list[int]]:
-        """Other tools save tied tensors twice."""
+        """Returns the box and the CRC of each chunk."""
         ((rank_group, number),) = self.locations
         file = rank_group.parts[0].file
         assert isinstance(file, _DataFile)
@@ -84,18 +88,20 @@ class _Tensor(StoredTensor):
 
 
 class _Part(RankPart):
+    """The one part of a foreign checkpoint."""
+
     def read(self, offset: int, buffers: Sequence[memoryview], checksums: Sequence[int]) -> None:
-        """The index has no checksums. The data file checks those that the other tool wrote."""
+        """Reads without our checksums. The data file checks those that the other tool wrote."""
         self.file.read_into(offset, buffers)
 
 
 class _DataFile:
-    """The chunks end to end, as the index has them."""
+    """A `Source` of the chunks end to end, as the index has them."""
 
-    def __init__(self, name: str, indexed: Indexed) -> None:
+    def __init__(self, name: str, indexed: ForeignIndex) -> None:
         self.name = name
         self._indexed = indexed
-        self._tallies: dict[int, crc.UnorderedCrc32] = {}
+        self._running_crcs: dict[int, crc.UnorderedCrc32] = {}
 
     def size(self) -> int:
         return self._indexed.index.seal.size
@@ -111,11 +117,14 @@ class _DataFile:
             with reading(payload.name):
                 payload.read_into(start, views)
             if payload.crc:
-                tally = self._tallies.setdefault(row, crc.UnorderedCrc32(self._nbytes(row), payload.crc))
-                if not tally.add(start, views):
+                running = self._running_crcs.setdefault(
+                    row, crc.UnorderedCrc32(self._nbytes(row), payload.crc)
+                )
+                if not running.add(start, views):
                     raise DamagedError(f"{payload.name} is damaged: a tensor in it fails its checksum")
 
     def crc(self, row: int) -> int:
+        """Returns a chunk's CRC-32: its writer's, or else one that is computed by reading it."""
         payload, nbytes, found = self._indexed.chunks[row].open(), self._nbytes(row), 0
         for start in range(0, 0 if payload.crc else nbytes, 8 * BLOCK_BYTES):
             view = memoryview(bytearray(min(8 * BLOCK_BYTES, nbytes - start)))
@@ -130,7 +139,10 @@ class _DataFile:
     def _by_chunk(
         self, offset: int, buffers: Sequence[memoryview]
     ) -> Iterable[tuple[int, int, list[memoryview]]]:
-        """Each buffer is one span: a frame, which is left as it is, or a block of one payload."""
+        """Groups the buffers by chunk.
+
+        Each is one span: a frame, which is skipped, or a block of a payload.
+        """
         found: dict[int, tuple[int, int, list[memoryview]]] = {}
         for buffer in buffers:
             row = bisect.bisect(self._starts, offset + 1) - 1

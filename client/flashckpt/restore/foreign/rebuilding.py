@@ -89,13 +89,14 @@ _MAKERS: dict[str, Callable[[Any, Any, Any], Any]] = {
 
 
 class Rebuilder:
-    """`tensor(record, lazy)` makes the tensors. They may be lazy only inside dicts, lists and tuples."""
+    """Turns one pickle's records into values. `tensor(record, lazy)` makes the tensors."""
 
     def __init__(self, tensor: Callable[[Record, bool], Any]) -> None:
         self._tensor = tensor
         self._made: dict[tuple[int, bool], Any] = {}  # what is shared in the pickle is made once
 
     def value(self, node: Any, lazy: bool) -> Any:
+        """Returns the value of a record. Its tensors may be `lazy` only inside dicts, lists and tuples."""
         if isinstance(node, type):
             return constant(node)
         if type(node) not in _BUILT_IN and not isinstance(node, Record):
@@ -118,7 +119,7 @@ class Rebuilder:
 
 
 def constant(stand_in: Any) -> Any:
-    """What a name stands for when the pickle does not call it."""
+    """Returns what an imported name stands for when the pickle does not call it, as with a dtype."""
     module, _, name = stand_in.name.rpartition(".")
     name = {"long": "int", "unicode": "str"}.get(name, name)
     if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):

@@ -58,7 +58,7 @@ def parse(data: bytes) -> Any:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Whatever goes wrong with someone else's file is told as damage to it."""
+    """Turns whatever goes wrong with another tool's file within the block into a DamagedError."""
     try:
         yield
     except CheckpointError:

@@ -8,6 +8,8 @@ import torch
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor: where it starts in each dimension, and its sizes."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -20,20 +22,21 @@ class Box(NamedTuple):
         return math.prod(self.sizes)
 
     def narrow(self, dim: int, start: int, length: int) -> "Box":
-        """`start` counts from this box's own corner."""
+        """Returns a slice of it along one dimension. `start` counts from this box's own corner."""
         offsets, sizes = list(self.offsets), list(self.sizes)
         offsets[dim] += start
         sizes[dim] = length
         return Box(tuple(offsets), tuple(sizes))
 
     def overlap(self, other: "Box") -> "Box | None":
+        """Returns the part that both boxes have, or None."""
         starts = tuple(map(max, self.offsets, other.offsets))
         ends = (min(a + m, b + n) for a, m, b, n in zip(*self, *other))
         sizes = tuple(end - start for start, end in zip(starts, ends))
         return Box(starts, sizes) if all(size > 0 for size in sizes) else None
 
     def without(self, inner: "Box") -> Iterator["Box"]:
-        """What is left when a box inside this one is taken away."""
+        """Yields what is left when a box inside this one is taken away."""
         rest = self
         for dim, (start, size) in enumerate(zip(*inner)):
             before = start - rest.offsets[dim]
@@ -44,21 +47,22 @@ class Box(NamedTuple):
             rest = rest.narrow(dim, before, size)
 
     def within(self, outer: "Box") -> "Box":
-        """This box, counted from the corner of `outer`."""
+        """Returns this box as counted from the corner of `outer`."""
         return Box(tuple(a - b for a, b in zip(self.offsets, outer.offsets)), self.sizes)
 
     def first_split(self) -> int:
-        """The outermost dimension that can be cut. Cutting it leaves contiguous parts contiguous."""
+        """Returns the outermost dimension that can be cut. Cutting it leaves contiguous parts contiguous."""
         return next((dim for dim, size in enumerate(self.sizes) if size > 1), 0)
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns this box of a tensor, as a view."""
         if self.sizes == tensor.shape:
             return tensor
         return tensor[tuple(slice(start, start + size) for start, size in zip(*self))]
 
 
 def flat_boxes(shape: tuple[int, ...], start: int, end: int) -> Iterator[Box]:
-    """The elements from `start` to `end` in row-major order, as at most two boxes for each dimension."""
+    """Yields the elements from `start` to `end` in row-major order, as at most two boxes per dimension."""
     if start >= end:
         return
     if not shape:

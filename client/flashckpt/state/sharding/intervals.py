@@ -1,4 +1,4 @@
-"""Which indexes along one dimension a rank is left with, after that dimension was split one or more times."""
+"""Works out which indexes of one dimension a rank holds, after that dimension was split once or more."""
 
 import itertools
 import math
@@ -11,7 +11,10 @@ Intervals = tuple[tuple[int, int], ...]  # the starts and lengths of what a rank
 
 
 class Split(NamedTuple):
-    """Keeps chunk `position` of `ranks`. With a `factor`, it does so in each of that many stretches."""
+    """One split, which keeps chunk `position` of `ranks`.
+
+    With a `factor`, it does so in so many stretches.
+    """
 
     position: int
     ranks: int
@@ -19,6 +22,7 @@ class Split(NamedTuple):
 
 
 def held(size: int, splits: Sequence[Split]) -> Intervals:
+    """Returns what is left of a dimension of `size` after the splits, in their order."""
     intervals: Intervals = ((0, size),) if size else ()
     for position, ranks, factor in splits:
         stretches = (_chunk(intervals, stretch, factor) for stretch in range(factor))
@@ -29,7 +33,7 @@ def held(size: int, splits: Sequence[Split]) -> Intervals:
 
 
 def as_order(splits: Sequence[Split]) -> list[Split]:
-    """Reads a factor as FSDP means it: "I split what later mesh dimensions, of so many ranks, had left"."""
+    """Reads the factors as FSDP does: a split of what later mesh dimensions of that size had left."""
     order: list[Split] = []
     for split in reversed(splits):
         before = [math.prod(other.ranks for other in order[:count]) for count in range(len(order) + 1)]
@@ -45,20 +49,20 @@ def length(intervals: Intervals) -> int:
 
 
 def packed(intervals: Intervals) -> Intervals:
-    """Where the intervals lie in the rank's own tensor."""
+    """Returns where the intervals lie in the rank's own tensor."""
     sizes = [size for _, size in intervals]
     return tuple(zip(itertools.accumulate(sizes, initial=0), sizes))
 
 
 def boxes(intervals: Sequence[Intervals]) -> tuple[Box, ...]:
-    """Of a tensor that has these intervals along its dimensions."""
+    """Returns the boxes of a tensor that has these intervals along its dimensions."""
     return tuple(
         Box(tuple(r[0] for r in box), tuple(r[1] for r in box)) for box in itertools.product(*intervals)
     )
 
 
 def _chunk(intervals: Intervals, position: int, count: int) -> Intervals:
-    """As `torch.chunk` cuts them, with empty chunks at the end."""
+    """Returns one chunk of the intervals as `torch.chunk` would cut them, with empty chunks at the end."""
     size = -(-length(intervals) // count)
     chunk, at = [], -position * size
     for start, interval in intervals:
@@ -70,6 +74,7 @@ def _chunk(intervals: Intervals, position: int, count: int) -> Intervals:
 
 
 def _joined(intervals: list[tuple[int, int]]) -> Intervals:
+    """Merges intervals that touch."""
     joined: list[tuple[int, int]] = []
     for start, size in intervals:
         if joined and sum(joined[-1]) == start:

@@ -14,7 +14,10 @@ _MAX_PARTS = 10_000  # of S3
 
 
 def send(size: int, read: Reader, send_part: Callable[[int, bytes], Receipt]) -> list[Receipt]:
-    """Parts count from 1. It returns or raises only once no part is under way."""
+    """Calls `send_part(number, data)` for each part, counting from 1, and returns the results in order.
+
+    It returns or raises only once no part is under way.
+    """
     part_bytes = max(PART_BYTES, -(-size // _MAX_PARTS))
     starts = enumerate(range(0, size, part_bytes), 1)
     receipts: dict[int, Receipt] = {}

@@ -1,4 +1,4 @@
-"""The agent's end of a courier: a `Store` whose process starts with the first call."""
+"""The agent's end of an object store worker."""
 
 import builtins
 import errno
@@ -15,10 +15,12 @@ from flashckpt_proto.storage.access import Access
 from flashckpt_proto.storage.objects import Reader, UploadLostError
 
 _SEND_BYTES = 1 << 20
-_SILENCE = 900.0  # seconds, beyond its own patience, after which a courier counts as stuck
+_SILENCE = 900.0  # seconds, beyond its own patience, after which a worker counts as stuck
 
 
-class Courier:
+class WorkerClient:
+    """A `Store` that hands each call to a worker process, which starts with the first call."""
+
     def __init__(self, url: str) -> None:
         self.access = ""
         self._scheme = url.partition("://")[0]
@@ -26,12 +28,13 @@ class Courier:
         self._lock = threading.Lock()
 
     def renew(self, access: str) -> None:
+        """Makes later calls use other settings, in a new worker."""
         with self._lock:
             self.access = access
-        self.dismiss()
+        self.stop()
 
-    def dismiss(self) -> None:
-        """The process ends once its calls have."""
+    def stop(self) -> None:
+        """Lets the worker end once its calls have."""
         with self._lock:
             if self._control:
                 self._control.close()
@@ -56,11 +59,13 @@ class Courier:
         self._repeatable("delete", url)
 
     def _repeatable(self, method: str, *arguments: Any) -> Any:
+        """Makes a call that is safe to repeat, and repeats it once if the worker is lost."""
         with suppress(UploadLostError):
             return self._call(method, arguments)
         return self._call(method, arguments)
 
     def _call(self, method: str, arguments: Any, size: int = 0, read: Reader = bytes) -> Any:
+        """Makes one call on a socket of its own, and sends `size` bytes from `read` after the request."""
         try:
             with self._connect() as connection, connection.makefile("rb") as stream:
                 with suppress(ConnectionError):  # it has failed early, and its answer says why
@@ -71,7 +76,7 @@ class Courier:
                 if "nbytes" in answer:
                     return wire.read_bytes(stream, answer["nbytes"])
         except (ConnectionError, TimeoutError):
-            self.dismiss()
+            self.stop()
             raise UploadLostError(
                 errno.EIO, "the process that talks to the store has ended or hangs"
             ) from None
@@ -92,6 +97,7 @@ class Courier:
         return connection
 
     def _start(self, access: Access) -> socket.socket:
+        """Starts the worker in the trainer's environment, and returns its control socket."""
         control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # It starts in the trainer's folder, and must import what the agent does and nothing from there.
         program = "import sys; sys.path[:] = sys.argv[2:]; from {} import main; main(sys.argv[1])"
@@ -106,13 +112,14 @@ class Courier:
                 env=access.over(os.environ),
                 start_new_session=True,  # a signal to the agent's group starts a rescue, which needs it
             )
-        threading.Thread(target=process.wait, name="courier", daemon=True).start()
+        threading.Thread(target=process.wait, name="object-store-worker", daemon=True).start()
         with _hand_over(control) as first:
             first.sendall(self.access.encode())
         return control
 
 
 def _hand_over(control: socket.socket) -> socket.socket:
+    """Returns one end of a new socket pair, whose other end has gone to the worker."""
     ours, theirs = socket.socketpair()
     with theirs:
         socket.send_fds(control, [b"."], [theirs.fileno()])

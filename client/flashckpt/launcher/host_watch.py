@@ -15,13 +15,18 @@ _BETWEEN_PROBES = 2.0
 
 
 class HostWatch:
+    """Probes the rendezvous store from another thread, to notice that its host has vanished."""
+
     def __init__(self) -> None:
         self.probe: Task | None = None
         self.seconds = 0.0  # since the last probe was sent
         self._looked = time.monotonic()
 
     def is_silent(self, store: Store) -> bool:
-        """Whether `store` has given no answer within its own timeout. Never blocks; call it often."""
+        """Returns whether `store` has given no answer within its own timeout.
+
+        It never blocks, so call it often.
+        """
         before, self._looked = self._looked, time.monotonic()
         self.seconds += min(self._looked - before, 1.0)  # a pause of this launcher is not the host's fault
         if self.probe and self.probe.is_alive():

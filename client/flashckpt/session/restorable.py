@@ -14,7 +14,7 @@ from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import NO_SAVE, SaveId, claims, find_conflict
+from flashckpt_proto.saves import NO_SAVE, SaveId, compared_fields, find_conflict
 from flashckpt_proto.storage import Folder
 
 NOT_OURS = NO_SAVE  # the id of another tool's checkpoint, which is thus older than any save of ours
@@ -73,7 +73,7 @@ def report(slots: Iterable[pb.OfferedSlot]) -> list[SlotReport]:
             step=slot.seal.step,
             world_size=slot.seal.world_size,
             rank=slot.seal.rank,
-            compared_fields=claims(slot.seal),
+            compared_fields=compared_fields(slot.seal),
             run_id=slot.seal.run_id,
             named=slot.seal.folder,
             complete=slot.complete,

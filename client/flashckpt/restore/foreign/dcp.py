@@ -22,7 +22,7 @@ Opener = Callable[[Source, int, int, torch.dtype, tuple[int, ...]], Payload]
 
 
 def framed(source: Source, start: int, length: int, dtype: torch.dtype, sizes: tuple[int, ...]) -> Payload:
-    """Stock DCP stores each chunk with `torch.save`."""
+    """Opens a chunk as stock DCP stores it, which is with `torch.save`."""
     found = archive.read(source, start, length, allow_pickle=False)
     found = Stored.of(found) if type(found) is torch.Tensor else found
     if not isinstance(found, Stored) or (found.dtype, found.shape) != (dtype, sizes):
@@ -31,7 +31,7 @@ def framed(source: Source, start: int, length: int, dtype: torch.dtype, sizes: t
 
 
 def read(folder: Folder, options: ReadOptions, opener: Opener = framed) -> dict[str, Any]:
-    """Classes are known by their fields alone, so tools that derive from DCP's metadata are read too."""
+    """Returns a DCP folder's contents. Classes are known by their fields, so derived metadata is read too."""
     with reading(folder.location):
         files = dcp_metadata_files(folder.list()) or [METADATA]
     listing = _Listing(folder, options, opener)
@@ -44,6 +44,8 @@ def read(folder: Folder, options: ReadOptions, opener: Opener = framed) -> dict[
 
 
 class _Listing:
+    """Collects the leaves of one or more `.metadata` files."""
+
     def __init__(self, folder: Folder, options: ReadOptions, opener: Opener) -> None:
         self.leaves: dict[str, tuple[FlatPath, Any]] = {}
         self._folder, self._options, self._opener = folder, options, opener
@@ -83,6 +85,7 @@ class _Listing:
                 stored.chunks.append(Chunk(box, partial(self._payload, *place, dtype, box.sizes), check))
 
     def _place(self, info: records.Record) -> tuple[str, int, int]:
+        """Returns an item's file, offset and length, after checking them."""
         name, start, length = (info.state[field] for field in ("relative_path", "offset", "length"))
         if type(start) is not int or type(length) is not int or min(start, length) < 0:
             raise ValueError("a position in it is malformed")
@@ -99,6 +102,7 @@ class _Listing:
         return self._folder.source(name)
 
     def _check(self, name: str, start: int, length: int, needed: int = 0) -> None:
+        """Raises unless the file has the bytes that `.metadata` says it has."""
         with reading(self._folder.path(name)):
             if needed > length or start + length > self._size(name):
                 raise ValueError("it is shorter than `.metadata` says")

@@ -1,11 +1,11 @@
-"""What the nodes tell each other between two rendezvous.
+"""Coordinates the launchers between two rendezvous.
 
-torchelastic decides who the members are. An *attempt* is one start of all members' workers, and has keys
-of its own in the members' store. From that follow the three things that make restarts reliable:
+torchelastic decides who the members are. A *generation* is one start of all members' workers, and has keys of
+its own in the members' store. That makes restarts reliable in three ways.
 
-- Each attempt's workers get a new, empty store. In an old one they would find dead peers' addresses.
-- A node that ends an attempt posts the cause, and the others restart at once, not when a collective fails.
-- While the members stay the same they only wait for each other, which spares the rendezvous its sleeps.
+Each generation's workers get a new, empty store, since in an old one they would find dead peers' addresses. A
+node that ends a generation posts the cause, so the others restart at once and not when a collective fails.
+And while the members stay the same they only wait for each other, which spares the rendezvous its sleeps.
 """
 
 import contextlib
@@ -35,11 +35,13 @@ class JobFailed(Exception):
     """The job is over, and not because a worker of this node failed."""
 
 
-class Abandoned(Exception):
-    """The attempt ended before this node's workers started."""
+class GenerationEnded(Exception):
+    """The generation ended before this node's workers started."""
 
 
 class Kind(str, enum.Enum):
+    """The kinds of reason for which a generation ends."""
+
     FAILURE = "failure"
     HANG = "hang"
     MEMBERS = "members"
@@ -48,12 +50,14 @@ class Kind(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Cause:
+    """Why a generation has ended, with the words for the user."""
+
     kind: Kind
     text: str
 
 
-class Attempts(RendezvousHandler):
-    """Stands between torchelastic's agent and its rendezvous, and hands it one attempt after another."""
+class Generations(RendezvousHandler):
+    """Stands between torchelastic's agent and its rendezvous, and hands it one generation after another."""
 
     def __init__(self, rendezvous: RendezvousHandler, max_nodes: int, stopping: threading.Event) -> None:
         self._rendezvous = rendezvous
@@ -74,26 +78,26 @@ class Attempts(RendezvousHandler):
         return self._members.store if self._members else None
 
     def meet(self) -> bool:
-        """Wait until all members are ready for a new attempt. True if that took a new rendezvous."""
+        """Wait until all members are ready for a new generation. True if that took a new rendezvous."""
         deadline = time.monotonic() + self._timeout
         before = self._members
         while True:
             if self._members is None or self.change_of_members():
                 self._join()
-            self._take_seat()
-            with contextlib.suppress(Abandoned):
+            self._enter_generation()
+            with contextlib.suppress(GenerationEnded):
                 self._wait(self._all_ready, deadline)
                 return self._members is not before
 
     def end(self, cause: Cause) -> Cause:
-        """End this attempt on all nodes. If another node was first, its cause is the one returned."""
+        """End this generation on all nodes. If another node was first, its cause is the one returned."""
         if first := self.cause():
             return first
         self._store.set(self._key("cause"), json.dumps([cause.kind, cause.text]))
         return cause
 
     def cause(self) -> Cause | None:
-        """Why this attempt has ended, if it has. Raises if another node has given the job up."""
+        """Returns why this generation has ended, if it has. Raises if another node has given the job up."""
         if self._store.check([_GAVE_UP]):
             raise JobFailed(f"another node gave up: {self._store.get(_GAVE_UP).decode()}")
         if not self._store.check([self._key("cause")]):
@@ -102,6 +106,7 @@ class Attempts(RendezvousHandler):
         return Cause(Kind(kind), text)
 
     def change_of_members(self) -> Cause | None:
+        """Returns the cause for a restart if a node was lost, or one is waiting for which there is room."""
         waiting = self._rendezvous.num_nodes_waiting()  # also refreshes what `all_present` reads
         if not elastic.all_present(self._rendezvous, self._round, self.members.world_size):
             return Cause(Kind.MEMBERS, "a node was lost")
@@ -135,8 +140,8 @@ class Attempts(RendezvousHandler):
         self._round = elastic.current_round(self._rendezvous)
         self._number = 0
 
-    def _take_seat(self) -> None:
-        """Enter the first attempt that has not ended."""
+    def _enter_generation(self) -> None:
+        """Enter the first generation that has not ended."""
         rank = self.members.rank
         while self.cause() or self._store.add(self._key(f"seat/{rank}"), 1) > 1:
             # If the seat is taken, this launcher replaces one that died, and the others must start over.
@@ -148,6 +153,7 @@ class Attempts(RendezvousHandler):
         self._store.add(self._key("ready"), 1)
 
     def _open_worker_store(self) -> int:
+        """Opens a new store for this generation's workers, and returns its port."""
         if self.get_backend() == "static" and self._number == 0:
             return self._first_store.master_port  # still unused, and the port that the user asked for
         address, timeout = self._first_store.master_addr, timedelta(seconds=self._timeout)
@@ -164,7 +170,7 @@ class Attempts(RendezvousHandler):
         pause = 0.002
         while not ready():
             if self.cause() or self.change_of_members():
-                raise Abandoned
+                raise GenerationEnded
             if time.monotonic() > deadline:
                 nodes = self.members.world_size
                 raise RendezvousTimeoutError(f"not all {nodes} nodes came within {self._timeout:.0f} s")
@@ -175,7 +181,7 @@ class Attempts(RendezvousHandler):
     # What torchelastic's agent calls.
 
     def next_rendezvous(self) -> RendezvousInfo:
-        """The attempt that `meet` has prepared."""
+        """Returns the generation that `meet` has prepared."""
         deadline = time.monotonic() + self._timeout
         store = PrefixStore(self._key("elastic"), self._store)
         return RendezvousInfo(
