@@ -203,7 +203,7 @@ def _adoptable_header(segment: Segment) -> header.Header | None:
 
 
 def _folder_is_gone(run: Run) -> bool:
-    """Whether a run's folder has been deleted or replaced, and is not merely out of this agent's sight."""
+    """Returns whether a run's folder was deleted or replaced, and is not just out of this agent's sight."""
     try:
         check_run(run.persister.folder, run.policy.id)
     except FolderGoneError:

@@ -40,7 +40,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def accelerator_of(tensor: torch.Tensor) -> torch.device | None:
-    """Return the tensor's device, or None if it is on the CPU."""
+    """Returns the tensor's device, or None if it is on the CPU."""
     return None if tensor.is_cpu else tensor.device
 
 
@@ -49,7 +49,7 @@ def current_stream(device: torch.device) -> torch.Stream:
 
 
 def new_stream(device: torch.device) -> torch.Stream:
-    """Return a side stream for copies.
+    """Returns a side stream for copies.
 
     Copy engines ignore its high priority, but the small kernels between the copies would otherwise wait
     for the training's long ones.
@@ -58,7 +58,7 @@ def new_stream(device: torch.device) -> torch.Stream:
 
 
 def bind_thread(device: torch.device) -> None:
-    """Set up one of our own threads for a device. This must come before its first call to the device."""
+    """Sets up one of our own threads for a device. This must come before its first call to the device."""
     torch.accelerator.set_device_index(device.index)
     if device.type == "cuda" and (exchange_mode := _capture_mode_function()):
         exchange_mode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
@@ -66,7 +66,7 @@ def bind_thread(device: torch.device) -> None:
 
 @cache
 def _capture_mode_function() -> Any:
-    """Return the driver's function that sets a thread's capture mode, for which torch has no binding."""
+    """Returns the driver's function that sets a thread's capture mode, for which torch has no binding."""
     try:
         if torch.version.hip:  # looked up through torch's library, to get the HIP runtime that torch loaded
             library = Path(torch.__file__).with_name("lib") / "libc10_hip.so"
@@ -78,7 +78,7 @@ def _capture_mode_function() -> Any:
 
 
 def is_capturing() -> bool:
-    """Return whether the calling thread's stream is being captured into a graph. It starts no device."""
+    """Returns whether the calling thread's stream is being captured into a graph. It starts no device."""
     if torch.cuda.is_initialized():
         return torch.cuda.is_current_stream_capturing()
     xpu_is_capturing = getattr(torch.xpu, "is_current_stream_capturing", None)  # older ones have no graphs
@@ -87,7 +87,7 @@ def is_capturing() -> bool:
 
 @contextmanager
 def using(stream: torch.Stream) -> Iterator[None]:
-    """Make the stream and its device the calling thread's current ones.
+    """Makes the stream and its device the calling thread's current ones.
 
     `with stream` will not do: it keeps its state in the stream, which threads share, and it opens a context
     on the earlier device as it exits.
@@ -102,18 +102,18 @@ def using(stream: torch.Stream) -> Iterator[None]:
 
 
 def order_after(waiting: torch.Stream, other: torch.Stream) -> None:
-    """Make later work in `waiting` wait for the work that is now in `other`. The host does not wait."""
+    """Makes later work in `waiting` wait for the work that is now in `other`. The host does not wait."""
     with torch.accelerator.device_index(waiting.device_index):  # this makes and destroys an event
         waiting.wait_stream(other)
 
 
 def empty(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Allocate a buffer on a device."""
+    """Allocates a buffer on a device."""
     return torch.empty(count, dtype=dtype, device=device)
 
 
 def page_locked_bytes(nbytes: int) -> torch.Tensor:
-    """Allocate a host buffer that a device can read and write by DMA."""
+    """Allocates a host buffer that a device can read and write by DMA."""
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
@@ -128,19 +128,19 @@ class Waiter:
         self._final_deadline = math.inf
 
     def give_up_in(self, seconds: float) -> None:
-        """Make all waits end within so many seconds from now, including those that are under way."""
+        """Makes all waits end within so many seconds from now, including those that are under way."""
         self._final_deadline = min(self._final_deadline, time.monotonic() + seconds)
 
     def reset(self) -> None:
-        """Give later waits their whole timeout again."""
+        """Gives later waits their whole timeout again."""
         self._final_deadline = math.inf
 
     def seconds_allowed(self) -> float:
-        """Return how long a wait that starts now may take."""
+        """Returns how long a wait that starts now may take."""
         return max(0.0, min(self.timeout, self._final_deadline - time.monotonic()))
 
     def until(self, finished: Callable[[], bool]) -> None:
-        """Return once `finished()` is true, or raise DeadlineError."""
+        """Returns once `finished()` is true, or raises DeadlineError."""
         started = time.monotonic()
         while not finished():
             now = time.monotonic()
@@ -153,7 +153,7 @@ class Waiter:
 
 
 def as_copyable(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Return the tensors, which share a dtype, in a dtype that the fused copy kernel keeps bit for bit.
+    """Returns the tensors, which share a dtype, in a dtype that the fused copy kernel keeps bit for bit.
 
     That kernel lacks some dtypes, such as complex32, and alters the NaNs of halves. Those go as integers.
     """
@@ -164,7 +164,7 @@ def as_copyable(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
 
 
 def copy_all(destinations: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
-    """Copy each tensor to its destination without waiting for a device.
+    """Copies each tensor to its destination without waiting for a device.
 
     It is one call, so it releases the GIL once. Within a device, contiguous tensors of one dtype share a
     kernel. Any other list is copied one by one, in order.

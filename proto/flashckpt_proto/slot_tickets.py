@@ -34,7 +34,7 @@ def withdraw(fd: int, save: SaveId) -> None:
 
 
 def claim_is_under_way(fd: int) -> bool:
-    """Whether a trainer may be about to write the slot's header."""
+    """Returns whether a trainer may be about to write the slot's header."""
     return _is_locked(fd, _CLAIM_BYTE)
 
 
@@ -64,6 +64,6 @@ def _set_lock(fd: int, position: int, kind: int) -> None:
 
 
 def _is_locked(fd: int, position: int) -> bool:
-    """Whether someone else has locked a byte."""
+    """Returns whether someone else has locked a byte."""
     found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, position, 1, 0))
     return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)

@@ -26,7 +26,10 @@ class Pruner:
         self._permanent: set[str] = set()
 
     def prune(self, policy: RetentionPolicy, committed: pb.Seal, in_progress: Collection[SaveId]) -> None:
-        """Prune after the save `committed`. The saves `in_progress` are still on their way to this folder."""
+        """Prunes after the save `committed`.
+
+        The saves `in_progress` are still on their way to this folder.
+        """
         if policy != self._policy:
             self._policy, self._permanent = policy, set()
         self._permanent.discard(committed.folder or names.step_folder(committed.step))
@@ -51,13 +54,13 @@ class Pruner:
             _remove_failed_saves(StepFolder.list(folder), newest, in_progress)
 
     def _remove_records(self, name: str, saves: set[SaveId]) -> None:
-        """Remove the records that `saves` named this folder, unless a slow node has written there since."""
+        """Removes the records that `saves` named this folder, unless a slow node has written there since."""
         for save in saves - StepFolder.list(self._run.child(name)).save_ids:
             folder_records(self._run).remove(names.folder_record(save, name))
 
 
 def remove_committed_save(folder: Folder, save: SaveId) -> None:
-    """Remove a committed save and any older one from its folder, so that a kill leaves it whole or gone.
+    """Removes a committed save and any older one from its folder, so that a kill leaves it whole or gone.
 
     The manifest goes first. Before that, a pending file tells readers that it will be missing on purpose.
     """
@@ -74,7 +77,7 @@ def remove_committed_save(folder: Folder, save: SaveId) -> None:
 
 
 def _remove_failed_saves(listing: StepFolder, newest: SaveId, in_progress: Collection[SaveId]) -> None:
-    """In a folder with no committed save, remove the files of the saves that can no longer be committed."""
+    """Removes, from a folder with no committed save, the files of saves that can no longer be committed."""
     if listing.committed is not None:
         return
     if listing.has_metadata and not listing.has_pending:
@@ -84,7 +87,7 @@ def _remove_failed_saves(listing: StepFolder, newest: SaveId, in_progress: Colle
 
 
 def _remove_files(listing: StepFolder, saves: set[SaveId]) -> None:
-    """Remove the files of `saves`, `.metadata` unless another save needs it, and the folder if empty."""
+    """Removes the files of `saves`, `.metadata` unless another save needs it, and the folder if empty."""
     folder = listing.folder
     staying = (file for file in listing.files.values() if file.save not in saves)
     if not any(file.kind in (names.PENDING, names.MANIFEST) for file in staying):

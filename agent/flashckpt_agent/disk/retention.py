@@ -26,7 +26,7 @@ class RetentionPlan(NamedTuple):
 
 
 def plan_retention(saves: Iterable[Manifest], policy: RetentionPolicy) -> RetentionPlan:
-    """Return the saves that `policy` no longer keeps, and those that it keeps for good.
+    """Returns the saves that `policy` no longer keeps, and those that it keeps for good.
 
     Saves are ordered by id and not by step, so that those after a rollback are the newer ones. A rescued save
     does not count towards `keep_last`, or a job that keeps crashing would push out the ones it asked for.

@@ -21,7 +21,7 @@ def choose_slot(ledger: LedgerState, rank: int, save: SaveId) -> Slot | None:
 
 
 def may_add_slot(ledger: LedgerState, rank: int) -> bool:
-    """Whether a rank that has no slot to reuse may get a new one, rather than wait (rules 5 and 9)."""
+    """Returns whether a rank that has no slot to reuse may get a new one, or must wait (rules 5 and 9)."""
     own = ledger.slots_of_rank(rank)
     if any(slot.growing for slot in own):
         return False
@@ -38,19 +38,19 @@ def choose_replica_slot(ledger: LedgerState, rank: int) -> Slot | None:
 
 
 def may_add_replica_slot(ledger: LedgerState, rank: int) -> bool:
-    """Whether `rank` may get a new replica slot: beyond two, only if no coming verdict would free one."""
+    """Returns whether `rank` may get a new replica slot: past two, only if no verdict will free one."""
     saves = [ledger.save_in(slot) for slot in ledger.slots_of_rank(rank, replicas=True)]
     verdict_is_coming = any(save is None or save.peers is Peers.PENDING for save in saves)
     return len(saves) < SLOTS or (len(saves) < SLOTS + 2 and not verdict_is_coming)
 
 
 def reusable(ledger: LedgerState, slot: Slot) -> bool:
-    """Whether a slot may be overwritten or discarded now (rules 1, 2, 7 and 8)."""
+    """Returns whether a slot may be overwritten or discarded now (rules 1, 2, 7 and 8)."""
     return not slot.ticket and not needed(ledger, slot)
 
 
 def needed(ledger: LedgerState, slot: Slot) -> bool:
-    """Whether a slot is being allocated, written or read, or holds a save that may yet be needed."""
+    """Returns whether a slot is being allocated, written or read, or holds a save that may yet be needed."""
     if slot.growing or slot.readers or slot.reserved:
         return True
     save = ledger.save_in(slot)
@@ -130,7 +130,7 @@ def kept_only_for_replication(ledger: LedgerState, rank: int) -> list[Save]:
 
 
 def _obsolete(ledger: LedgerState, slot: Slot) -> bool:
-    """Whether a slot is sealed with a save that the job would not restore while all its nodes are there."""
+    """Returns whether a slot holds a save that the job would not restore while it has all its nodes."""
     save = ledger.save_in(slot)
     if save is None:
         return False
@@ -142,7 +142,7 @@ def _obsolete(ledger: LedgerState, slot: Slot) -> bool:
 
 
 def _held_back(ledger: LedgerState, slot: Slot) -> bool:
-    """Whether something other than the pace of the other ranks keeps a slot from being reused."""
+    """Returns whether something other than the pace of the other ranks keeps a slot from being reused."""
     if slot.save is None:
         return True
     unsettled_by_earlier_attempt = ledger.newest_complete < slot.save < SaveId(ledger.attempt, 0)

@@ -53,11 +53,11 @@ class LedgerState:
         return list(dict.fromkeys(save for save in saves if save))
 
     def in_memory(self, save: Save) -> bool:
-        """Whether this node's whole part of a save can be read from its slots."""
+        """Returns whether this node's whole part of a save can be read from its slots."""
         return save.node_sealed and not save.error and len(self.slots_of(save.id)) == len(save.seals)
 
     def trainer_is_copying(self) -> bool:
-        """Whether one of this node's ranks is known to be filling a slot."""
+        """Returns whether one of this node's ranks is known to be filling a slot."""
         return any(slot.reserved and not slot.replica for slot in self.slots)
 
     # The disk
@@ -77,7 +77,7 @@ class LedgerState:
         return [save for save in recent if self.in_memory(save) and save.disk is not Disk.COMMITTED]
 
     def all_written(self) -> bool:
-        """Whether this node's part of every save at risk is on disk."""
+        """Returns whether this node's part of every save at risk is on disk."""
         return all(save.disk is Disk.WRITTEN for save in self.at_risk())
 
     def next_write(self) -> Save | None:
@@ -88,7 +88,7 @@ class LedgerState:
         return max(wanted, key=lambda save: save.id, default=None)
 
     def disk_needs_slots(self) -> bool:
-        """Whether any write is queued or under way, or a requested save awaits its commit."""
+        """Returns whether any write is queued or under way, or a requested save awaits its commit."""
         return any(save.needs_slots for save in self.saves.values())
 
     def failed_newest_write(self) -> Save | None:
@@ -110,7 +110,7 @@ class LedgerState:
         return save if save and self.in_memory(save) and not (save.delivered or save.peer_error) else None
 
     def wants_replica(self, save_id: SaveId) -> bool:
-        """Whether a replica of this save is still worth receiving."""
+        """Returns whether a replica of this save is still worth receiving."""
         save = self.saves.get(save_id, Save(save_id))
         undecided = save.peers in (Peers.NONE, Peers.PENDING)
         return save_id.attempt == self.attempt and undecided and not save.error

@@ -334,7 +334,7 @@ class Ledger(LedgerState):
                 save.peers = Peers.REPLICATED if replicated else Peers.GIVEN_UP
 
     def _rescue_is_overtaken(self, rescued: Save, complete: Save) -> bool:
-        """Whether a restarted job's complete save, or a newer commit, has made a rescue needless."""
+        """Returns whether a restarted job's complete save, or a newer commit, has made a rescue needless."""
         older_than_a_commit = rescued.needed_for_failover and rescued.id < self.newest_committed
         return rescued.id.attempt < complete.id.attempt or older_than_a_commit
 

@@ -73,13 +73,13 @@ def preallocate(slots: Slots, trainer: pb.Trainer, capacity: int) -> list[pb.Slo
 
 
 def _is_ready(slots: Slots, slot: Slot, request: pb.ReserveRequest) -> bool:
-    """Whether a slot has the memory that the request needs."""
+    """Returns whether a slot has the memory that the request needs."""
     segment = slots.segments[slot]
     return segment.capacity >= request.needed and (request.allow_sparse or not segment.sparse)
 
 
 def _should_grow(slots: Slots, slot: Slot, capacity: int) -> bool:
-    """Whether nothing needs a slot, and it is too small or lacks pages."""
+    """Returns whether nothing needs a slot, and it is too small or lacks pages."""
     segment = slots.segments[slot]
     return (segment.capacity < capacity or segment.sparse) and not slot_choice.needed(slots.ledger, slot)
 

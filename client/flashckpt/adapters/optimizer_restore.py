@@ -79,9 +79,8 @@ class _OptimizerPlanner:
         names, own_names = self._saved_names(
             self._live.names(parameters), fields.get(PARAMS) or group.absent_child(PARAMS)
         )
-        if own_names and not own_names.issuperset(
-            names
-        ):  # a stage has moved, and settings stay with the rank
+        # If a pipeline stage has moved, the settings still stay with the rank.
+        if own_names and not own_names.issuperset(names):
             for key in settings:
                 if key != _LABELS:
                     fields[key].warn_if_ranks_differ()

@@ -39,12 +39,12 @@ class Listing:
     folders: list[ListedFolder]  # The saves come last, from the oldest to the newest.
 
     def name(self, listed: ListedFolder) -> str:
-        """Return a folder's path below the user's, or its own name if it is the user's."""
+        """Returns a folder's path below the user's, or its own name if it is the user's."""
         location = listed.folder.location
         return location[len(self.location) :].lstrip("/") or os.path.basename(location)
 
     def saves(self, step: int | None = None) -> list[ListedFolder]:
-        """Return all saves, or those of one step. If there is none, the error says what there is."""
+        """Returns all saves, or those of one step. If there is none, the error says what there is."""
         saves = [listed for listed in self.folders if listed.is_save]
         if chosen := [listed for listed in saves if step in (None, listed.step)]:
             return chosen
@@ -60,7 +60,7 @@ class Listing:
         raise AbsentError(message)
 
     def choose(self, step: int | None) -> tuple[Folder, Manifest]:
-        """Return the save of this step, or the newest if `step` is None."""
+        """Returns the save of this step, or the newest if `step` is None."""
         *others, newest = self.saves(step)
         if others and step is not None:
             folders = ", ".join(map(self.name, [*others, newest]))
@@ -73,7 +73,7 @@ class Listing:
 
 
 def read_catalog(path: str) -> Listing:
-    """List a run's folder or one save's folder. Any other path raises an error that says what it is."""
+    """Lists a run's folder or one save's folder. Any other path raises an error that says what it is."""
     folder = open_folder(path)
     contents = StepFolder.list(folder)
     if contents.files or contents.has_metadata:
@@ -86,7 +86,7 @@ def read_catalog(path: str) -> Listing:
 
 
 def _describe(stored: catalog.StoredSave) -> ListedFolder:
-    """Put the catalog's verdict into the words that the commands show."""
+    """Puts the catalog's verdict into the words that the commands show."""
     listing = stored.listing
     not_ours = f"{listing.folder.location} was not written by flashckpt"
     if stored.manifest:

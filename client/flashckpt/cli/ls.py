@@ -11,7 +11,7 @@ from flashckpt_proto.storage import open_folder
 
 
 def report(path: str, as_json: bool) -> Exit:
-    """Print the listing. The exit status says whether any save's manifest is damaged."""
+    """Prints the listing. The exit status says whether any save's manifest is damaged."""
     listing = read_catalog(path)
     newest = next((listed for listed in reversed(listing.folders) if listed.manifest), None)
     others = sorted(set(strays(open_folder(path))) - set(map(listing.name, listing.folders)))
@@ -31,7 +31,7 @@ def report(path: str, as_json: bool) -> Exit:
 
 
 def facts(manifest: Manifest | None) -> dict[str, object]:
-    """Return a manifest's fields for JSON output. Without a manifest they are all null."""
+    """Returns a manifest's fields for JSON output. Without a manifest they are all null."""
     if manifest is None:
         return dict.fromkeys(("save", "world_size", "bytes", "time"))
     return {

@@ -82,7 +82,7 @@ def get(
 
 
 def place(path: str | os.PathLike[str]) -> catalog.SavePath:
-    """Return the run and the name for a save to `path`."""
+    """Returns the run and the name for a save to `path`."""
     if catalog.is_run(path):
         location = open_folder(path).location
         raise UsageError(f"{location} holds a run's checkpoints, and cannot be one. Name a folder inside it.")

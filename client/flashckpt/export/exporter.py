@@ -143,9 +143,8 @@ class _Exporter:
 
         It needs the whole tree in memory.
         """
-        plan = Plan(
-            self._saved, LiveState({}), union=True
-        )  # of an empty state, so it reads only what is taken
+        # The plan is of an empty state, so it reads only what is taken.
+        plan = Plan(self._saved, LiveState({}), union=True)
         taken = {chosen.name: plan.take(chosen.subtrees, chosen.path) for chosen in self._chosen}
         if len(taken) < len(self._chosen):
             raise UsageError(f"Two entries under {self._options.key!r} have one name. Choose a shorter key.")

@@ -63,7 +63,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         storage: StorageType | None = None,
         **save_model_func_kwargs: Any,
     ) -> Path:
-        """Save the state, and return once it is in memory. `storage` overrides `disk_every` for this call."""
+        """Saves the state, and returns once it is in memory.
+
+        `storage` overrides `disk_every` for this call.
+        """
         _refuse_arguments("save_state", save_model_func_kwargs)
         if not safe_serialization:
             warn("safe_serialization=False has no effect: a flash checkpoint has one format.")
@@ -101,7 +104,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         strict: bool = True,
         **load_model_func_kwargs: Any,
     ) -> Restored | None:
-        """Restore the save in `input_dir`, or the newest below it if it is a run's folder.
+        """Restores the save in `input_dir`, or the newest below it if it is a run's folder.
 
         If there is none, this raises, or with `missing_ok` returns None.
         """
@@ -128,11 +131,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return None
 
     def wait_for_saves(self) -> None:
-        """Wait until the DISK saves are committed, and raise if a save has failed."""
+        """Waits until the DISK saves are committed, and raises if a save has failed."""
         self._runs.wait()
 
     def end_training(self) -> None:
-        """Put the newest save on disk and free the memory, and then end as Accelerate does."""
+        """Puts the newest save on disk and frees the memory, and then ends as Accelerate does."""
         self._runs.close()
         super().end_training()
 
@@ -153,7 +156,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().free_memory(*objects)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        """Skip as Accelerate does, unless the loader was restored and skips the same batches by itself."""
+        """Skips as Accelerate does, unless the loader was restored and skips the same batches by itself."""
         if isinstance(dataloader, TrackedLoader):
             if num_batches == dataloader.batches_to_skip:
                 return dataloader
@@ -161,7 +164,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().skip_first_batches(dataloader, num_batches)
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
-        """Note which loaders the script trains on, and then run the backward pass."""
+        """Notes which loaders the script trains on, and then runs the backward pass."""
         active = self.gradient_state.active_dataloader
         for loader in prepared_by(self).loaders:
             if isinstance(loader, TrackedLoader):
@@ -172,11 +175,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().backward(loss, **kwargs)
 
     def _automatic_run(self) -> str:
-        """Return the folder that holds the saves of `automatic_checkpoint_naming`."""
+        """Returns the folder that holds the saves of `automatic_checkpoint_naming`."""
         return os.path.join(self.project_dir, "checkpoints")
 
     def _locate_save(self, output_dir: AnyPath) -> tuple[str, str | None]:
-        """Return a save's run and its name there. The next save of an open run asks the storage nothing."""
+        """Returns a save's run and its name there. The next save of an open run asks the storage nothing."""
         save = catalog.split_by_name(output_dir)
         if catalog.is_numbered(save.name) and save.run in self._runs:
             return save
@@ -188,7 +191,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return Checkpointer(directory, **{"keep_last": keep_last, **self._options})
 
     def _live_objects(self) -> dict[str, Any]:
-        """Return the part of the state that a restore fills in place."""
+        """Returns the part of the state that a restore fills in place."""
         prepared = prepared_by(self)
         models = [self._wrappers_by_model_id.get(id(model), model) for model in prepared.models]
         return {
@@ -200,7 +203,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         }
 
     def _progress(self, name: str | None) -> dict[str, Any]:
-        """Return the Accelerator's counters and the loaders' positions, for the save in the folder `name`."""
+        """Returns the Accelerator's counters and the loaders' positions, for the save named `name`."""
         prepared = prepared_by(self)
         return {
             "step": self.step,
@@ -214,7 +217,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         }
 
     def _restore_progress(self, progress: dict[str, Any], run: str) -> None:
-        """Apply what `_progress` returned, and call the load hooks."""
+        """Applies what `_progress` returned, and calls the load hooks."""
         prepared = prepared_by(self)
         if progress["registered"] != len(prepared.registered):
             raise MismatchError(
@@ -229,7 +232,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             hook(list(prepared.models), os.path.join(run, progress["folder"] or ""))
 
     def _load_stock_folder(self, folder: Path, strict: bool) -> Restored:
-        """Have Accelerate load a checkpoint of its own, for a job that switches to flashckpt in mid-run."""
+        """Has Accelerate load a checkpoint of its own, for a job that switches to flashckpt in mid-run."""
         if prepared_by(self).registered or self.distributed_type == accelerate.DistributedType.FSDP:
             check_pickle_allowed("Accelerate", folder, self._options)
         super().load_state(str(folder), strict=strict)
@@ -240,13 +243,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
 
 def check_supported(accelerator: Any) -> None:
-    """Raise if the job runs on an engine whose state a Checkpointer cannot reach."""
+    """Raises if the job runs on an engine whose state a Checkpointer cannot reach."""
     if (kind := accelerator.distributed_type.value) in _UNSUPPORTED:
         raise UsageError(f"Flash checkpoints do not support {kind}, which keeps the state in its own engine.")
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
-    """Return the torch optimizer inside Accelerate's wrappers."""
+    """Returns the torch optimizer inside Accelerate's wrappers."""
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
@@ -258,7 +261,7 @@ def _refuse_arguments(call: str, arguments: Mapping[str, Any]) -> None:
 
 
 def _may_open(run: str, name: str | None, missing_ok: bool) -> bool:
-    """Return whether `load_state` may open a Checkpointer on `run`.
+    """Returns whether `load_state` may open a Checkpointer on `run`.
 
     Opening a folder makes it a run. That must not happen to a mistyped one, or to `out` for `out/123456`.
     All ranks must answer alike, so other files, which one of them may be writing, do not count.
@@ -270,12 +273,12 @@ def _may_open(run: str, name: str | None, missing_ok: bool) -> bool:
 
 
 def _is_untracked_copy(other: Any, loader: Any) -> bool:
-    """Return whether `other` is a copy of `loader`, as the function `accelerate.skip_first_batches` makes."""
+    """Returns whether `other` is a copy of `loader`, such as `accelerate.skip_first_batches` makes."""
     return other is not None and not isinstance(other, TrackedLoader) and other.dataset is loader.dataset
 
 
 def _drop_restored_position(loader: TrackedLoader, reason: str) -> None:
-    """Leave the skipping to the script, and warn that the order of the samples may then differ."""
+    """Leaves the skipping to the script, and warns that the order of the samples may then differ."""
     if batches := loader.batches_to_skip:
         loader.reset_position()
         warn(
@@ -285,7 +288,7 @@ def _drop_restored_position(loader: TrackedLoader, reason: str) -> None:
 
 
 def _find_stock_folder(path: Path) -> Path | None:
-    """Return the checkpoint that Accelerate itself wrote at `path`, or the last that it wrote below it."""
+    """Returns the checkpoint that Accelerate itself wrote at `path`, or the last that it wrote below it."""
     if (path / _STOCK_FILE).exists():
         return path
     found = [file.parent for file in path.glob(f"*/{_STOCK_FILE}") if catalog.is_numbered(file.parent.name)]

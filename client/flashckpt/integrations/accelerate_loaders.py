@@ -62,16 +62,19 @@ class TrackedLoader:
         return self.position.batches if self._resuming else 0
 
     def reset_position(self) -> None:
-        """Make the next iterator start at the first batch."""
+        """Makes the next iterator start at the first batch."""
         self.position, self._resuming = EpochPosition(), False
 
     def end_epoch(self, epoch: int) -> None:
-        """Move on to the next epoch. This is for a loop that counts batches and never exhausts the loader."""
+        """Moves on to the next epoch.
+
+        This is for a loop that counts batches and never exhausts the loader.
+        """
         self.iteration, self._gave_last_batch = epoch + 1, False
         self.reset_position()
 
     def save_position(self) -> dict[str, Any]:
-        """Return what a save holds of this loader."""
+        """Returns what a save holds of this loader."""
         loaders = [self.base_dataloader]
         return {
             "epoch": self.iteration + 1 if self._gave_last_batch else self.iteration,
@@ -83,7 +86,10 @@ class TrackedLoader:
         }
 
     def load_position(self, saved: dict[str, Any]) -> None:
-        """Take what `save_position` returned. The used batches are skipped when the next iterator is made."""
+        """Takes what `save_position` returned.
+
+        The used batches are skipped when the next iterator is made.
+        """
         loaders, is_stateful = [self.base_dataloader], has_own_state(self.base_dataloader)
         self.iteration, self._gave_last_batch = saved["epoch"], False
         self.position = EpochPosition(**saved["position"])
@@ -105,7 +111,7 @@ class TrackedLoader:
         loader_rng.set_loader_state(loaders, saved["generators"])
 
     def _make_iterator(self) -> Iterator[Any]:
-        """Return Accelerate's iterator: at the restored position if one waits, or else at a new epoch."""
+        """Returns Accelerate's iterator: at the restored position if one waits, or else at a new epoch."""
         loaders = [self.base_dataloader]
         stock_iter: Callable[[], Iterator[Any]] = super().__iter__  # type: ignore[misc]
         resuming, self._resuming, self._gave_last_batch = self._resuming, False, False
@@ -120,7 +126,7 @@ class TrackedLoader:
         return self.position.resume_by_replay(loaders, stock_iter, by_index=isinstance(self, DataLoaderShard))
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
-        """Keep a StatefulDataLoader's state for the next iterator, or load it now if its epoch has ended."""
+        """Keeps a StatefulDataLoader's state for the next iterator, or loads it now if its epoch is over."""
         self.dl_state_dict = state
         if not self._resuming and epoch_has_ended(state):
             load(self.base_dataloader, state)
@@ -138,7 +144,7 @@ class _TrackedDispatcher(TrackedLoader, DataLoaderDispatcher):  # type: ignore[m
 
 
 def track(loader: Any) -> Any:
-    """Return a TrackedLoader that shares a prepared loader's attributes, or any other loader as it is."""
+    """Returns a TrackedLoader that shares a prepared loader's attributes, or any other loader as it is."""
     tracked_class = {DataLoaderShard: _TrackedShard, DataLoaderDispatcher: _TrackedDispatcher}.get(
         type(loader)
     )
@@ -154,12 +160,12 @@ def track(loader: Any) -> Any:
 
 
 def _started(batches: Iterator[Any]) -> Iterator[Any]:
-    """Return the same batches, with the first one taken now. A prepared loader does nothing until then."""
+    """Returns the same batches, with the first one taken now. A prepared loader does nothing until then."""
     return chain(list(islice(batches, 1)), batches)
 
 
 def _length(loader: Any) -> int | None:
-    """Return the number of batches in an epoch, or None for a stream."""
+    """Returns the number of batches in an epoch, or None for a stream."""
     try:
         return len(loader)
     except TypeError:

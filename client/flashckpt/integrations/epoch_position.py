@@ -40,14 +40,14 @@ class EpochPosition:
     before_last: GlobalRngState | None = None
 
     def record_epoch_start(self, loaders: Sequence[Any]) -> None:
-        """Record the state that decides the epoch's order. Call this just before the iterator is made."""
+        """Records the state that decides the epoch's order. Call this just before the iterator is made."""
         self.batches = 0
         self.generators = loader_rng.get_loader_state(loaders)
         self.workers = workers_running(loaders)
         self.before_start = loader_rng.get_global_state()
 
     def record_fetch(self) -> None:
-        """Record the random state. Call this just before each batch is taken, and count the batch after."""
+        """Records the random state. Call this just before each batch is taken, and count the batch after."""
         self.before_last = loader_rng.get_global_state()
         if not self.batches:
             self.before_first = self.before_last
@@ -55,7 +55,7 @@ class EpochPosition:
     def resume_by_replay(
         self, loaders: Sequence[Any], make_iterator: Callable[[], Iterator[Any]], *, by_index: bool
     ) -> Iterator[Any]:
-        """Start the epoch again, pass the used batches, and return the iterator. No generator is changed.
+        """Starts the epoch again, passes the used batches, and returns the iterator. No generator is changed.
 
         `by_index` allows skipping without loading. That is right only if the iterator gives one batch for
         each of the loader's.
@@ -85,7 +85,7 @@ class EpochPosition:
     def resume_from_states(
         self, loaders: Sequence[Any], states: Sequence[Any], make_iterator: Callable[[], Iterator[Any]]
     ) -> Iterator[Any]:
-        """Give loaders that have their own state the saved one, and return the iterator."""
+        """Gives loaders that have their own state the saved one, and returns the iterator."""
         with loader_rng.fork_global_state(), ExitStack() as stack:
             self._rewind_generators(loaders)
             for loader, state, workers_were_running in zip(loaders, states, self.workers, strict=True):
@@ -97,7 +97,7 @@ class EpochPosition:
             return make_iterator()
 
     def _rewind_generators(self, loaders: Sequence[Any]) -> None:
-        """Set the loaders' generators and the global ones to what they were at the epoch's start."""
+        """Sets the loaders' generators and the global ones to what they were at the epoch's start."""
         assert self.before_start
         loader_rng.set_loader_state(loaders, self.generators)
         loader_rng.set_global_state(self.before_start)

@@ -85,14 +85,14 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
             checkpointer.abort()
 
     def _detach(self) -> Checkpointer | None:
-        """Stop following the loops, and return the Checkpointer for the caller to end."""
+        """Stops following the loops, and returns the Checkpointer for the caller to end."""
         if self._tracker:
             self._tracker.detach()
         checkpointer, self._checkpointer, self._tracker = self._checkpointer, None, None
         return checkpointer
 
     def _restore(self, trainer: pl.Trainer) -> bool:
-        """Restore the newest save, and return whether there was one."""
+        """Restores the newest save, and returns whether there was one."""
         assert self._checkpointer and self._tracker
         self.resumed = None
         if trainer.global_step:  # a second `fit` goes on from what the process has
@@ -118,7 +118,10 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
         return True
 
     def _save_if_due(self, trainer: pl.Trainer, *, is_last: bool) -> None:
-        """Save if a multiple of an interval has been reached. With several optimizers, steps jump past it."""
+        """Saves if a multiple of an interval has been reached.
+
+        With several optimizers, steps jump past it.
+        """
         assert self._checkpointer and self._tracker
         step = trainer.global_step
         if is_last or step // self._disk_every > self._last_disk_step // self._disk_every:

@@ -51,11 +51,11 @@ class LoopTracker:
         )
 
     def detach(self) -> None:
-        """Give Lightning its own steps back."""
+        """Gives Lightning its own steps back."""
         self._loops.unwrap_steps()
 
     def data_state(self) -> dict[str, Any]:
-        """Return what a save holds of the training and validation loaders."""
+        """Returns what a save holds of the training and validation loaders."""
         train, validation = self._loops.train_loaders, self._loops.validation_loaders
         has_read_ahead = self._position.batches > 0 and self._loops.reads_ahead
         return {
@@ -68,7 +68,7 @@ class LoopTracker:
         }
 
     def resume_at(self, data_state: dict[str, Any], rng_state: dict[str, Any]) -> None:
-        """Have the loops go on from a saved `data_state()` and the state of a `RngState`.
+        """Has the loops go on from a saved `data_state()` and the state of a `RngState`.
 
         Both are applied only when the epoch starts, because Lightning draws random numbers until then.
         """
@@ -81,12 +81,12 @@ class LoopTracker:
             stock_step()
 
     def _before_first_iterator(self, stock_step: Callable[[], None]) -> None:
-        """Record the first epoch's start. Lightning makes that iterator early, right after this step."""
+        """Records the first epoch's start. Lightning makes that iterator early, right after this step."""
         stock_step()
         self._position.record_epoch_start(self._loops.train_loaders)
 
     def _start_epoch(self, stock_step: Callable[[], None]) -> None:
-        """Apply a save that was made between two epochs."""
+        """Applies a save that was made between two epochs."""
         if saved := self._saved_data:
             self._loops.last_reload_epoch = saved["reloaded"]
             if _is_between_epochs(saved):
@@ -96,7 +96,7 @@ class LoopTracker:
         stock_step()
 
     def _start_batches(self, stock_step: Callable[[Any], None], fetcher: Any) -> None:
-        """Record the epoch's start, or apply a save that was made in the middle of the epoch."""
+        """Records the epoch's start, or applies a save that was made in the middle of the epoch."""
         if self._trainer.current_epoch > 0 and not self._loops.restarting:
             self._position.record_epoch_start(self._loops.train_loaders)  # the step makes the iterator
         stock_step(fetcher)
@@ -108,7 +108,7 @@ class LoopTracker:
         self._before_fetch()
 
     def _end_batch(self, stock_step: Callable[[Any], None], fetcher: Any) -> None:
-        """Offer a save, unless gradients are accumulating or `_end_epoch` is about to."""
+        """Offers a save, unless gradients are accumulating or `_end_epoch` is about to."""
         stock_step(fetcher)
         self._position.batches = self._loops.batches_completed
         if not (self._loops.at_last_batch or self._loops.accumulating_gradients):
@@ -116,7 +116,7 @@ class LoopTracker:
         self._before_fetch()
 
     def _end_epoch(self, stock_step: Callable[[], None]) -> None:
-        """Offer a save. Lightning also ends an epoch that was cut short, which `_end_batch` has saved."""
+        """Offers a save. Lightning also ends an epoch that was cut short, which `_end_batch` has saved."""
         stock_step()
         if self._loops.at_last_batch or not self._is_stopping():
             self._position.batches = 0
@@ -124,12 +124,12 @@ class LoopTracker:
             self._save_if_due(is_last=was_last_epoch or self._is_stopping())
 
     def _is_stopping(self) -> bool:
-        """Return whether `fit` ends now, by early stopping or at `max_steps`. That is -1 for no limit."""
+        """Returns whether `fit` ends now, by early stopping or at `max_steps`. That is -1 for no limit."""
         stops_early = self._trainer.should_stop and self._loops.can_stop_early
         return bool(stops_early or 0 <= self._trainer.max_steps <= self._trainer.global_step)
 
     def _before_fetch(self) -> None:
-        """Record what the next fetch will change.
+        """Records what the next fetch will change.
 
         If Lightning reads ahead, that fetch leaves the loaders one batch past the next save. So that save
         needs their states of now.
@@ -139,12 +139,12 @@ class LoopTracker:
             self._states_before_read_ahead = self._loader_states()
 
     def _loader_states(self) -> list[Any] | None:
-        """Return the training loaders' own states, or None unless all have one."""
+        """Returns the training loaders' own states, or None unless all have one."""
         loaders = self._loops.train_loaders
         return [loader.state_dict() for loader in loaders] if all(map(has_own_state, loaders)) else None
 
     def _restore_generators(self, saved: dict[str, Any]) -> None:
-        """Set the loaders' generators and the global ones to what they were at the save."""
+        """Sets the loaders' generators and the global ones to what they were at the save."""
         train_state, validation_state = saved["generators"]
         start_workers(self._loops.validation_loaders, saved["workers"])
         loader_rng.set_loader_state(self._loops.train_loaders, train_state)
@@ -152,13 +152,13 @@ class LoopTracker:
         RngState().load_state_dict(self._saved_rng)
 
     def _load_finished_loaders(self, states: list[Any]) -> None:
-        """Load states from the end of an epoch, and leave the loaders there, as an unbroken run has them."""
+        """Loads states from the end of an epoch, and leaves the loaders there, as in an unbroken run."""
         for loader, state in zip(self._loops.train_loaders, states):
             load(loader, state)
             iter(loader)
 
     def _skip_used_batches(self, saved: dict[str, Any], fetcher: Any) -> None:
-        """Make the fetcher's next batch the one that follows the save."""
+        """Makes the fetcher's next batch the one that follows the save."""
         position = self._position = EpochPosition(**saved["position"])
         loaders, length = self._loops.train_loaders, self._loops.batches_per_epoch
         if not takes_batches_itself(fetcher):

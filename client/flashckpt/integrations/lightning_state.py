@@ -20,7 +20,7 @@ def model_and_optimizers(trainer: Any) -> dict[str, Any]:
 
 
 def dump_rest(trainer: Any) -> dict[str, Any]:
-    """Return Lightning's checkpoint without the model, the optimizers and the hyperparameters."""
+    """Returns Lightning's checkpoint without the model, the optimizers and the hyperparameters."""
     weights = _weights_for_hooks(trainer)
     checkpoint = dump_checkpoint(trainer, weights)
     for key in _hyperparameters(trainer):
@@ -32,18 +32,18 @@ def dump_rest(trainer: Any) -> dict[str, Any]:
 
 
 def load_rest(trainer: Any, saved: dict[str, Any]) -> None:
-    """Restore what `dump_rest` returned. The model and the optimizers must have been restored already."""
+    """Restores what `dump_rest` returned. The model and the optimizers must have been restored already."""
     weights = {**_weights_for_hooks(trainer), **saved[_WEIGHTS]}
     restore_checkpoint(trainer, {**_hyperparameters(trainer), **saved, _WEIGHTS: weights})
 
 
 def _weights_for_hooks(trainer: Any) -> dict[str, Any]:
-    """Return the weights that checkpoint hooks see. Under FSDP1 they see none, as asking would gather."""
+    """Returns the weights that checkpoint hooks see. Under FSDP1 they see none, as asking would gather."""
     return {} if isinstance(trainer.strategy, FSDPStrategy) else trainer.lightning_module.state_dict()
 
 
 def _hyperparameters(trainer: Any) -> dict[str, Any]:
-    """Return a checkpoint's entries for the live hyperparameters.
+    """Returns a checkpoint's entries for the live hyperparameters.
 
     They may be any objects, and the script makes them again, so a save leaves them out.
     """

@@ -23,7 +23,7 @@ LoaderRngState = list[tuple[bytes | None, int | None]]  # a generator's state an
 
 
 def get_global_state() -> GlobalRngState:
-    """Return the state of the process's generators on the CPU."""
+    """Returns the state of the process's generators on the CPU."""
     return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes()
 
 
@@ -36,7 +36,7 @@ def set_global_state(state: GlobalRngState) -> None:
 
 @contextmanager
 def fork_global_state() -> Iterator[None]:
-    """Put the process's generators back afterwards, so that what the block draws changes nothing later."""
+    """Puts the process's generators back afterwards, so that what the block draws changes nothing later."""
     state = get_global_state()
     try:
         yield
@@ -45,7 +45,7 @@ def fork_global_state() -> Iterator[None]:
 
 
 def get_loader_state(loaders: Sequence[Any]) -> LoaderRngState:
-    """Return the state of the generators of the loaders, their samplers and their datasets.
+    """Returns the state of the generators of the loaders, their samplers and their datasets.
 
     Accelerate's samplers also have an `initial_seed`, from which they seed their generator in each epoch.
     """
@@ -66,7 +66,7 @@ def set_loader_state(loaders: Sequence[Any], state: LoaderRngState) -> None:
 
 
 def _generator_owners(objects: Sequence[Any], depth: int = 0) -> Iterator[Any]:
-    """Yield those of the objects, and of what is inside them, that have an attribute `generator`."""
+    """Yields those of the objects, and of what is inside them, that have an attribute `generator`."""
     if depth == _MAX_DEPTH:
         return
     for value in objects:

@@ -15,7 +15,7 @@ _END = object()
 
 
 def has_own_state(loader: Any) -> bool:
-    """Return whether the loader should resume by its own `state_dict`, and not by a replay of its epoch.
+    """Returns whether the loader should resume by its own `state_dict`, and not by a replay of its epoch.
 
     A StatefulDataLoader whose dataset and samplers have no state is replayed. It would only count batches,
     and forget the order of a sampler that a framework has wrapped.
@@ -28,7 +28,7 @@ def has_own_state(loader: Any) -> bool:
 
 
 def can_skip_by_index(loader: Any) -> bool:
-    """Return whether each batch is made from one item of a sampler, so that it can be skipped unloaded."""
+    """Returns whether each batch is made from one item of a sampler, so that it can be skipped unloaded."""
     iterates_as_torch = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     if not (iterates_as_torch or is_stateful_loader(loader)):
         return False
@@ -36,7 +36,7 @@ def can_skip_by_index(loader: Any) -> bool:
 
 
 def workers_running(loaders: Sequence[Any]) -> list[bool]:
-    """Return for each loader whether it has persistent workers that have been started."""
+    """Returns for each loader whether it has persistent workers that have been started."""
     return [
         isinstance(loader, DataLoader) and loader.persistent_workers and has_iterator(loader)
         for loader in loaders
@@ -44,7 +44,7 @@ def workers_running(loaders: Sequence[Any]) -> list[bool]:
 
 
 def start_workers(loaders: Sequence[Any], were_running: Sequence[bool]) -> None:
-    """Start the persistent workers that were running at the save.
+    """Starts the persistent workers that were running at the save.
 
     A loader draws their seed only when it starts them. If it started them in the resumed epoch, it would draw
     a number that an unbroken run does not. This draws from the loaders' own generators, so set those after.
@@ -56,7 +56,7 @@ def start_workers(loaders: Sequence[Any], were_running: Sequence[bool]) -> None:
 
 
 def stop_workers(loaders: Sequence[Any]) -> None:
-    """Make each loader start new workers for its next iterator."""
+    """Makes each loader start new workers for its next iterator."""
     for loader in loaders:
         if isinstance(loader, DataLoader):
             drop_iterator(loader)
@@ -88,7 +88,7 @@ class SkippingSampler:
 
 @contextmanager
 def skipping_sampler(loader: Any) -> Iterator[SkippingSampler]:
-    """Wrap the sampler that decides the loader's batches. Iterators made in the block keep the wrapper."""
+    """Wraps the sampler that decides the loader's batches. Iterators made in the block keep the wrapper."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     attributes = vars(loader)  # a DataLoader refuses to have its samplers set
     original = attributes[name]

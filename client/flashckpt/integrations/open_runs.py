@@ -24,7 +24,7 @@ class OpenRuns:
         return directory in self._runs
 
     def get(self, directory: str) -> Checkpointer:
-        """Return the run in `directory`. Opening one is collective, and may close another."""
+        """Returns the run in `directory`. Opening one is collective, and may close another."""
         if directory in self._runs:
             self._used_again.add(directory)
             self._runs[directory] = self._runs.pop(directory)

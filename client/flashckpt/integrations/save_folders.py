@@ -14,7 +14,7 @@ AnyPath = str | os.PathLike[str]
 
 
 def make_folder(path: str) -> None:
-    """Make a save's folder now, and not when the agent writes it.
+    """Makes a save's folder now, and not when the agent writes it.
 
     Scripts and callbacks put files of their own into it as soon as the call to save has returned.
     """
@@ -24,7 +24,7 @@ def make_folder(path: str) -> None:
 def restore_folder(
     checkpointer: Checkpointer, state: Any, name: str | None, strict: bool = True
 ) -> Restored | None:
-    """Restore the save in the folder `name`, or with None the newest. Return None if there is no such save.
+    """Restores the save in the folder `name`, or with None the newest. Returns None if there is no such save.
 
     Scripts resume from the last folder that they find, and a crash may have left that one empty. The save
     before it is then restored, with a warning.

@@ -5,5 +5,5 @@ from typing import Any
 
 
 def numbered_keys(name: str, values: Iterable[Any]) -> dict[str, Any]:
-    """Return the values under the keys `name`, `name_1`, `name_2` and so on."""
+    """Returns the values under the keys `name`, `name_1`, `name_2` and so on."""
     return {f"{name}_{number}" if number else name: value for number, value in enumerate(values)}

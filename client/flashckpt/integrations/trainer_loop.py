@@ -44,7 +44,9 @@ class TrainerLoop:
         self.loader = track(loader)
 
     def restore(self, max_steps: int, steps_per_epoch: int, epochs: int) -> StartingPoint | None:
-        """Restore the save to resume from, and return where in the data to start. Return None without a save.
+        """Restores the save to resume from, and returns where in the data to start.
+
+        Returns None without a save.
 
         With `auto_find_batch_size` the Trainer may start its loop several times, and calls this each time.
         """
@@ -67,7 +69,7 @@ class TrainerLoop:
         return self._restore_loader(state["trainer"]["loader"], steps_per_epoch)
 
     def finish_restore(self) -> None:
-        """Restore the random state and the running loss, once.
+        """Restores the random state and the running loss, once.
 
         Until just before its first step, the Trainer draws random numbers and resets that loss.
         """
@@ -78,7 +80,7 @@ class TrainerLoop:
             private.restore_running_loss(self._trainer, RunningLoss(progress["loss"], progress["logged"]))
 
     def run_epoch(self, epoch: int, stock_run_epoch: Callable[[], object]) -> None:
-        """Run one epoch, and make the save that is due after its evaluation and callbacks."""
+        """Runs one epoch, and makes the save that is due after its evaluation and callbacks."""
         trainer = self._trainer
         if trainer.resumed and trainer.state.global_step >= trainer.state.max_steps:
             trainer.control.should_training_stop = True  # a finished run trains no more
@@ -94,11 +96,11 @@ class TrainerLoop:
         self._save_if_due()
 
     def skips_by_itself(self, loader: Any) -> bool:
-        """Return whether the loader leaves out the used batches, so that the Trainer must not."""
+        """Returns whether the loader leaves out the used batches, so that the Trainer must not."""
         return isinstance(loader, TrackedLoader) and loader.batches_to_skip > 0
 
     def request_disk_save(self) -> None:
-        """Take the place of the Trainer's own save. Inside an epoch, ours waits for the end of the step."""
+        """Takes the place of the Trainer's own save. Inside an epoch, ours waits for the end of the step."""
         trainer, step = self._trainer, self._trainer.state.global_step
         trainer.store_flos()
         self._saves.make_folder(step)
@@ -109,21 +111,21 @@ class TrainerLoop:
             self._save_if_due()
 
     def after_step(self) -> None:
-        """Make the save that is due, unless the epoch ends here. `run_epoch` makes that one."""
+        """Makes the save that is due, unless the epoch ends here. `run_epoch` makes that one."""
         control = self._trainer.control
         if not (self._epoch_is_over() or control.should_epoch_stop or control.should_training_stop):
             self._save_if_due()
 
     def wait_for_saves(self) -> None:
-        """Wait for the disk, because the callbacks of the training's end expect whole folders."""
+        """Waits for the disk, because the callbacks of the training's end expect whole folders."""
         self._saves.wait()
 
     def load_best_model(self) -> bool:
-        """Load the best weights. Return False if the stock Trainer wrote them, and so must load them."""
+        """Loads the best weights. Returns False if the stock Trainer wrote them, and so must load them."""
         return self._saves.load_best(self._trainer.state, self._trainer.model_wrapped)
 
     def _restore_loader(self, saved: dict[str, Any] | None, steps_per_epoch: int) -> StartingPoint:
-        """Give the loader its saved position. Without one, compute it from the step, as the Trainer does."""
+        """Gives the loader its saved position. Without one, it follows from the step."""
         args = self._trainer.args
         if saved and isinstance(self.loader, TrackedLoader):
             self.loader.load_position(saved)
@@ -134,13 +136,13 @@ class TrainerLoop:
         return StartingPoint(epoch, 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps)
 
     def _epoch_is_over(self) -> bool:
-        """Return whether the last batch has been used. The Trainer's fraction of an epoch is second best."""
+        """Returns whether the last batch has been used. The Trainer's fraction of an epoch is second best."""
         if isinstance(self.loader, TrackedLoader) and self.loader.position.batches:
             return self.loader.batches_done == 0
         return float(self._trainer.state.epoch or 0).is_integer()
 
     def _save_if_due(self) -> None:
-        """Save to disk if that was requested, or else to memory at the interval and after the last step."""
+        """Saves to disk if that was requested, or else to memory at the interval and after the last step."""
         trainer, every = self._trainer, self._memory_every
         step = trainer.state.global_step
         is_ending = trainer.control.should_training_stop or step >= trainer.state.max_steps
@@ -157,7 +159,7 @@ class TrainerLoop:
         )
 
     def _live_objects(self) -> dict[str, Any]:
-        """Return the part of the state that a restore fills in place."""
+        """Returns the part of the state that a restore fills in place."""
         trainer = self._trainer
         objects = {
             "model": trainer.model_wrapped,
@@ -169,7 +171,7 @@ class TrainerLoop:
         return objects
 
     def _progress(self) -> dict[str, Any]:
-        """Return the Trainer's state with its callbacks', the running loss and the loader's position."""
+        """Returns the Trainer's state with its callbacks', the running loss and the loader's position."""
         trainer = self._trainer
         callbacks = [*trainer.callback_handler.callbacks, trainer.control]
         stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]

@@ -37,7 +37,7 @@ class TrainerSaves(ExitStack):
         self.directory = self._checkpointer.directory
 
     def find_stock_folder(self, resume_from_checkpoint: AnyPath | bool | None) -> str | None:
-        """Return the folder to resume from if the stock Trainer wrote it, and otherwise None.
+        """Returns the folder to resume from if the stock Trainer wrote it, and otherwise None.
 
         A job that switches to flashckpt in mid-run starts from such a folder. A flash save always wins.
         """
@@ -63,7 +63,7 @@ class TrainerSaves(ExitStack):
         self._checkpointer.wait()
 
     def restore(self, state: Any, path: AnyPath | None) -> Restored | None:
-        """Restore the save at `path`, which may be another run's. With None, restore the newest if any."""
+        """Restores the save at `path`, which may be another run's. With None, it is the newest, if any."""
         if path is None:
             return self._checkpointer.restore(state)
         run, name = catalog.locate(path)
@@ -77,7 +77,7 @@ class TrainerSaves(ExitStack):
         return restored
 
     def save_best(self, step: int, model: Any) -> str:
-        """Save the weights as the best so far, and return their folder.
+        """Saves the weights as the best so far, and returns their folder.
 
         They are a run of their own, so that `save_total_limit` never prunes them.
         """
@@ -85,7 +85,7 @@ class TrainerSaves(ExitStack):
         return os.path.join(self.directory, _BEST, f"step-{step}")
 
     def load_best(self, trainer_state: Any, model: Any) -> bool:
-        """Restore the best weights. Return False if they are in a folder that the stock Trainer wrote."""
+        """Restores the best weights. Returns False if they are in a folder that the stock Trainer wrote."""
         run = os.path.dirname(trainer_state.best_model_checkpoint)
         if os.path.basename(run) != _BEST:
             return False

@@ -11,7 +11,7 @@ from flashckpt_proto.errors import CheckpointWarning, UsageError
 
 
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return a copy of keywords for Checkpointer, or raise if it would not take one of them.
+    """Returns a copy of keywords for Checkpointer, or raises if it would not take one of them.
 
     The Checkpointer is made much later, and a mistyped keyword should not wait for that to show.
     """
@@ -22,7 +22,7 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def check_pickle_allowed(writer: str, folder: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
-    """Raise unless the options allow pickle. Call this before a framework reads a pickle of its own."""
+    """Raises unless the options allow pickle. Call this before a framework reads a pickle of its own."""
     if not options.get("allow_pickle"):
         raise UsageError(
             f"{writer} wrote {folder} with pickle, and reading that runs code. If you trust it, pass "
@@ -31,5 +31,5 @@ def check_pickle_allowed(writer: str, folder: str | os.PathLike[str], options: M
 
 
 def warn(message: str) -> None:
-    """Give a CheckpointWarning that points at the caller of the function that calls this."""
+    """Gives a CheckpointWarning that points at the caller of the function that calls this."""
     warnings.warn(message, CheckpointWarning, stacklevel=3)

@@ -12,7 +12,7 @@ elastic      every private name of torchelastic that we use
 
 
 def main(argv: list[str]) -> int:
-    """Run a job with torchrun's arguments and return the exit code. Call it on the main thread."""
+    """Runs a job with torchrun's arguments and returns the exit code. Call it on the main thread."""
     # Imported here because they import torch, which the other commands do without.
     from flashckpt.launcher.arguments import parse
     from flashckpt.launcher.job import run_job

@@ -31,7 +31,7 @@ _DLROVER_FLAGS = {
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    """Parse and check `argv`. Exits as argparse does on `--help` or a mistake."""
+    """Parses and checks `argv`. Exits as argparse does on `--help` or a mistake."""
     parser = _parser()
     end = _end_of_our_arguments(parser, argv)
     args = parser.parse_args(argv[:end])

@@ -67,7 +67,7 @@ class WorkerGroup:
 
 
 def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], start: StartProcess) -> None:
-    """Do what torchrun does with `args`, but with our `loop`, and with `start` to make each process."""
+    """Does what torchrun does with `args`, but with our `loop`, and with `start` to make each process."""
 
     class Agent(LocalElasticAgent):
         def _invoke_run(self, role: str = "") -> RunResult:
@@ -96,7 +96,7 @@ def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], star
 
 @contextmanager
 def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    """Replace an attribute of a module or a class for the block."""
+    """Replaces an attribute of a module or a class for the block."""
     original = vars(owner)[name]
     setattr(owner, name, replacement)
     try:

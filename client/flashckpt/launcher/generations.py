@@ -78,7 +78,7 @@ class Generations(RendezvousHandler):
         return self._members.store if self._members else None
 
     def meet(self) -> bool:
-        """Wait until all members are ready for a new generation. True if that took a new rendezvous."""
+        """Waits until all members are ready for a new generation. True if that took a new rendezvous."""
         deadline = time.monotonic() + self._timeout
         before = self._members
         while True:
@@ -90,7 +90,7 @@ class Generations(RendezvousHandler):
                 return self._members is not before
 
     def end(self, cause: Cause) -> Cause:
-        """End this generation on all nodes. If another node was first, its cause is the one returned."""
+        """Ends this generation on all nodes. If another node was first, its cause is the one returned."""
         if first := self.cause():
             return first
         self._store.set(self._key("cause"), json.dumps([cause.kind, cause.text]))
@@ -141,7 +141,7 @@ class Generations(RendezvousHandler):
         self._number = 0
 
     def _enter_generation(self) -> None:
-        """Enter the first generation that has not ended."""
+        """Enters the first generation that has not ended."""
         rank = self.members.rank
         while self.cause() or self._store.add(self._key(f"seat/{rank}"), 1) > 1:
             # If the seat is taken, this launcher replaces one that died, and the others must start over.

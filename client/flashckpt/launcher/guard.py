@@ -28,7 +28,7 @@ class Guard:
         self._send(f"-{group}\n")
 
     def close(self) -> None:
-        """Kill the groups that are still watched, and remove the scratch folder."""
+        """Kills the groups that are still watched, and removes the scratch folder."""
         self._process.communicate()
 
     def _send(self, line: str) -> None:

@@ -51,7 +51,7 @@ def _is_activated(channel: socket.socket, within: float = 0) -> bool:
 
 
 def _import_ahead(names: list[str], channel: socket.socket) -> list[str]:
-    """Import `names` until the spare is activated, and return what went wrong."""
+    """Imports `names` until the spare is activated, and returns what went wrong."""
     problems = []
     pacer = _Pacer(channel)
     sys.meta_path.insert(0, pacer)
@@ -72,7 +72,7 @@ def _holds_accelerator() -> bool:
 
 
 def _divert(descriptor: int) -> IO[bytes]:
-    """Hold back what imports print, because it belongs in the log of the worker to come."""
+    """Holds back what imports print, because it belongs in the log of the worker to come."""
     held = tempfile.TemporaryFile()  # noqa: SIM115
     os.dup2(held.fileno(), descriptor)
     return held
@@ -111,7 +111,7 @@ def _is_archive(script: str) -> bool:
 
 
 def _set_arguments(command: list[str]) -> None:
-    """Set `sys.argv` and `sys.path` before the imports, which may read them."""
+    """Sets `sys.argv` and `sys.path` before the imports, which may read them."""
     as_module = command[0] == "-m"
     sys.orig_argv[-len(sys.argv) :] = command
     sys.argv[:] = ["-m", *command[2:]] if as_module else command

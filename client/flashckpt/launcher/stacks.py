@@ -21,7 +21,7 @@ _TIME_TO_PRINT = 2.0
 
 
 def abort_with_stacks(frozen: Sequence[Worker]) -> None:
-    """Abort stopped workers and their children one by one, so that stacks neither move nor interleave."""
+    """Aborts stopped workers and their children one by one, so that stacks neither move nor interleave."""
     for worker in frozen:
         for process in _family(worker.process.pid):
             whose = "rank" if process.pid == worker.process.pid else "a child of rank"

@@ -33,7 +33,7 @@ class Standby:
         self._spares: dict[int, _Spare] = {}
 
     def refill(self, local_rank: int, command: Sequence[str], env: Mapping[str, str]) -> None:
-        """Start a spare as its worker was just started, so that it has the same devices and cores."""
+        """Starts a spare as its worker was just started, so that it has the same devices and cores."""
         split = command.index("-u") + 1  # torchrun's command is [numactl ...] python -u [-m] script ...
         ours, theirs = socket.socketpair()
         with theirs:
@@ -55,7 +55,7 @@ class Standby:
         stdout: IO[str] | None,
         stderr: IO[str] | None,
     ) -> subprocess.Popen[bytes] | None:
-        """Make this rank's spare a worker, even if it is still importing. `None` asks for a cold start."""
+        """Makes this rank's spare a worker, even if it is still importing. `None` asks for a cold start."""
         spare = self._spares.pop(local_rank, None)
         if spare is None:
             return None

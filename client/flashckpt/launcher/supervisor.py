@@ -80,7 +80,7 @@ class Supervisor:
             return self._generations.meet()
 
     def _run_generation(self) -> Cause | None:
-        """Run the workers once. Returns why they must start again, or `None` if the job is done."""
+        """Runs the workers once. Returns why they must start again, or `None` if the job is done."""
         self._result = RunResult(WorkerState.INIT)
         try:
             self._group.start()
@@ -116,7 +116,7 @@ class Supervisor:
                 return self._end(cause)
 
     def _end_after(self, failed: Worker) -> Cause:
-        """Tell the other nodes first, so that the cause is this failure and not one that follows from it."""
+        """Tells the other nodes first, so that the cause is this failure and not one that follows from it."""
         try:
             return self._end(Cause(Kind.FAILURE, failed.describe_exit()))
         finally:
@@ -150,7 +150,7 @@ class Supervisor:
         return Cause(Kind.HANG, f"rank {quietest.rank} hung (no save or heartbeat for {limit:g} s)")
 
     def _wait_for_others(self) -> Cause | None:
-        """Stay until all nodes have finished, because a failure elsewhere needs this node for the restart."""
+        """Stays until all nodes have finished, since a failure elsewhere needs this node to restart."""
         deadline = time.monotonic() + _WAIT_FOR_OTHERS_TO_FINISH
         self._report_restart(now=True)
         with contextlib.suppress(DistError, RendezvousConnectionError):  # the store's host may finish first
@@ -239,7 +239,7 @@ def _describe_change(before: int, after: int) -> Cause:
 
 @contextlib.contextmanager
 def _after(seconds: float, action: Callable[[], None]) -> Iterator[None]:
-    """Do `action` if the block takes longer than `seconds`."""
+    """Does `action` if the block takes longer than `seconds`."""
     timer = threading.Timer(seconds, action)
     timer.start()
     try:

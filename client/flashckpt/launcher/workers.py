@@ -58,7 +58,7 @@ class Workers:
     def start(
         self, command: Sequence[str], env: Mapping[str, str], stdout: IO[str] | None, stderr: IO[str] | None
     ) -> subprocess.Popen[bytes]:
-        """Start the next local rank, in its spare interpreter if it has one."""
+        """Starts the next local rank, in its spare interpreter if it has one."""
         with self._lock:
             if self.stopping.is_set():
                 raise Stopping
@@ -101,14 +101,14 @@ class Workers:
                 signal_group(group, number)
 
     def kill(self) -> None:
-        """Kill what is left of the workers and of their children, such as data loaders."""
+        """Kills what is left of the workers and of their children, such as data loaders."""
         with self._lock:
             self.send(signal.SIGKILL)
             for group in list(self._groups):
                 self._release(group)
 
     def clear(self) -> None:
-        """Make room for the next generation."""
+        """Makes room for the next generation."""
         self.kill()
         deadline = time.monotonic() + _TIME_TO_DIE
         while self.running() and time.monotonic() < deadline:

@@ -63,7 +63,7 @@ def _advice(folder: Folder) -> str:
 
 
 def _locate(folder: Folder) -> tuple[Folder, Callable[[Folder], list[restorable.Candidate]]]:
-    """A file is the only save of the folder above it."""
+    """Returns the folder to read from, and what lists its saves. A file is the only save of its folder."""
     above, _, name = folder.location.rpartition("/")
     if not _is_file(folder):
         return folder, _stored
@@ -85,7 +85,7 @@ def _is_file(folder: Folder) -> bool:
 
 
 def _stored(folder: Folder) -> list[restorable.Candidate]:
-    """The steps of a run's folder, or the one that the folder is."""
+    """Returns the saves of a run's folder, or the one save that the folder is."""
     try:
         listed = StepFolder.list(folder)
     except OSError as error:

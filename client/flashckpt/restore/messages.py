@@ -12,7 +12,7 @@ _WRAPPER_PREFIX = re.compile(r"(^|\.)(module|_orig_mod)\.")
 
 
 def plan_warnings(plan: Plan, candidate: Candidate, rank: int) -> Iterator[str]:
-    """Yield a message for each way in which the restored state may not be what the user expects."""
+    """Yields a message for each way in which the restored state may not be what the user expects."""
     if plan.replaced:
         yield (
             f"The modules or optimizers inside {some_of(plan.replaced)} were replaced by unpickled "
@@ -33,7 +33,7 @@ def plan_warnings(plan: Plan, candidate: Candidate, rank: int) -> Iterator[str]:
 def key_mismatch(
     step: int, missing: list[str], unexpected: list[str], ignored: set[KeyPath]
 ) -> MismatchError:
-    """Return the error of a strict restore whose save and state have different keys.
+    """Returns the error of a strict restore whose save and state have different keys.
 
     `missing` are only in the state, and `unexpected` only in the save. `ignored` are the save's top-level
     keys that the state lacks: those are no error, but may be what the user meant.

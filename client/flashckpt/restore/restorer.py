@@ -113,7 +113,7 @@ class Restorer:
 
     @gc_pause.paused()
     def restore(self) -> Outcome | None:
-        """Restore the newest save that can be read. Return None if the run has none. Collective."""
+        """Restores the newest save that can be read. Returns None if the run has none. Collective."""
         outcome = self._try_newest_first(self._restore_from)
         if outcome:
             for message in self._warnings(outcome):
@@ -122,7 +122,7 @@ class Restorer:
 
     @gc_pause.paused()
     def latest(self) -> LatestSave | None:
-        """Return the save that `restore` would pick, or None if the run has none. Collective.
+        """Returns the save that `restore` would pick, or None if the run has none. Collective.
 
         It opens and verifies what a restore opens before it plans: the indexes and the plain values. It reads
         no tensor, so it cannot see damage inside one.
@@ -135,7 +135,7 @@ class Restorer:
         return latest
 
     def _try_newest_first(self, use: Callable[[SaveCopy], Result]) -> Result | None:
-        """Call `use` on one save after another, until it finds one that is within reach and undamaged."""
+        """Calls `use` on one save after another, until it finds one that is within reach and undamaged."""
         deadline, flushed = time.monotonic() + self.group.timeout, False
         candidates = self._list_saves(first=True)
         while copy := self._fallback.next(candidates):
@@ -163,7 +163,7 @@ class Restorer:
         return None
 
     def _list_saves(self, *, first: bool = False) -> list[Candidate]:
-        """Return the saves in the job's memory and on disk, newest first and the same on all ranks.
+        """Returns the saves in the job's memory and on disk, newest first and the same on all ranks.
 
         The `first` listing also asks the state's objects for their contents. If that fails on one rank, all
         hear of it without a round of their own.
@@ -185,7 +185,7 @@ class Restorer:
         return [Candidate.from_json(fields) for fields in self.group.agree(self._call, report, merge)]
 
     def _inspect(self, copy: SaveCopy) -> LatestSave:
-        """Open one save on all ranks, and read nothing into any state."""
+        """Opens one save on all ranks, and reads nothing into any state."""
         opened: list[CheckpointReader] = []
 
         def open_save() -> None:
@@ -231,7 +231,7 @@ class Restorer:
     @torch.inference_mode(False)  # or the optimizer could not step the state that is made here
     @torch.no_grad()
     def _plan(self, copy: SaveCopy) -> Plan:
-        """Match one save to the state. The other ranks' indexes are opened only if they are needed."""
+        """Matches one save to the state. The other ranks' indexes are opened only if they are needed."""
         if copy.candidate.foreign:
             saved = self._open_foreign(copy.candidate)
             plan = self._match(saved)
@@ -266,7 +266,7 @@ class Restorer:
         return plan
 
     def _unexpected_keys(self, plan: Plan, unclaimed: list[Any]) -> list[str]:
-        """Return the saved keys that no rank asks for. Collective.
+        """Returns the saved keys that no rank asks for. Collective.
 
         `unclaimed` are the paths, as JSON, that some rank left over. That alone is no error, because a
         pipeline stage leaves to the other stages what is theirs.
@@ -304,6 +304,6 @@ def _is_on_disk(save: Candidate, listed: list[Candidate]) -> bool:
 
 
 def _merge_lists(reports: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
-    """Join the ranks' lists key by key, in order and without repeats. Items are compared as JSON text."""
+    """Joins the ranks' lists key by key, in order and without repeats. Items are compared as JSON text."""
     merged = {key: dict.fromkeys(json.dumps(item) for r in reports for item in r[key]) for key in reports[0]}
     return {key: list(map(json.loads, items)) for key, items in merged.items()}

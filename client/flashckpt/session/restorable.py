@@ -65,7 +65,7 @@ class SlotReport(NamedTuple):
 
 
 def report(slots: Iterable[pb.OfferedSlot]) -> list[SlotReport]:
-    """Return this node's report on the slots that its agent offers."""
+    """Returns this node's report on the slots that its agent offers."""
     return [
         SlotReport(
             attempt=slot.seal.attempt,
@@ -84,7 +84,7 @@ def report(slots: Iterable[pb.OfferedSlot]) -> list[SlotReport]:
 
 
 def in_memory(reports: Iterable[Iterable[Sequence[Any]]], run: Folder | None = None) -> list[Candidate]:
-    """Return the saves that have a slot in any of the nodes' reports, complete or not.
+    """Returns the saves that have a slot in any of the nodes' reports, complete or not.
 
     With `run`, a rank's index on disk also proves that the rank sealed the save, since its node may be gone.
     """
@@ -95,7 +95,7 @@ def in_memory(reports: Iterable[Iterable[Sequence[Any]]], run: Folder | None = N
 
 
 def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
-    """Return the run's saves on disk, or whatever save `folder` holds.
+    """Returns the run's saves on disk, or whatever save `folder` holds.
 
     Those with a problem are included, because a checkpoint that cannot be read must never mean a fresh start.
     """
@@ -110,12 +110,12 @@ def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
 
 
 def in_save_folder(listing: StepFolder) -> list[Candidate]:
-    """Return the save, if there is one, of a folder that is read by itself and not as a part of a run."""
+    """Returns the save, if there is one, of a folder that is read by itself and not as a part of a run."""
     return _from_stored([catalog.examine(listing)])
 
 
 def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
-    """Return the complete saves of both tiers, newest first. A save that is in both appears once."""
+    """Returns the complete saves of both tiers, newest first. A save that is in both appears once."""
     only_in_memory = {(candidate.id, candidate.step): candidate for candidate in memory}
     found = []
     for stored in disk:
@@ -134,7 +134,7 @@ def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
 
 
 def children_where(parent: Folder, wanted: Callable[[Folder], object]) -> list[str]:
-    """Return the names of the folders in `parent` that are `wanted`.
+    """Returns the names of the folders in `parent` that are `wanted`.
 
     This is only for a hint in a message, so it looks at the first hundred, and skips what it cannot read.
     """
@@ -148,7 +148,7 @@ def children_where(parent: Folder, wanted: Callable[[Folder], object]) -> list[s
 
 
 def strays(run: Folder) -> list[str]:
-    """Return the folders in `run` that hold a checkpoint, whether or not they are saves of the run."""
+    """Returns the folders in `run` that hold a checkpoint, whether or not they are saves of the run."""
 
     def holds_checkpoint(folder: Folder) -> bool:
         listing = StepFolder.list(folder)
@@ -158,6 +158,10 @@ def strays(run: Folder) -> list[str]:
 
 
 def _from_slots(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Candidate:
+    """Returns the candidate for a save in memory.
+
+    It is complete if each rank's part is in a slot or on disk.
+    """
     first, ranks = slots[0], {slot.rank for slot in slots}
     agreed = find_conflict(slot.compared_fields for slot in slots) is None
     whole = agreed and len(ranks) == first.world_size

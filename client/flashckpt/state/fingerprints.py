@@ -38,7 +38,7 @@ class Fingerprint(NamedTuple):
 
 
 def of_module(module: nn.Module) -> Fingerprint | None:
-    """Return the module's fingerprint, or None if only its `state_dict` can tell what it holds."""
+    """Returns the module's fingerprint, or None if only its `state_dict` can tell what it holds."""
     if (tables := read_tables(module)) is None:
         return None
     # Parameters go by identity, because that is how an optimizer's state gets their names.
@@ -55,7 +55,7 @@ def of_module(module: nn.Module) -> Fingerprint | None:
 
 
 def of_optimizer(optimizer: Optimizer) -> Fingerprint | None:
-    """Return the fingerprint of a stock optimizer's per-parameter state, or None if that has unusual values.
+    """Returns the fingerprint of a stock optimizer's per-parameter state, or None if that has unusual values.
 
     The settings of its groups, such as the learning rate, are not covered: they are read at every save.
     """
@@ -88,7 +88,7 @@ def of_optimizer(optimizer: Optimizer) -> Fingerprint | None:
 
 
 def _local_tensors(values: list[Any], structure: list[Any]) -> list[torch.Tensor] | None:
-    """Return the plain tensors that hold the values' memory, or None if a value is of another kind.
+    """Returns the plain tensors that hold the values' memory, or None if a value is of another kind.
 
     The layouts of the DTensors among them are added to `structure`.
     """
@@ -109,7 +109,7 @@ def _local_tensors(values: list[Any], structure: list[Any]) -> list[torch.Tensor
 
 
 def _wrappers(submodules: list[nn.Module], classes: list[type]) -> Iterator[tuple[int, nn.Module]]:
-    """Yield the wrappers that change a module's keys or its spread over ranks, each with its index."""
+    """Yields the wrappers that change a module's keys or its spread over ranks, each with its index."""
     found = {kind for kind in set(classes) if issubclass(kind, _wrapper_classes())}
     return compress(enumerate(submodules), map(found.__contains__, classes)) if found else iter(())
 
@@ -120,7 +120,7 @@ def _wrapper_classes() -> tuple[type, ...]:
 
 
 def _describe_wrapper(wrapper: nn.Module, shards: list[torch.Tensor]) -> list[Any]:
-    """Return what a save reads of a wrapper. The tensors that FSDP1 keeps aside are added to `shards`."""
+    """Returns what a save reads of a wrapper. The tensors that FSDP1 keeps aside are added to `shards`."""
     found: list[Any] = [_identity(type(wrapper))]
     if isinstance(wrapper, DistributedDataParallel):
         found += [group_ranks(wrapper.process_group), set(wrapper.parameters_to_ignore)]
@@ -137,5 +137,5 @@ def _describe_wrapper(wrapper: nn.Module, shards: list[torch.Tensor]) -> list[An
 
 
 def _identity(thing: Any) -> tuple[int, "weakref.ref[Any]"]:
-    """Return a value that is equal only for the same object, even if a later object gets its address."""
+    """Returns a value that is equal only for the same object, even if a later object gets its address."""
     return id(thing), weakref.ref(thing)

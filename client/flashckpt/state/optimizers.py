@@ -157,14 +157,14 @@ class OptimizerState:
     def _load_packed(
         self, states: dict[int, Any], settings: list[dict[str, Any]], extras: dict[str, Any]
     ) -> None:
+        """Loads through the optimizer's own `load_state_dict`, and undoes its copies and casts."""
         assert self.packed is not None
         state = {
             key: states[id(p)] for p, key in zip(self.parameters, self._packed_keys()) if id(p) in states
         }
         groups = [{**group, **saved} for group, saved in zip(self.packed[GROUPS], settings)]
         self.optimizer.load_state_dict({STATE: state, GROUPS: groups, **extras})
-        # The base class has copied the settings, and a captured graph would go on reading the old `lr`
-        # tensor.
+        # The base class has copied the settings, and a captured graph would still read the old `lr` tensor.
         for group, own in zip(self.optimizer.param_groups, settings):
             group.update({key: value for key, value in own.items() if _is_copy_of(group.get(key), value)})
         # It has also cast the state to each parameter's dtype, which loses fp32 moments.

@@ -11,7 +11,7 @@ TORCH = "torch 2.9 to 2.13"
 
 
 def missing_name(name: str, works_with: str = TORCH) -> ImportError:
-    """Return the error for a private name that the installed library lacks."""
+    """Returns the error for a private name that the installed library lacks."""
     return ImportError(
         f"flashckpt needs {name}, which this installation lacks (it has torch {torch.__version__}). "
         f"flashckpt works with {works_with}."
@@ -19,7 +19,7 @@ def missing_name(name: str, works_with: str = TORCH) -> ImportError:
 
 
 def require(owner: Any, *names: str, works_with: str = TORCH) -> None:
-    """Raise ImportError unless `owner`, which is a module, a class or an instance, has all the attributes."""
+    """Raises ImportError unless `owner`, a module, a class or an instance, has all the attributes."""
     for name in names:
         if not hasattr(owner, name):
             label = getattr(owner, "__name__", type(owner).__name__)
@@ -27,7 +27,7 @@ def require(owner: Any, *names: str, works_with: str = TORCH) -> None:
 
 
 def require_used_by(function: Any, name: str) -> None:
-    """Raise ImportError unless the code of `function` uses the attribute.
+    """Raises ImportError unless the code of `function` uses the attribute.
 
     This is the check for a mark that only some objects have, where `hasattr` could not tell a renamed mark
     from an absent one.
@@ -47,7 +47,7 @@ class LazyClass:
             raise missing_name(module)
 
     def if_imported(self) -> tuple[type, ...]:
-        """Return the class in a tuple for `isinstance`, or an empty tuple if it has not been imported."""
+        """Returns the class in a tuple for `isinstance`, or an empty tuple if it has not been imported."""
         if not self._found and (module := sys.modules.get(self.module)):
             require(module, self.name, works_with=self._works_with)
             self._found = (getattr(module, self.name),)
@@ -55,7 +55,7 @@ class LazyClass:
 
 
 def _torch_has_module(module: str) -> bool:
-    """Look for a submodule of torch without importing it or its parents."""
+    """Looks for a submodule of torch without importing it or its parents."""
     folders: Sequence[str] = torch.__path__
     for part in module.split(".")[1:]:
         if (spec := PathFinder.find_spec(part, folders)) is None:

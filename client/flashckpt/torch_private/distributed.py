@@ -25,13 +25,13 @@ class DTensorLayout(NamedTuple):
 
 
 def store_of(group: "dist.ProcessGroup") -> "dist.Store":
-    """Return the c10d store that the group was made with."""
+    """Returns the c10d store that the group was made with."""
     require(dist.distributed_c10d, "_get_process_group_store")
     return dist.distributed_c10d._get_process_group_store(group)
 
 
 def dtensor_parts(tensor: Any) -> tuple[Any, DTensorLayout, torch.Tensor]:
-    """Return a DTensor's mesh, layout and local tensor. `to_local` would cost many times as much."""
+    """Returns a DTensor's mesh, layout and local tensor. `to_local` would cost many times as much."""
     try:
         spec = tensor._spec
         order = spec.shard_order if _HAS_SHARD_ORDER else None
@@ -41,7 +41,10 @@ def dtensor_parts(tensor: Any) -> tuple[Any, DTensorLayout, torch.Tensor]:
 
 
 def same_placements_and_shape(one: Any, other: Any) -> bool:
-    """Compare two DTensors. Their meshes are taken to be equal: comparing those would grow with the world."""
+    """Compares two DTensors.
+
+    Their meshes are taken to be equal: comparing those would grow with the world.
+    """
     try:
         a, b = one._spec, other._spec
         return a is b or (a.placements, a.shape) == (b.placements, b.shape)
@@ -50,13 +53,13 @@ def same_placements_and_shape(one: Any, other: Any) -> bool:
 
 
 def sharded_tensor_group(tensor: Any) -> Any:
-    """Return the process group that a ShardedTensor is spread over."""
+    """Returns the process group that a ShardedTensor is spread over."""
     require(tensor, "_process_group")
     return tensor._process_group
 
 
 def dtensor_columns(tensors: list[Any]) -> tuple[list[Any], list[Any], list[torch.Tensor]]:
-    """Return the meshes, the layouts and the local tensors of many DTensors, without a Python loop.
+    """Returns the meshes, the layouts and the local tensors of many DTensors, without a Python loop.
 
     The layouts are only good for comparing.
     """

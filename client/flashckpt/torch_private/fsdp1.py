@@ -75,13 +75,13 @@ class Handle:
         return self._wrapper._inter_node_pg
 
     def local_shard(self) -> torch.Tensor:
-        """Return this rank's shard, which is the flat parameter itself until the first forward pass."""
+        """Returns this rank's shard, which is the flat parameter itself until the first forward pass."""
         flat = self.flat_parameter
         shard: torch.Tensor = flat._local_shard if hasattr(flat, "_local_shard") else flat.detach()
         return shard
 
     def is_gathered(self) -> bool:
-        """Return whether the original parameters are views of the gathered parameter, not of the shard."""
+        """Returns whether the original parameters are views of the gathered parameter, not of the shard."""
         return bool(
             self.raw._skipped_use_sharded_views or self.flat_parameter.shape != self.local_shard().shape
         )
@@ -96,7 +96,7 @@ class Handle:
                 yield ParameterRange(shape, strides, 0, 0, 0)
 
     def owners(self) -> Iterator[tuple[nn.Module, str, int]]:
-        """Yield a module, a parameter's name in it, and that parameter's index. A tied one comes again."""
+        """Yields a module, a parameter's name in it, and that parameter's index. A tied one comes again."""
         indexes = {}
         for index, (name, module, _) in enumerate(self.flat_parameter._param_infos):
             indexes[module, name] = index
@@ -105,20 +105,20 @@ class Handle:
             yield module, name, indexes[first_module, first_name]
 
     def drop_gathered(self) -> None:
-        """Make the next forward pass gather the parameters again."""
+        """Makes the next forward pass gather the parameters again."""
         if hasattr(self.flat_parameter, "_local_shard"):
             self.raw.reshard(self.is_sharded)
             self.raw._prefetched = False
 
 
 def handle_of(wrapper: Any) -> Handle | None:
-    """Return the wrapper's handle, or None if all its parameters are in wrappers below it."""
+    """Returns the wrapper's handle, or None if all its parameters are in wrappers below it."""
     require(wrapper, "_handle", WRAPPED_CHILD)
     return None if wrapper._handle is None else Handle(wrapper)
 
 
 def any_managed(submodules: Sequence[nn.Module]) -> bool:
-    """Return whether FSDP1 or FSDP2 wraps any of them. Call it only once FSDP has been imported."""
+    """Returns whether FSDP1 or FSDP2 wraps any of them. Call it only once FSDP has been imported."""
     _check_marks()
     return any(_MANAGED in vars(module) for module in submodules)
 
@@ -128,12 +128,12 @@ def is_flat_parameter(tensor: torch.Tensor) -> bool:
 
 
 def is_flattened_parameter(tensor: torch.Tensor) -> bool:
-    """Return whether it is an original parameter that went into a flat one."""
+    """Returns whether it is an original parameter that went into a flat one."""
     return _FLATTENED in vars(tensor)
 
 
 def uncast_buffer_dtypes(wrapper: Any) -> dict[int, torch.dtype]:
-    """Return, by the buffer's id, its dtype before mixed precision cast it in the first forward pass."""
+    """Returns, by the buffer's id, its dtype before mixed precision cast it in the first forward pass."""
     if (cast := wrapper.mixed_precision.buffer_dtype) is None:
         return {}
     require(wrapper, "_buffer_name_to_orig_dtype")
@@ -145,7 +145,7 @@ def uncast_buffer_dtypes(wrapper: Any) -> dict[int, torch.dtype]:
 
 @contextmanager
 def without_gathering_hooks(wrappers: Sequence[nn.Module]) -> Iterator[None]:
-    """Take off the hooks through which `state_dict` and `load_state_dict` would gather the parameters."""
+    """Takes off the hooks through which `state_dict` and `load_state_dict` would gather the parameters."""
     taken = [(vars(wrapper), name, vars(wrapper)[name]) for wrapper in wrappers for name in HOOKS]
     try:
         for attributes, name, hooks in taken:
@@ -169,7 +169,7 @@ def _private(module: str, name: str) -> Any:
 
 @cache
 def _check_marks() -> None:
-    """Check the names whose absence from an object has a meaning, and so would raise nothing."""
+    """Checks the names whose absence from an object has a meaning, and so would raise nothing."""
     _private("_state_dict_utils", "_post_state_dict_hook")
     require_used_by(_private("_dynamo_utils", "_annotate_modules_for_dynamo"), _MANAGED)
     flat_parameter = _private("_flat_param", "FlatParameter")

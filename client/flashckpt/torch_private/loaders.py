@@ -10,19 +10,19 @@ STATEFUL_LOADER = LazyClass("torchdata.stateful_dataloader", "StatefulDataLoader
 
 
 def has_iterator(loader: Any) -> bool:
-    """Return whether it keeps an iterator: a StatefulDataLoader's, or that of persistent workers."""
+    """Returns whether it keeps an iterator: a StatefulDataLoader's, or that of persistent workers."""
     require(loader, "_iterator")
     return loader._iterator is not None
 
 
 def drop_iterator(loader: Any) -> None:
-    """Make the next `iter(loader)` start new workers."""
+    """Makes the next `iter(loader)` start new workers."""
     require(loader, "_iterator")
     loader._iterator = None
 
 
 def wrap_next_iterator(loader: Any, wrapper: Callable[[Callable[[], Any]], Any] | None) -> None:
-    """Have a StatefulDataLoader get its next iterator from `wrapper(make_iterator)`. None undoes that."""
+    """Has a StatefulDataLoader get its next iterator from `wrapper(make_iterator)`. None undoes that."""
     require(loader, "_get_iterator", works_with=_TORCHDATA)
     vars(loader).pop("_get_iterator", None)
 
@@ -36,7 +36,7 @@ def wrap_next_iterator(loader: Any, wrapper: Callable[[Callable[[], Any]], Any] 
 
 
 def correct_batch_count(iterator: Any, saved: dict[str, Any]) -> None:
-    """Set a resumed iterator's count of batches to the saved one.
+    """Sets a resumed iterator's count of batches to the saved one.
 
     torchdata counts twice what it skips in a stream that has no state, and the next resume would skip twice
     as much.
@@ -52,5 +52,5 @@ def correct_batch_count(iterator: Any, saved: dict[str, Any]) -> None:
 
 
 def epoch_has_ended(saved: dict[str, Any]) -> bool:
-    """Return whether a StatefulDataLoader's state was taken after its last batch."""
+    """Returns whether a StatefulDataLoader's state was taken after its last batch."""
     return bool(saved.get("_iterator_finished"))

@@ -59,7 +59,7 @@ class ModuleTables(NamedTuple):
 
 
 def read_tables(root: nn.Module) -> ModuleTables | None:
-    """Return the tables of `root` and its descendants, or None if `state_dict` would run other code.
+    """Returns the tables of `root` and its descendants, or None if `state_dict` would run other code.
 
     That is so with an overridden method, extra state or an unknown hook, and for a scripted module.
     """
@@ -110,13 +110,13 @@ def _read_tables(root: nn.Module) -> ModuleTables | None:
 
 
 def _is_stock(kind: type) -> bool:
-    """Return whether the class has torch's own methods, and finds its tables in the usual way."""
+    """Returns whether the class has torch's own methods, and finds its tables in the usual way."""
     plain_lookup = kind.__getattribute__ is object.__getattribute__  # type: ignore[comparison-overlap]
     return plain_lookup and _methods_of(kind) == _STOCK_METHODS and not hasattr(kind, "_parameters")
 
 
 def _keys(tables: tuple[Mapping[str, Any], ...]) -> list[list[Any]]:
-    """Return the size of each table, and all their keys in order."""
+    """Returns the size of each table, and all their keys in order."""
     return [list(map(len, tables)), list(chain.from_iterable(tables))]
 
 

@@ -31,7 +31,7 @@ children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_m
 
 
 def metadata_of(state_dict: Mapping[Any, Any]) -> Mapping[str, Any]:
-    """Return what `Module.state_dict` recorded of each submodule, by prefix. Other mappings have nothing."""
+    """Returns what `Module.state_dict` recorded of each submodule, by prefix. Other mappings have nothing."""
     return getattr(state_dict, METADATA, {})
 
 

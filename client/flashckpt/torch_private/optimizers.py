@@ -23,7 +23,7 @@ STEP_WRAPPER_CODE = Optimizer.profile_hook_step(require).__code__
 
 
 def has_state_dict_hooks(optimizer: Optimizer) -> bool:
-    """Return whether it has hooks on `state_dict` or `load_state_dict`.
+    """Returns whether it has hooks on `state_dict` or `load_state_dict`.
 
     A subclass that never calls `Optimizer.__init__` has no tables of hooks, and so no hooks.
     """
@@ -31,5 +31,5 @@ def has_state_dict_hooks(optimizer: Optimizer) -> bool:
 
 
 def step_runs_hooks(optimizer: Optimizer) -> bool:
-    """Return whether torch has wrapped the optimizer's `step`, so that it calls the step hooks."""
+    """Returns whether torch has wrapped the optimizer's `step`, so that it calls the step hooks."""
     return bool(getattr(type(optimizer).step, "hooked", False))

@@ -35,7 +35,7 @@ class TensorGuard:
         )
 
     def addresses_if_alike(self, tensors: Sequence[torch.Tensor]) -> list[int] | None:
-        """Return the tensors' addresses, which may have changed, or None if anything else has."""
+        """Returns the tensors' addresses, which may have changed, or None if anything else has."""
         if len(tensors) != len(self._is_first):
             return None
         try:
@@ -50,7 +50,7 @@ class TensorGuard:
 
 
 def _addresses_if_strided(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Raise RuntimeError for a tensor without strides, on which Dynamo's guard would abort the process."""
+    """Raises RuntimeError for a tensor without strides, on which Dynamo's guard would abort the process."""
     addresses = list(map(torch.Tensor.data_ptr, tensors))
     if any(map(_is_nested, tensors)):
         raise RuntimeError("A nested tensor has no strides.")

@@ -20,12 +20,12 @@ base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 def foreach_copy(
     targets: tuple[torch.Tensor, ...], sources: tuple[torch.Tensor, ...], *, non_blocking: bool
 ) -> None:
-    """Copy each source into its target, all in one call."""
+    """Copies each source into its target, all in one call."""
     torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
 
 
 def borrowed_view(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor over the same elements that does not own them.
+    """Returns a tensor over the same elements that does not own them.
 
     It dangles once the real tensor's memory is freed. Read it only while you hold that memory.
     """

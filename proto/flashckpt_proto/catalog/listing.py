@@ -51,12 +51,12 @@ class RunListing:
     stale_records: dict[str, set[SaveId]]  # by folder: the saves that named it, and have no file in it
 
     def saves(self) -> list[StoredSave]:
-        """Read the manifests, and return the verdict on each folder, in no order."""
+        """Reads the manifests, and returns the verdict on each folder, in no order."""
         return [examine(listing, name) for name, listing in self.folders.items()]
 
 
 def list_run(run: Folder, *, skip: Collection[str] = ()) -> RunListing:
-    """List a run's `step-N` folders, and the named folders that still hold a save that named them.
+    """Lists a run's `step-N` folders, and the named folders that still hold a save that named them.
 
     No other folder is searched, so a user's own folders and nested runs are never taken for saves. The
     folders in `skip` cost no request.
@@ -75,12 +75,12 @@ def list_run(run: Folder, *, skip: Collection[str] = ()) -> RunListing:
 
 
 def newest_committed(run: Folder) -> SaveId:
-    """Return the highest id that has a manifest, readable or not, or NO_SAVE. No file is read."""
+    """Returns the highest id that has a manifest, readable or not, or NO_SAVE. No file is read."""
     return max((listing.committed or NO_SAVE for listing in list_run(run).folders.values()), default=NO_SAVE)
 
 
 def newest_manifest(run: Folder) -> Manifest | None:
-    """Return the manifest of the newest committed save. Those of older saves are not read."""
+    """Returns the manifest of the newest committed save. Those of older saves are not read."""
     folders = list_run(run).folders
     for name in sorted(folders, key=lambda name: folders[name].committed or NO_SAVE, reverse=True):
         if manifest := examine(folders[name], name).manifest:
@@ -89,7 +89,7 @@ def newest_manifest(run: Folder) -> Manifest | None:
 
 
 def examine(listing: StepFolder, name: str = "") -> StoredSave:
-    """Return the verdict on one folder, whose name in its run is `name`.
+    """Returns the verdict on one folder, whose name in its run is `name`.
 
     Inside a run, `step-N` must hold step N. A folder that is read by itself has no `name`, and may hold any.
     """
@@ -118,7 +118,7 @@ def examine(listing: StepFolder, name: str = "") -> StoredSave:
 
 
 def _is_overwritten(listing: StepFolder, manifest: Manifest) -> bool:
-    """Return whether PyTorch's own writer has saved here since. It replaces only our `.metadata`."""
+    """Returns whether PyTorch's own writer has saved here since. It replaces only our `.metadata`."""
     has_foreign_data = any(name.endswith(names.DATA) for name in listing.others)
     if not (has_foreign_data and listing.has_metadata) or listing.has_pending:
         return False

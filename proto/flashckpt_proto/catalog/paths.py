@@ -24,12 +24,12 @@ class SavePath(NamedTuple):
 
 
 def is_run(path: Path) -> bool:
-    """Return whether a Checkpointer has made this folder a run. Asking does not make it one."""
+    """Returns whether a Checkpointer has made this folder a run. Asking does not make it one."""
     return bool(run_ids(open_folder(path)))
 
 
 def split_by_name(path: Path) -> SavePath:
-    """Split a save's path without a look at what is stored.
+    """Splits a save's path without a look at what is stored.
 
     The run is the folder above, or the next one up in `run/step_5/actor`, so that all steps share its slots.
     """
@@ -38,7 +38,7 @@ def split_by_name(path: Path) -> SavePath:
 
 
 def split(path: Path) -> SavePath:
-    """Split a save's path. A run that has saved there keeps it; next comes a run directly above it."""
+    """Splits a save's path. A run that has saved there keeps it; next comes a run directly above it."""
     near, far = _splits(path)
     # Only a folder with a number has ever been taken for a step. Other paths cost no listing.
     if far is None or not any(map(str.isdigit, far.name.partition("/")[0])):
@@ -50,7 +50,7 @@ def split(path: Path) -> SavePath:
 
 
 def locate(path: Path) -> tuple[str, str | None]:
-    """Return the run and the save's name, for a path that may be a save or a run. A run has the name None.
+    """Returns the run and the save's name, for a path that may be a save or a run. A run has the name None.
 
     A path that holds nothing yet is a save if its name is numbered, and otherwise a run.
     """
@@ -65,7 +65,7 @@ def locate(path: Path) -> tuple[str, str | None]:
 
 
 def name_in_run(run: Folder, folder: Path, step: int | None = None) -> str:
-    """Return the name below `run` of a save's folder, which is given relative to `run` or in full.
+    """Returns the name below `run` of a save's folder, which is given relative to `run` or in full.
 
     Raises UsageError if a save, or with `step` the save of that step, cannot have this folder.
     """
@@ -85,7 +85,7 @@ def name_in_run(run: Folder, folder: Path, step: int | None = None) -> str:
 
 
 def _splits(path: Path) -> tuple[SavePath, SavePath | None]:
-    """Return the path split at the folder above, and at the next one up unless that is the root."""
+    """Returns the path split at the folder above, and at the next one up unless that is the root."""
     run, _, name = open_folder(path).location.rpartition("/")
     above, _, parent = run.rpartition("/")
     is_root = not above or above.endswith(":/")  # or the parent is a bucket
@@ -93,7 +93,7 @@ def _splits(path: Path) -> tuple[SavePath, SavePath | None]:
 
 
 def _belongs_to_run(save: SavePath) -> bool:
-    """Return whether the run has saved to `parent/leaf`, or to a series of folders that this continues."""
+    """Returns whether the run has saved to `parent/leaf`, or to a series of folders that this continues."""
     try:
         saved = named_folders(open_folder(save.run))
     except PermissionError:  # a job may be allowed to list only its own folder

@@ -38,7 +38,7 @@ _SAVE_WORD = re.compile(r"(?<![a-z])(?:last|latest|best|final|checkpoints|ckpts)
 
 
 def step_in(name: str) -> int | None:
-    """Return the step that a save's name tells, or None if it tells none.
+    """Returns the step that a save's name tells, or None if it tells none.
 
     A number with the label `step` or `iter` wins. Next come `checkpoint`, then `epoch`, then a number that
     stands alone, as in `model_500.pt`. Of `global_step_5/actor`, only the first folder is read.
@@ -54,7 +54,7 @@ def step_in(name: str) -> int | None:
 
 
 def is_numbered(name: str) -> bool:
-    """Return whether this names one save of a series, as `500`, `ckpt-500-ema` and `step_5/actor` do.
+    """Returns whether this names one save of a series, as `500`, `ckpt-500-ema` and `step_5/actor` do.
 
     The saves of a series share a run, and two jobs that share a run oust each other. So a name that may as
     well be a job's, such as `model_2` or `bert_epoch3_lr1e-4`, does not count.
@@ -70,12 +70,12 @@ def is_numbered(name: str) -> bool:
 
 
 def names_whole_save(name: str) -> bool:
-    """Return whether a name has `last`, `latest`, `best`, `final` or `checkpoints`, which no part has."""
+    """Returns whether a name has `last`, `latest`, `best`, `final` or `checkpoints`, which no part has."""
     return _SAVE_WORD.search(name.lower()) is not None
 
 
 def is_part_of_save(parent: str, name: str) -> bool:
-    """Return whether `parent/name` is a part of a numbered save, as `500/model` and `step_5/actor` are.
+    """Returns whether `parent/name` is a part of a numbered save, as `500/model` and `step_5/actor` are.
 
     In `1001/last` and `20260115/model`, the number is a job's and not a step.
     """
@@ -89,7 +89,7 @@ def _first_folder(name: str) -> str:
 
 
 def _last_match(patterns: list[re.Pattern[str]], text: str) -> int | None:
-    """Return the last number that the first pattern with any match finds."""
+    """Returns the last number that the first pattern with any match finds."""
     for pattern in patterns:
         if matches := list(pattern.finditer(text)):
             number = int(matches[-1]["number"])

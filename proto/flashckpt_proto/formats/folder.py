@@ -49,12 +49,12 @@ class StepFolder:
         return any(file.kind == names.PENDING for file in self.files.values())
 
     def ranks(self, save: SaveId, kind: str) -> set[int | None]:
-        """Return the ranks that have a file of this kind for this save."""
+        """Returns the ranks that have a file of this kind for this save."""
         return {file.rank for file in self.files.values() if file.save == save and file.kind == kind}
 
 
 def folder_records(run: Folder) -> Folder:
-    """Return the folder with a record, which is an empty file, for each save that named its own folder.
+    """Returns the folder with a record, which is an empty file, for each save that named its own folder.
 
     Thanks to these records, nothing else in the run's folder is ever searched or pruned.
     """
@@ -62,7 +62,7 @@ def folder_records(run: Folder) -> Folder:
 
 
 def named_folders(run: Folder) -> dict[str, set[SaveId]]:
-    """Return each folder that has a record, with the saves that named it."""
+    """Returns each folder that has a record, with the saves that named it."""
     found: dict[str, set[SaveId]] = {}
     for save, name in filter(None, map(names.parse_folder_record, folder_records(run).list())):
         found.setdefault(name, set()).add(save)
@@ -70,7 +70,7 @@ def named_folders(run: Folder) -> dict[str, set[SaveId]]:
 
 
 def read_manifest(folder: Folder, save: SaveId) -> Manifest:
-    """Read and check a save's manifest. A missing one raises DamagedError too."""
+    """Reads and checks a save's manifest. A missing one raises DamagedError too."""
     name = names.save_file(save, names.MANIFEST)
     found = Manifest.decode(folder.path(name), _read(folder, name, manifest.MAX_BYTES))
     if found.id != save:
@@ -79,7 +79,7 @@ def read_manifest(folder: Folder, save: SaveId) -> Manifest:
 
 
 def read_index(folder: Folder, run_id: str, save: SaveId, rank: int) -> Index:
-    """Read and check one rank's index. A missing one raises DamagedError too."""
+    """Reads and check one rank's index. A missing one raises DamagedError too."""
     name = names.save_file(save, names.INDEX, rank)
     found = Index(folder.path(name), _read(folder, name, index.MAX_BYTES))
     if (found.seal.run_id, SaveId.of(found.seal), found.seal.rank) != (run_id, save, rank):
@@ -88,12 +88,12 @@ def read_index(folder: Folder, run_id: str, save: SaveId, rank: int) -> Index:
 
 
 def run_ids(run: Folder) -> list[str]:
-    """Return the ids in a run's folder. There are several only if jobs made it in the same instant."""
+    """Returns the ids in a run's folder. There are several only if jobs made it in the same instant."""
     return sorted(_marker_values(run, r"id-([0-9a-f]{32})"))
 
 
 def create_run_id(run: Folder) -> str:
-    """Make the folder a run, and return its id. Of ids that were made at once, the lowest counts."""
+    """Makes the folder a run, and returns its id. Of ids that were made at once, the lowest counts."""
     markers = run.child(names.RUN_FOLDER)
     markers.make()
     markers.claim(f"id-{secrets.token_hex(16)}")
@@ -101,7 +101,7 @@ def create_run_id(run: Folder) -> str:
 
 
 def attempts(run: Folder) -> list[int]:
-    """Return the last few attempt numbers that were claimed, lowest first."""
+    """Returns the last few attempt numbers that were claimed, lowest first."""
     return sorted(map(int, _marker_values(run, r"attempt-([0-9]{1,18})")))
 
 
@@ -113,6 +113,6 @@ def _read(folder: Folder, name: str, limit: int) -> bytes:
 
 
 def _marker_values(run: Folder, pattern: str) -> list[str]:
-    """Return the group of `pattern` from each name in `_flashckpt/` that matches it."""
+    """Returns the group of `pattern` from each name in `_flashckpt/` that matches it."""
     matches = (re.fullmatch(pattern, name) for name in run.child(names.RUN_FOLDER).list())
     return [match[1] for match in matches if match]

@@ -37,13 +37,13 @@ def step_folder(step: int) -> str:
 
 
 def parse_step(name: str) -> int | None:
-    """Return N if `name` is exactly `step_folder(N)`. `catalog.step_in` reads any other name."""
+    """Returns N if `name` is exactly `step_folder(N)`. `catalog.step_in` reads any other name."""
     match = _STEP.fullmatch(name)
     return int(match[1]) if match else None
 
 
 def name_problem(folder: str) -> str | None:
-    """Return why a save cannot have this folder, which is relative to the run's, or None if it can."""
+    """Returns why a save cannot have this folder, which is relative to the run's, or None if it can."""
     parts = folder.split("/")
     if not folder.isprintable() or len(_escape(folder).encode()) > _MAX_NAME_BYTES:
         return f"its name must be printable and have at most {_MAX_NAME_BYTES} bytes"
@@ -53,12 +53,12 @@ def name_problem(folder: str) -> str | None:
 
 
 def folder_record(save: SaveId, folder: str) -> str:
-    """Return the name of the empty file which records that `save` has named `folder`."""
+    """Returns the name of the empty file which records that `save` has named `folder`."""
     return f"{save}.{_escape(folder)}"
 
 
 def parse_folder_record(name: str) -> tuple[SaveId, str] | None:
-    """Return the save and the folder of a record. One that points outside the run's folder is no record."""
+    """Returns the save and the folder of a record. One that points outside the run's folder is no record."""
     match = _FOLDER_RECORD.fullmatch(name)
     if not match or name_problem(folder := match[3].replace("%2F", "/").replace("%25", "%")):
         return None
@@ -83,7 +83,7 @@ def is_temporary_metadata(name: str) -> bool:
 
 
 def dcp_metadata_files(names: Collection[str]) -> list[str]:
-    """Return DCP's metadata files among `names`. With `use_collectives=False` there is one for each rank."""
+    """Returns DCP's metadata files among `names`. With `use_collectives=False` there is one for each rank."""
     if METADATA in names:
         return [METADATA]
     return sorted(filter(_RANK_METADATA.fullmatch, names), key=lambda name: (len(name), name))

@@ -21,7 +21,7 @@ class ClassNames(NamedTuple):
 
 
 def check_names(classes: Iterable[ClassNames], supported: str, installed: str) -> None:
-    """Raise ImportError unless all the classes exist and have their names.
+    """Raises ImportError unless all the classes exist and have their names.
 
     The message says which versions are `supported` ("Lightning 2.6"), and which is `installed` ("2.7.0").
     """
@@ -39,7 +39,7 @@ def check_names(classes: Iterable[ClassNames], supported: str, installed: str) -
 
 
 def _attributes_used_by(owner: type) -> set[str]:
-    """Return the attribute names in the code of the class's methods. No instance exists yet to be asked."""
+    """Returns the attribute names in the code of the class's methods. No instance exists yet to be asked."""
     used: set[str] = set()
     for base in owner.__mro__:
         for member in vars(base).values():

@@ -93,7 +93,7 @@ class FitLoops:
         end_batch: Callable[..., None],
         end_epoch: Callable[..., None],
     ) -> None:
-        """Have Lightning call these in place of its own steps, until `unwrap_steps`.
+        """Has Lightning call these in place of its own steps, until `unwrap_steps`.
 
         They are listed in the order of their calls. Each gets Lightning's own step as its first argument, and
         `start_batches` and `end_batch` also get the fetcher, which is the iterator over the batches.
@@ -157,7 +157,7 @@ class FitLoops:
         return bool(self._epochs.is_resuming or self._batches.restarting)
 
     def clear_restarting(self) -> None:
-        """Make the loops go on as if they had never stopped.
+        """Makes the loops go on as if they had never stopped.
 
         After a load, Lightning corrects its counters for a save in the middle of an iteration. A flash save
         is made between two iterations, so those corrections would be wrong.
@@ -177,17 +177,17 @@ class FitLoops:
 
 
 def takes_batches_itself(fetcher: Any) -> bool:
-    """Return whether Lightning takes the batches. If not, it hands `dataloader_iter` to `training_step`."""
+    """Returns whether Lightning takes the batches. If not, it hands `dataloader_iter` to `training_step`."""
     return isinstance(fetcher, fetchers._PrefetchDataFetcher)
 
 
 def set_batches_fetched(fetcher: Any, count: int) -> None:
-    """Tell the fetcher how far the epoch has come. It finds the last batch by this count."""
+    """Tells the fetcher how far the epoch has come. It finds the last batch by this count."""
     fetcher.fetched = count
 
 
 def dump_checkpoint(trainer: Any, weights: dict[str, Any]) -> dict[str, Any]:
-    """Return Lightning's checkpoint after all hooks, with `weights` as the model's state.
+    """Returns Lightning's checkpoint after all hooks, with `weights` as the model's state.
 
     It has no state of the optimizers or the loaders, and the strategy is asked for nothing.
     """
@@ -201,7 +201,7 @@ def dump_checkpoint(trainer: Any, weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore_checkpoint(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """Restore all but the model's weights and the optimizers from a checkpoint, and call the load hooks."""
+    """Restores all but the model's weights and the optimizers from a checkpoint, and calls the load hooks."""
     connector = trainer._checkpoint_connector
     connector._loaded_checkpoint = {**checkpoint, "optimizer_states": []}
     with _methods_replaced(trainer.strategy, load_model_state_dict=lambda *_, **__: None):

@@ -81,7 +81,7 @@ class HookedTrainer(transformers.Trainer):  # type: ignore[misc]
             super().__init__(*args, **kwargs)
 
     def _flashckpt_validate(self) -> None:
-        """Refuse unsupported arguments. The constructor calls this before it acts on them."""
+        """Refuses unsupported arguments. The constructor calls this before it acts on them."""
 
     def _validate_args(self) -> None:
         super()._validate_args()
@@ -173,7 +173,7 @@ def running_loss(trainer: Any) -> RunningLoss:
 
 
 def restore_running_loss(trainer: Any, saved: RunningLoss) -> None:
-    """Make the next logged loss the mean since the last one, as in an unbroken run."""
+    """Makes the next logged loss the mean since the last one, as in an unbroken run."""
     trainer._tr_loss += saved.total.to(trainer._tr_loss.device)
     trainer._globalstep_last_logged = saved.since_step
     # The `train_loss` that `train` returns is a mean over this call alone, and must not include them.
@@ -181,5 +181,5 @@ def restore_running_loss(trainer: Any, saved: RunningLoss) -> None:
 
 
 def restore_callback_states(trainer: Any) -> None:
-    """Give the callbacks their state from `trainer.state`, if the training arguments ask for that."""
+    """Gives the callbacks their state from `trainer.state`, if the training arguments ask for that."""
     trainer._load_callback_state()

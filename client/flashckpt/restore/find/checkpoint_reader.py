@@ -66,25 +66,25 @@ class CheckpointReader:
         self.tiers_read = {self.own_part.tier}
 
     def require_all_ranks(self) -> None:
-        """Raise `NeedAllRanks`, unless the parts of all ranks are open."""
+        """Raises `NeedAllRanks`, unless the parts of all ranks are open."""
         if not self._has_all_ranks:
             raise NeedAllRanks
 
     def is_own(self, subtrees: SavedSubtrees) -> bool:
-        """Return whether this rank gets back just what it saved here. If not, all ranks are required."""
+        """Returns whether this rank gets back just what it saved here. If not, all ranks are required."""
         if subtrees and self.same_world and subtrees[0][0] is self.rank_groups[0]:
             return True
         self.require_all_ranks()
         return False
 
     def children(self, subtrees: SavedSubtrees) -> dict[tree.Key, SavedSubtrees]:
-        """Return what was saved under each key of a container, by any rank group that is open."""
+        """Returns what was saved under each key of a container, by any rank group that is open."""
         if notes_at(subtrees).get(PARTIAL):  # each rank saved only some of its keys
             self.require_all_ranks()
         return tree.merged_children(subtrees)
 
     def resolve_conflict(self, subtrees: SavedSubtrees, path: KeyPath, *, union: bool) -> SavedSubtrees:
-        """Decide whose version to take where the ranks saved different kinds of thing at one path.
+        """Decides whose version to take where the ranks saved different kinds of thing at one path.
 
         The first rank group's kind wins, and the path is noted in `differing` unless that is this rank's own.
         For the `union` of all ranks, a pipeline stage's `None` or `[]` gives way to what another stage has,
@@ -105,7 +105,7 @@ class CheckpointReader:
         return bool(versions) and all(part.value(number) in encoded for part, number in versions)
 
     def value(self, subtrees: SavedSubtrees, path: KeyPath) -> Any:
-        """Return the plain value that this rank gets: its own, or else that of the first rank with one."""
+        """Returns the plain value that this rank gets: its own, or else that of the first rank with one."""
         rank_group, node = subtrees[0]
         assert isinstance(node, int)
         if not self.is_own(subtrees) and len(self.versions(subtrees)) > 1:
@@ -113,7 +113,7 @@ class CheckpointReader:
         return self.decode(rank_group.parts[0], ~node, path)
 
     def versions(self, subtrees: SavedSubtrees) -> list[tuple[RankPart, int]]:
-        """Return each distinct plain value saved here, as a part that has it and its number there."""
+        """Returns each distinct plain value saved here, as a part that has it and its number there."""
         by_digest: dict[int, tuple[RankPart, int]] = {}
         for rank_group, node in subtrees:
             if isinstance(node, int) and node < 0:
@@ -122,13 +122,13 @@ class CheckpointReader:
         return list(by_digest.values())
 
     def decode(self, part: RankPart, number: int, path: KeyPath) -> Any:
-        """Return one plain value of a part as a new object. `path` is only for messages."""
+        """Returns one plain value of a part as a new object. `path` is only for messages."""
         self.tiers_read.add(part.tier)
         name = f"{tree.dotted(path)} in {part.file.name}"
         return values.decode(name, part.value(number), allow_pickle=self.allow_pickle)
 
     def tensor(self, subtrees: SavedSubtrees, path: KeyPath) -> StoredTensor:
-        """Return the version of a saved tensor that this rank gets.
+        """Returns the version of a saved tensor that this rank gets.
 
         A rank that saved the tensor gets its own. Any other needs the ranks that saved it to agree. If they
         do not, a small buffer is taken from the first and noted in `differing`, and all else is an error.
@@ -154,7 +154,7 @@ class CheckpointReader:
         return chosen
 
     def cover(self, stored: StoredTensor, box: Box, path: KeyPath) -> list[tuple[StoredPiece, Box]]:
-        """Return pieces that fill `box` of a tensor exactly, each with the box to take from it.
+        """Returns pieces that fill `box` of a tensor exactly, each with the box to take from it.
 
         Where several pieces have the same elements, the one in the fastest tier is used.
         """
@@ -199,7 +199,7 @@ def _same_dtype_and_shape(a: TensorType, b: TensorType) -> bool:
 
 
 def _version_of(first: _Location, tensors: list[_Location], path: KeyPath) -> StoredTensor:
-    """Return the version of a tensor that `first` has, with those of `tensors` that hold the rest of it."""
+    """Returns the version of a tensor that `first` has, with those of `tensors` that hold the rest of it."""
     kind = _type_of(first)
     if kind.group is None:
         return StoredTensor(kind, [first], 0)
@@ -210,7 +210,7 @@ def _version_of(first: _Location, tensors: list[_Location], path: KeyPath) -> St
 
 
 def _all_versions_equal(chosen: StoredTensor, tensors: list[_Location], path: KeyPath) -> bool:
-    """Return whether every version of a tensor has the bytes of `chosen`, going by the checksums alone."""
+    """Returns whether every version of a tensor has the bytes of `chosen`, going by the checksums alone."""
     firsts: dict[object, _Location] = {}  # one location of each version, starting with the chosen one's
     for rank_group, number in tensors:
         kind = rank_group.schema.tensors[number]

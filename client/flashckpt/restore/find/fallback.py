@@ -33,7 +33,7 @@ class FallbackOrder:
         self._passed_over: dict[tuple[SaveId, int, bool], str] = {}
 
     def next(self, candidates: list[Candidate]) -> SaveCopy | None:
-        """Return the first copy that has not been passed over. `candidates` are sorted newest first."""
+        """Returns the first copy that has not been passed over. `candidates` are sorted newest first."""
         if self._step is not None:  # an older save of that step is not what was asked for
             candidates = [candidate for candidate in candidates if candidate.step == self._step][:1]
         for candidate in candidates:
@@ -50,11 +50,11 @@ class FallbackOrder:
         self._passed_over[copy.key] = reason.rstrip(".")
 
     def reasons(self) -> list[str]:
-        """Return what was wrong with the copies that were passed over, each reason once."""
+        """Returns what was wrong with the copies that were passed over, each reason once."""
         return list(dict.fromkeys(self._passed_over.values()))
 
     def raise_unless_fresh(self, run: Folder, candidates: list[Candidate], *, overwritten: bool) -> None:
-        """Raise the reason why no save is left, unless the run never had one.
+        """Raises the reason why no save is left, unless the run never had one.
 
         `overwritten` tells that a read which then failed has already written to the state.
         """

@@ -42,7 +42,7 @@ class RankPart:
     tier: str
 
     def read(self, offset: int, buffers: Sequence[memoryview], checksums: Sequence[int]) -> None:
-        """Fill each buffer with the next span from `offset` on, and verify it while it is in the cache."""
+        """Fills each buffer with the next span from `offset` on, and verifies it while in the cache."""
         if self.tier == "memory" and len(buffers) > 1 and sum(map(len, buffers)) >= _CACHE_BYTES:
             half = len(buffers) // 2
             self.read(offset, buffers[:half], checksums[:half])
@@ -55,7 +55,10 @@ class RankPart:
             )
 
     def bypass_page_cache(self) -> None:
-        """Read a local file with direct I/O. The cache helps nobody if no other rank of the node reads it."""
+        """Reads a local file with direct I/O.
+
+        The cache helps nobody if no other rank of the node reads it.
+        """
         if self.tier == "disk" and isinstance(self.file, FileSource):
             self.file.bypass_cache()
 
@@ -72,11 +75,11 @@ class RankPart:
         return first
 
     def read_values(self) -> None:
-        """Read and verify the end of the data file now, which holds the plain values."""
+        """Reads and verifies the end of the data file now, which holds the plain values."""
         _ = self._values
 
     def value(self, number: int) -> memoryview:
-        """Return the encoded bytes of one plain value."""
+        """Returns the encoded bytes of one plain value."""
         offset, frame_bytes, nbytes, _ = self.index.values[number].tolist()
         start = offset + frame_bytes - (self.index.seal.size - len(self._values))
         return self._values[start : start + nbytes]
@@ -111,7 +114,7 @@ class PartOpener:
             self._folder = run.child(candidate.folder) if candidate.folder else run
 
     def open(self, ranks: Iterable[int]) -> list[RankPart]:
-        """Return the parts of these ranks. Raise UnavailableError if one is out of reach."""
+        """Returns the parts of these ranks. Raise UnavailableError if one is out of reach."""
         ranks = list(ranks)
         unopened = [rank for rank in ranks if rank not in self._opened]
         on_disk = [rank for rank in unopened if rank not in self._in_memory]
@@ -147,12 +150,12 @@ class PartOpener:
 
 
 def slot_openers(slots: Iterable[pb.OfferedSlot], save: SaveId) -> dict[int, OpenPart]:
-    """Return, by rank, a function that opens each of this node's slots that holds a part of `save`."""
+    """Returns, by rank, a function that opens each of this node's slots that holds a part of `save`."""
     return {slot.seal.rank: partial(_open_slot, slot) for slot in slots if SaveId.of(slot.seal) == save}
 
 
 def read_trailing_index(file: Source, data_bytes: int) -> Index:
-    """Read the index of a part that is in memory, where it follows the data file."""
+    """Reads the index of a part that is in memory, where it follows the data file."""
     head = bytearray(indexes.HEAD.size)
     _read(file, data_bytes, [memoryview(head)])
     data = bytearray(indexes.total_size(file.name, head))

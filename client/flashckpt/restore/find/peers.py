@@ -25,7 +25,7 @@ class PeerConnectionPool:
         self._unreachable: set[str] = set()  # not asked again, or every read would wait out the timeout
 
     def read(self, addresses: Sequence[str], request: PeerRead, buffers: Sequence[memoryview]) -> None:
-        """Fill the buffers from the first of these agents that answers. They all have the same bytes.
+        """Fills the buffers from the first of these agents that answers. They all have the same bytes.
 
         A refused or broken connection is tried again until the timeout, because agents drop idle connections,
         and one may be starting again. After any other failure that agent is given up at once.
@@ -88,7 +88,7 @@ class PeerFile:
         return self.nbytes
 
     def open(self) -> RankPart:
-        """Fetch the index, and check that it is the one that was asked for."""
+        """Fetches the index, and checks that it is the one that was asked for."""
         index = read_trailing_index(self, self.nbytes)
         if (SaveId.of(index.seal), index.seal.rank) != (self.save, self.rank):
             raise DamagedError(f"{self.name} belongs to another save or rank")

@@ -42,7 +42,7 @@ class PinnedSaves:
             self._session.agent.release(self._session.reference, timeout=0)
 
     def locate(self) -> None:
-        """Learn which parts the other nodes have in memory, if the run has replicas. Collective."""
+        """Learns which parts the other nodes have in memory, if the run has replicas. Collective."""
         session = self._session
         if not session.addresses:
             return
@@ -65,17 +65,20 @@ class PinnedSaves:
             file.addresses.append(session.addresses[part.node])
 
     def report(self) -> list[restorable.SlotReport]:
-        """Pin this node's slots, and describe them for rank 0. Only the node's first rank reports them."""
+        """Pins this node's slots, and describes them for rank 0. Only its first rank reports them."""
         self._slots = list(self._session.offer(hold=True).slots)
         return restorable.report(self._slots) if self._speaks_for_node else []
 
     def openers(self, save: SaveId) -> Mapping[int, OpenPart]:
-        """Return, by rank, a function that opens each part of `save` in memory. A local slot beats a peer."""
+        """Returns, by rank, a function that opens each part of `save` in memory.
+
+        A local slot beats a peer.
+        """
         on_peers = {rank: file.open for rank, file in self._on_peers.get(save, {}).items()}
         return {**on_peers, **slot_openers(self._slots, save)}
 
     def flush(self) -> None:
-        """Have this node's agent write its saves to disk, where other nodes can read them, if it may."""
+        """Has this node's agent write its saves to disk, where other nodes can read them, if it may."""
         if self._session.addresses:
             return  # with replicas, all that the job's agents could write is in reach already
         with suppress(CheckpointError):  # the restore then passes over that save, and says so

@@ -71,7 +71,7 @@ class RankGroupIndex:
         return dict(zip(numbers.tolist(), map(tuple.__new__, repeat(StoredPiece), fields)))
 
     def pieces(self, number: int, only_part: int | None, box: Box) -> Iterator[StoredPiece]:
-        """Yield the pieces of tensor `number` that can be read. Some of them may lie outside `box`.
+        """Yields the pieces of tensor `number` that can be read. Some of them may lie outside `box`.
 
         `only_part` limits them to the part at that position in `parts`.
         """
@@ -89,7 +89,7 @@ class RankGroupIndex:
                 yield StoredPiece(part, row[_ROW], Box(tuple(row[offset_columns]), tuple(row[size_columns])))
 
     def fingerprint(self, number: int, only_part: int | None) -> list[list[int]]:
-        """Return the box and the digest of each piece of a tensor, in one part or else in the data files."""
+        """Returns the box and the digest of each piece of a tensor, in one part or else in the data files."""
         rows = self._schema_group.rows(number)
         table = self._piece_table[rows]
         kept = table[:, index.FRAME] >= 0 if only_part is None else table[:, _PART] == only_part
@@ -98,7 +98,7 @@ class RankGroupIndex:
         return found
 
     def same_on_all_ranks(self, number: int) -> bool:
-        """Return whether a tensor that each rank saved for itself had the same bytes on all of them."""
+        """Returns whether a tensor that each rank saved for itself had the same bytes on all of them."""
         digests = self._digests[self._schema_group.rows(number)]
         return not (digests != digests[:1]).any()
 
@@ -143,7 +143,7 @@ class StoredTensor(NamedTuple):
         return rank_group, rank_group.schema.aliases.get(number, number)
 
     def fingerprint(self) -> list[list[int]]:
-        """Return a value that is equal for tensors that have equal bytes and were cut into equal pieces."""
+        """Returns a value that is equal for tensors that have equal bytes and were cut into equal pieces."""
         return sorted(
             piece
             for rank_group, number in self.locations
@@ -152,25 +152,25 @@ class StoredTensor(NamedTuple):
 
 
 def branch_at(subtrees: SavedSubtrees) -> Branch | None:
-    """Return the container that the first rank group saved here, or None if it saved something else."""
+    """Returns the container that the first rank group saved here, or None if it saved something else."""
     node = subtrees[0][1]
     return node if isinstance(node, Branch) else None
 
 
 def notes_at(subtrees: SavedSubtrees) -> dict[str, Any]:
-    """Return the notes of the container that was saved here, such as a module's versions."""
+    """Returns the notes of the container that was saved here, such as a module's versions."""
     branch = branch_at(subtrees)
     return (branch and branch.notes) or {}
 
 
 def tensor_at(subtrees: SavedSubtrees) -> TensorType | None:
-    """Return the type of the tensor that the first rank group saved here, or None if it is no tensor."""
+    """Returns the type of the tensor that the first rank group saved here, or None if it is no tensor."""
     rank_group, node = subtrees[0]
     return rank_group.schema.tensors[node] if isinstance(node, int) and node >= 0 else None
 
 
 def describe(subtrees: SavedSubtrees) -> str:
-    """Say what was saved here, for an error message."""
+    """Says what was saved here, for an error message."""
     if kind := tensor_at(subtrees):
         return f"{kind.dtype} {list(kind.shape)}"
     branch = branch_at(subtrees)

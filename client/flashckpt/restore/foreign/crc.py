@@ -10,6 +10,8 @@ _ONE, _X8 = 1 << 31, 1 << 23  # polynomials, with the lowest power in the highes
 
 
 class UnorderedCrc32:
+    """Joins the CRCs of ranges that arrive in any order into that of the whole, and compares it."""
+
     def __init__(self, nbytes: int, expected: int) -> None:
         self._nbytes, self._expected = nbytes, expected
         self._parts: dict[int, tuple[int, int]] = {}
@@ -17,7 +19,7 @@ class UnorderedCrc32:
         self._lock = threading.Lock()
 
     def add(self, offset: int, buffers: Sequence[memoryview]) -> bool:
-        """False if all the bytes have now been seen, and are not those expected."""
+        """Returns False if all the bytes have now been seen, and are not those expected."""
         crc = 0
         for buffer in buffers:
             crc = zlib.crc32(buffer, crc)
@@ -32,7 +34,7 @@ class UnorderedCrc32:
 
 @lru_cache(maxsize=256)
 def _shift(nbytes: int) -> int:
-    """What a CRC is multiplied by when so many bytes follow it."""
+    """Returns what a CRC is multiplied by when so many bytes follow it."""
     if not nbytes:
         return _ONE
     half = _shift(nbytes // 2)

@@ -45,6 +45,8 @@ def _stand_in(module: str, name: str) -> type[Record]:
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that imports nothing. Each global that the pickle names becomes an inert record."""
+
     def find_class(self, module: str, name: str) -> type[Record]:
         return _stand_in(module, name)
 

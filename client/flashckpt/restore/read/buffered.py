@@ -82,6 +82,8 @@ class DeviceInput:
 
 @dataclass
 class _Buffer:
+    """A host buffer that is filled from a source. It is busy until its last transfer to a device has run."""
+
     bytes: torch.Tensor
     sent_to: DeviceInput | None = None
     busy_until: torch.Event | None = None  # it follows the buffer's last transfer in that device's stream

@@ -59,6 +59,7 @@ class Ownership:
         self.shares.sort(key=lambda share: share.tensor_index)
 
     def _add(self, number: int, entry: TensorEntry) -> None:
+        """Files one tensor's boxes as this rank's own, as replicated, or as an alias of an earlier tensor."""
         snapshot, indexes = self._snapshot, range(*self._first_tensors[number : number + 2])
         if entry.spec and entry.dtype:
             shape, dtype, boxes = entry.spec.shape, entry.dtype, entry.spec.boxes

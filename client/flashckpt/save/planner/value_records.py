@@ -31,6 +31,8 @@ class Records(NamedTuple):
 
 
 class _Record(NamedTuple):
+    """One plain value as the data file holds it."""
+
     data: bytes  # the framed pickle, and then our own form
     frame_bytes: int
     digest: int

@@ -33,7 +33,7 @@ class AsyncCopy:
         self._lock = threading.Lock()
 
     def run(self, copy: SlotCopy, plan: SavePlan, workers: CopyWorkers) -> None:
-        """Copy the deferred tensors. Raises CheckpointError if one of them has changed since the call."""
+        """Copies the deferred tensors. Raises CheckpointError if one of them has changed since the call."""
         try:
             if self._takes_samples:
                 with copy.in_side_streams():
@@ -61,7 +61,7 @@ class AsyncCopy:
         copy.rewrite_frames()
 
     def hold_step(self) -> None:
-        """Return once an optimizer may step on the calling thread's streams."""
+        """Returns once an optimizer may step on the calling thread's streams."""
         if not self._captured.is_set():
             self._wait(self._queued)
             self._check_for_changes()
@@ -69,11 +69,11 @@ class AsyncCopy:
                 stream.hold_caller()
 
     def wait_captured(self) -> None:
-        """Return once anything may change the state."""
+        """Returns once anything may change the state."""
         self._wait(self._captured)
 
     def _check_for_changes(self) -> None:
-        """Check once, on whichever thread comes first. The step after that is a change, but a safe one."""
+        """Checks once, on whichever thread comes first. The step after that is a change, but a safe one."""
         with self._lock:
             if find_change := self._find_change:
                 self._changed_key, self._find_change = find_change(), None

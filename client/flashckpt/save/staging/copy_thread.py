@@ -33,7 +33,7 @@ class CopyThread:
             self._accepts_jobs = False
 
     def submit(self, job: Callable[[], None], device: torch.device | None = None) -> None:
-        """Run the job after the earlier ones, on a thread that is bound to the device.
+        """Runs the job after the earlier ones, on a thread that is bound to the device.
 
         Where there is no thread, as late in Python's exit, the job runs before this returns.
         """
@@ -47,11 +47,11 @@ class CopyThread:
         self._keep_running.put(True)
 
     def has(self, job: Callable[[], None]) -> bool:
-        """Return whether the job is queued or running."""
+        """Returns whether the job is queued or running."""
         return job in self._jobs.copy()
 
     def wait(self, timeout: float) -> bool:
-        """Wait for the jobs submitted so far, and return whether they have ended."""
+        """Waits for the jobs submitted so far, and returns whether they have ended."""
         if not self._jobs:
             return True
         if not self._accepts_jobs:  # the thread ends after the jobs that it still has
@@ -63,7 +63,7 @@ class CopyThread:
         return reached.acquire(timeout=min(timeout, threading.TIMEOUT_MAX))
 
     def stop(self, timeout: float) -> None:
-        """End the thread after the jobs that it has, and wait so long for that."""
+        """Ends the thread after the jobs that it has, and waits so long for that."""
         if self._accepts_jobs:
             self._accepts_jobs = False
             self._keep_running.put(False)

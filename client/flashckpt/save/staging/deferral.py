@@ -25,7 +25,7 @@ _PROBE_BYTES = 8
 
 
 def tensors_within(snapshot: Snapshot, containers: Iterable[torch.Tensor]) -> frozenset[int]:
-    """Return the numbers of the snapshot's tensors that lie in the memory of `containers`.
+    """Returns the numbers of the snapshot's tensors that lie in the memory of `containers`.
 
     Going by memory also finds the views that a `state_dict` holds.
     """
@@ -66,11 +66,11 @@ class Deferral:
         self.probe_positions = positions[:, None] + offsets
 
     def fits(self, snapshot: Snapshot, layout: Layout, stepped: list[torch.Tensor]) -> bool:
-        """Return whether it still holds for this save."""
+        """Returns whether it still holds for this save."""
         return layout is self._layout and self._identity == self._identify(snapshot, stepped)
 
     def _identify(self, snapshot: Snapshot, stepped: list[torch.Tensor]) -> tuple[list[int], list[int]]:
-        """Return the addresses of the snapshot's stepped tensors, and the ids of the optimizers' own."""
+        """Returns the addresses of the snapshot's stepped tensors, and the ids of the optimizers' own."""
         return list(map(snapshot.addresses.__getitem__, self._watched)), list(map(id, stepped))
 
 
@@ -91,7 +91,7 @@ class MutationDetector:
         self._borrowed_addresses = list(map(torch.UntypedStorage.data_ptr, snapshot.borrowed))
 
     def find_change(self, slot: memoryview) -> str | None:
-        """Return the key of a tensor that has changed, if any. The CPU's pieces must be in the slot."""
+        """Returns the key of a tensor that has changed, if any. The CPU's pieces must be in the slot."""
         snapshot, deferral = self._snapshot, self._deferral
         copied = tensors.words_at(slot, deferral.probe_positions)
         changed: list[int] = deferral.probed[(copied != self._probes).any(axis=1)].tolist()
@@ -128,7 +128,7 @@ class _Extent(NamedTuple):
 
 
 def _local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Return the plain tensors that hold this one's memory on this rank."""
+    """Returns the plain tensors that hold this one's memory on this rank."""
     if type(tensor) in tensors.PLAIN:
         return [] if tensors.why_unsupported(tensor) else [tensor]
     with suppress(ValueError):
@@ -148,7 +148,7 @@ def _extent(tensor: torch.Tensor) -> _Extent:
 
 
 def _is_inside(extent: _Extent, sorted_extents: list[_Extent]) -> bool:
-    """Return whether the extent lies within the last of the others that starts at or before it."""
+    """Returns whether the extent lies within the last of the others that starts at or before it."""
     position = bisect_right(sorted_extents, _Extent(extent.device, extent.start, 1 << 64))
     if position == 0:
         return False

@@ -40,6 +40,8 @@ _Selector = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 
 
 class _Copy(NamedTuple):
+    """One copy of a plan: where it goes, and how to pick its source from a snapshot."""
+
     destination: torch.Tensor
     select: _Selector
 
@@ -79,16 +81,16 @@ class CopyStream:
             return _Copy(devices.empty(1, torch.float32, self.device), lambda _: integer)
 
     def wait_for_caller(self) -> None:
-        """Start a save: make this stream wait for the work that the calling thread has queued so far."""
+        """Starts a save: this stream waits for the work that the calling thread has queued so far."""
         self._in_use = True
         devices.order_after(self.stream, devices.current_stream(self.device))
 
     def hold_caller(self) -> None:
-        """Make the calling thread's later work on the device wait for what is in this stream now."""
+        """Makes the calling thread's later work on the device wait for what is in this stream now."""
         devices.order_after(devices.current_stream(self.device), self.stream)
 
     def drain(self) -> None:
-        """End a save: wait on the host until its copies have run."""
+        """Ends a save: the host waits until its copies have run."""
         if self._in_use:
             self.waiter.until(self.stream.query)
             self._in_use = False
@@ -125,7 +127,7 @@ class DeviceCopy:
         self._overwritten = {piece.end: frames[piece.end] for window in windows for piece in window[:-1]}
 
     def enqueue(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Queue all copies in the side stream. If there are many, this waits for the first ones to run."""
+        """Queues all copies in the side stream. If there are many, this waits for the first ones to run."""
         stream, waiter = self.stream.stream, self.stream.waiter
         batch_ends: deque[torch.Event] = deque()
         with devices.using(stream), torch.inference_mode():
@@ -144,14 +146,14 @@ class DeviceCopy:
                 batch_ends.clear()  # events must die here, and a traceback would keep them
 
     def rewrite_frames(self) -> None:
-        """Write the frames again that lie inside windows, because a window is transferred whole."""
+        """Writes the frames again that lie inside windows, because a window is transferred whole."""
         slot = self._slot
         for position, frame in self._overwritten.items():
             slot[position : position + len(frame)] = frame
 
 
 def _direct_transfers(pieces: list[Piece], mapping: Mapping, separator: _Copy | None) -> Iterator[_Copy]:
-    """Yield the transfers of contiguous pieces, with any `separator` after each chunk's worth of bytes."""
+    """Yields the transfers of contiguous pieces, with any `separator` after each chunk's worth of bytes."""
     unseparated = 0
     for piece in pieces:
         for start, end in _split_at_chunks(piece.position, piece.end):
@@ -176,7 +178,7 @@ def _elements(piece: Piece, elements: slice, tensors: Sequence[torch.Tensor]) ->
 def _window_calls(
     pieces: list[Piece], layout: Layout, mapping: Mapping, buffer: torch.Tensor
 ) -> Iterator[_Call]:
-    """Yield the calls that gather a window's pieces in the buffer, and then the call that transfers it."""
+    """Yields the calls that gather a window's pieces in the buffer, and then the call that transfers it."""
     start, end = pieces[0].position, pieces[-1].end
     base = start - start % ALIGNMENT  # the offset in the slot that the buffer's first byte stands for
     alike: dict[tuple[torch.dtype, bool], list[Piece]] = {}
@@ -200,7 +202,7 @@ def _constant(tensor: torch.Tensor, _: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _split_at_chunks(start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Split a range of the slot at each multiple of `CHUNK_BYTES`."""
+    """Splits a range of the slot at each multiple of `CHUNK_BYTES`."""
     first_border = start - start % CHUNK_BYTES + CHUNK_BYTES
     return pairwise([start, *range(first_border, end, CHUNK_BYTES), end])
 
@@ -210,7 +212,7 @@ def _in_lists_of(length: int, copies: list[_Copy]) -> Iterator[list[_Copy]]:
 
 
 def _group_into_batches(calls: Iterable[_Call]) -> list[list[_Call]]:
-    """Group the calls, in order, so that no batch has more than `BATCH_OPERATIONS` operations."""
+    """Groups the calls, in order, so that no batch has more than `BATCH_OPERATIONS` operations."""
     batches: list[list[_Call]] = []
     room = 0
     for call in calls:
@@ -223,7 +225,7 @@ def _group_into_batches(calls: Iterable[_Call]) -> list[list[_Call]]:
 
 
 def _split_for_windows(piece: Piece) -> Iterator[Piece]:
-    """Split a piece into parts that each fit a window."""
+    """Splits a piece into parts that each fit a window."""
     room = WINDOW_BYTES - ALIGNMENT
     if piece.nbytes <= room:
         yield piece
@@ -241,7 +243,7 @@ def _split_for_windows(piece: Piece) -> Iterator[Piece]:
 
 
 def _group_into_windows(pieces: list[Piece], frames: dict[int, bytes]) -> Iterator[list[Piece]]:
-    """Group pieces that have nothing but frames between them, as many as a window holds."""
+    """Groups pieces that have nothing but frames between them, as many as a window holds."""
     window: list[Piece] = []
     for piece in pieces:
         if window:

@@ -38,14 +38,14 @@ class HostThreads:
         self._running: list[Future[None]] = []
 
     def start(self, copy: Callable[[], None]) -> None:
-        """Run a copy on another thread."""
+        """Runs a copy on another thread."""
         try:
             self._running.append(self._pool.submit(copy))
         except RuntimeError:  # a pool takes no work in an exit handler
             copy()
 
     def join(self) -> None:
-        """Wait for all copies that were started."""
+        """Waits for all copies that were started."""
         if self._running:
             wait(self._running)
         while self._running:
@@ -88,7 +88,7 @@ class HostCopy:
         self._own_chunks, *self._chunks_by_thread = split_evenly(large, other_bytes, count)
 
     def run(self, snapshot: Snapshot) -> None:
-        """Copy the pieces, and return once all of them are in the slot."""
+        """Copies the pieces, and returns once all of them are in the slot."""
         if self._mapping.populated:
             for chunks in self._chunks_by_thread:
                 self._threads.start(partial(_copy_large, chunks, snapshot))
@@ -103,13 +103,13 @@ class HostCopy:
 
 
 def extents_written_to_file(layout: Layout) -> list[tuple[int, int]]:
-    """Return the ranges of a new slot whose pages `HostCopy` allocates as it fills them."""
+    """Returns the ranges of a new slot whose pages `HostCopy` allocates as it fills them."""
     large = (piece for piece in layout.pieces if piece.nbytes >= _LARGE_BYTES and layout.is_raw(piece))
     return [(piece.position, piece.end) for piece in large]
 
 
 def split_evenly(chunks: list[Chunk], other_bytes: int, threads: int) -> list[list[Chunk]]:
-    """Divide the chunks among at most so many threads, so that each copies the same number of bytes.
+    """Divides the chunks among at most so many threads, so that each copies the same number of bytes.
 
     The first list is for the calling thread, which has `other_bytes` to copy besides. A chunk is split only
     where a thread's share ends: past some 20 MB, `memmove` bypasses the cache and runs twice as fast.
@@ -135,7 +135,10 @@ def _total_bytes(chunks: Iterable[Chunk]) -> int:
 
 
 def _copy_large(chunks: Iterable[Chunk], snapshot: Snapshot) -> None:
-    """Copy without the GIL. Holding the snapshot keeps the tensors alive even if the save is interrupted."""
+    """Copies without the GIL.
+
+    Holding the snapshot keeps the tensors alive even if the save is interrupted.
+    """
     for tensor, offset, start, end in chunks:
         ctypes.memmove(start, snapshot.addresses[tensor] + offset, end - start)
 
@@ -156,7 +159,7 @@ def _populate_and_copy(chunks: Iterable[Chunk], snapshot: Snapshot, mapping: Map
 
 
 def _copy_small(chunks: Iterable[Chunk], addresses: Sequence[int]) -> None:
-    """Copy by assigning slices, which keeps the GIL and has the least overhead for each chunk."""
+    """Copies by assigning slices, which keeps the GIL and has the least overhead for each chunk."""
     memory = address_space()
     for tensor, offset, start, end in chunks:
         first = addresses[tensor] + offset

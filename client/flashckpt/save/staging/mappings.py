@@ -63,19 +63,19 @@ class Mapping:
         return os.fstat(self.fd).st_nlink > 0
 
     def write(self, position: int, data: memoryview) -> None:
-        """Write to the slot through its file."""
+        """Writes to the slot through its file."""
         with self._explaining_shortage():
             while data:
                 written = os.pwrite(self.fd, data, position)
                 position, data = position + written, data[written:]
 
     def populate(self, start: int, end: int) -> bool:
-        """Allocate and fault in the pages of a range. Return False if that fails, as before Linux 5.14."""
+        """Allocates and fault in the pages of a range. Returns False if that fails, as before Linux 5.14."""
         first_page = start - start % mmap.PAGESIZE
         return madvise()(self.address + first_page, end - first_page, _MADV_POPULATE_WRITE) == 0
 
     def populate_around(self, extents: Iterable[tuple[int, int]]) -> None:
-        """Allocate and fault in the pages outside these ascending ranges, which `write` will fill."""
+        """Allocates and fault in the pages outside these ascending ranges, which `write` will fill."""
         position = 0
         with self._explaining_shortage():
             for start, end in (*extents, (self.file.capacity, self.file.capacity)):
@@ -84,7 +84,7 @@ class Mapping:
                 position = end
 
     def unlink(self) -> None:
-        """Remove the slot's file, so that the agent gives it to nobody else."""
+        """Removes the slot's file, so that the agent gives it to nobody else."""
         with suppress(OSError):
             os.unlink(self.file.path)
 
@@ -105,7 +105,7 @@ class Mapping:
         return self.registration is not None and self.registration.active
 
     def warm(self, device: torch.device | None, stop: Callable[[], bool] = lambda: False) -> None:
-        """Fault the pages in, and page-lock them if there is a device. It returns early once `stop()`.
+        """Faults the pages in, and page-locks them if there is a device. It returns early once `stop()`.
 
         It changes no byte, so it is safe on a slot that holds a save.
         """
@@ -119,12 +119,12 @@ class Mapping:
                 self.registration.register(stop)
 
     def retire(self) -> None:
-        """Keep it from being page-locked from now on."""
+        """Keeps it from being page-locked from now on."""
         with self._lock:
             self.retired = True
 
     def unlock_pages(self) -> None:
-        """Undo the page-locking for good. No transfer may be under way."""
+        """Undoes the page-locking for good. No transfer may be under way."""
         self.retire()
         if self.registration:
             self.registration.release()
@@ -142,7 +142,7 @@ class Mappings:
         return list(self._by_path.values())
 
     def page_lock(self, mapping: Mapping, device: torch.device) -> None:
-        """Make a slot ready for a device's transfers, unless it is.
+        """Makes a slot ready for a device's transfers, unless it is.
 
         Call it only between copies, because it also unlocks the pages of slots that are gone.
         """
@@ -151,11 +151,11 @@ class Mappings:
         mapping.warm(device)
 
     def keep_for_ever(self) -> None:
-        """Keep the slots mapped until the process ends, because a hung copy may yet write to one."""
+        """Keeps the slots mapped until the process ends, because a hung copy may yet write to one."""
         _KEPT_FOR_EVER.extend((*self.all(), *self._to_unlock))
 
     def get(self, file: pb.SlotFile) -> Mapping:
-        """Return the slot's mapping, and make one if the slot is new or has grown."""
+        """Returns the slot's mapping, and makes one if the slot is new or has grown."""
         with self._lock:
             mapping = self._by_path.get(file.path)
             if mapping is None or mapping.file.capacity < file.capacity:
@@ -170,7 +170,7 @@ class Mappings:
             self._by_path, self._to_unlock = {}, []
 
     def _drop_outdated(self, remapped_path: str) -> None:
-        """Drop the mapping of that path, and those of removed slots, whose memory a mapping would keep."""
+        """Drops the mapping of that path, and those of removed slots, whose memory a mapping would keep."""
         for path in list(self._by_path):
             if path == remapped_path or not os.path.exists(path):
                 mapping = self._by_path.pop(path)

@@ -32,7 +32,7 @@ class Registration:
         return bool(self._registered)
 
     def register(self, stop: Callable[[], bool] = lambda: False) -> None:
-        """Page-lock the region, or set `failure`. It gives up early once `stop()` is true."""
+        """Page-locks the region, or sets `failure`. It gives up early once `stop()` is true."""
         if not _supports_registration(self._device):
             self.failure = f"torch cannot register memory with a device of type {self._device.type}"
             return
@@ -46,7 +46,7 @@ class Registration:
         thread.join()
 
     def release(self) -> None:
-        """Undo `register`. No transfer may be under way.
+        """Undoes `register`. No transfer may be under way.
 
         This runs on the calling thread, because in an exit handler Python 3.12 starts no other.
         """
@@ -72,7 +72,7 @@ def _supports_registration(device: torch.device) -> bool:
 
 
 def _register(address: int, nbytes: int) -> int:
-    """Register one range, and return CUDA's error code."""
+    """Registers one range, and returns CUDA's error code."""
     return int(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE))
 
 
@@ -82,7 +82,7 @@ def _unregister(address: int, device: torch.device) -> None:
 
 
 def near_cpus(device: torch.device | None) -> list[int]:
-    """Return the CPUs of the NUMA node that the slots belong on: the device's, or else this thread's."""
+    """Returns the CPUs of the NUMA node that the slots belong on: the device's, or else this thread's."""
     if device is not None and device.type == "cuda" and (cpus := _cpus_of(device)):
         return cpus
     return sorted(os.sched_getaffinity(0))
@@ -90,7 +90,7 @@ def near_cpus(device: torch.device | None) -> list[int]:
 
 @cache
 def _cpus_of(device: torch.device) -> list[int]:
-    """Return the CPUs that Linux lists as local to the device's PCI bus, or none if that is hidden."""
+    """Returns the CPUs that Linux lists as local to the device's PCI bus, or none if that is hidden."""
     found: Any = torch.cuda.get_device_properties(device)
     address = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
     try:

@@ -26,7 +26,7 @@ class SlotPreallocator:
         self._closing = False
 
     def start(self, capacity: int, device: torch.device | None) -> None:
-        """Begin to ready slots of this size, after any earlier request has been served."""
+        """Begins to ready slots of this size, after any earlier request has been served."""
         request = pb.WarmRequest(
             trainer=self._session.reference, capacity=capacity, near_cpus=page_locking.near_cpus(device)
         )
@@ -38,13 +38,13 @@ class SlotPreallocator:
             self.capacity, self._thread = capacity, thread
 
     def wait(self, timeout: float) -> bool:
-        """Wait for the background work, and return whether it has ended."""
+        """Waits for the background work, and returns whether it has ended."""
         if self._thread:
             self._thread.join(timeout)
         return not (self._thread and self._thread.is_alive())
 
     def cancel(self) -> None:
-        """Make the background work end at its next chance."""
+        """Makes the background work end at its next chance."""
         self._closing = True
 
     def _warm_slots(
@@ -61,7 +61,7 @@ class SlotPreallocator:
 
 
 def expected_growth(plan: SavePlan) -> int:
-    """Return the bytes that the first step of the state's fresh optimizers will add to this rank's part."""
+    """Returns the bytes that the first step of the state's fresh optimizers will add to this rank's part."""
     by_count: dict[int, list[torch.Tensor]] = {}
     for adapter in plan.snapshot.live.adapters.values():
         for parameters, count in adapter.expected_state():

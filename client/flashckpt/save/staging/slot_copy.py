@@ -27,7 +27,7 @@ class CopyWorkers:
         return self._streams[device]
 
     def drain(self) -> None:
-        """Wait until nothing writes to a slot any more. Raises DeadlineError if a device is hung."""
+        """Waits until nothing writes to a slot any more. Raises DeadlineError if a device is hung."""
         self.threads.join()
         for stream in self._streams.values():
             stream.drain()
@@ -63,14 +63,14 @@ class SlotCopy:
 
     @contextmanager
     def in_side_streams(self) -> Iterator[None]:
-        """Send the calling thread's work on each device to the stream of the copies, in order with them."""
+        """Sends the calling thread's work on each device to the stream of the copies, in order with them."""
         with ExitStack() as stack:
             for stream in self.streams:
                 stack.enter_context(devices.using(stream.stream))
             yield
 
     def begin(self, snapshot: Snapshot) -> None:
-        """Run the pass `now`. Afterwards the caller and its streams may change all but deferred tensors."""
+        """Runs the pass `now`. Afterwards the caller and its streams may change all but deferred tensors."""
         for stream in self.streams:
             stream.wait_for_caller()
         self.now.run(snapshot)
@@ -78,7 +78,7 @@ class SlotCopy:
             device_copy.stream.hold_caller()
 
     def rewrite_frames(self) -> None:
-        """Repair the frames that transfers from a device have overwritten. Those must have ended."""
+        """Repairs the frames that transfers from a device have overwritten. Those must have ended."""
         for device_copy in (*self.now.device_copies, *self.later.device_copies):
             device_copy.rewrite_frames()
 
@@ -108,7 +108,7 @@ class CopyPass:
         ]
 
     def run(self, snapshot: Snapshot) -> None:
-        """Return once the CPU's pieces are in the slot, and the devices' are queued in their streams."""
+        """Returns once the CPU's pieces are in the slot, and the devices' are queued in their streams."""
         for device_copy in self.device_copies:
             device_copy.enqueue(snapshot.tensors)
         self._host_copy.run(snapshot)

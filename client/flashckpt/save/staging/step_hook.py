@@ -30,7 +30,7 @@ class StepHook:
         self._registration = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
 
     def why_not_held(self, optimizer: Optimizer) -> str | None:
-        """Return why the optimizer's next step might not wait for a copy, or None if it will."""
+        """Returns why the optimizer's next step might not wait for a copy, or None if it will."""
         if not step_runs_hooks(optimizer):
             return (
                 f"the step of {type(optimizer).__name__} runs no hooks; put the inner optimizer in the state"
@@ -49,7 +49,7 @@ class StepHook:
         return None
 
     def note_save(self, copy: AsyncCopy | None) -> None:
-        """Make steps wait for this copy from now on. None stands for a save that was copied in its call."""
+        """Makes steps wait for this copy from now on. None stands for a save that was copied in its call."""
         self._copy = copy
         self._stepped_since_save.clear()
 
@@ -62,9 +62,8 @@ class StepHook:
             return
         if devices.is_capturing():
             self._saw_capture = True
-            if (
-                self._copy
-            ):  # a stream that is being captured cannot wait for one that is not, so the host does
+            # A stream that is being captured cannot wait for one that is not, so the host does.
+            if self._copy:
                 self._copy.wait_captured()
         else:
             self._stepped_since_save.add(optimizer)
@@ -73,7 +72,7 @@ class StepHook:
 
 
 def _inside_a_step() -> bool:
-    """Return whether the caller is a closure or a hook of an optimizer's step."""
+    """Returns whether the caller is a closure or a hook of an optimizer's step."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not STEP_WRAPPER_CODE:
         frame = frame.f_back

@@ -75,6 +75,7 @@ class _Mesh:
         return placed
 
     def _place(self, placements: Any, shape: torch.Size, local: torch.Size, order: Any) -> _Placed:
+        """Returns this rank's boxes in the whole tensor, and where each of them lies in the local tensor."""
         for placement in placements:
             if type(placement).__name__ not in ("Shard", STRIDED_SHARD, "Replicate"):
                 raise ValueError(
