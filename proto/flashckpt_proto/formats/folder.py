@@ -79,7 +79,7 @@ def read_manifest(folder: Folder, save: SaveId) -> Manifest:
 
 
 def read_index(folder: Folder, run_id: str, save: SaveId, rank: int) -> Index:
-    """Reads and check one rank's index. A missing one raises DamagedError too."""
+    """Reads and checks one rank's index. A missing one raises DamagedError too."""
     name = names.save_file(save, names.INDEX, rank)
     found = Index(folder.path(name), _read(folder, name, index.MAX_BYTES))
     if (found.seal.run_id, SaveId.of(found.seal), found.seal.rank) != (run_id, save, rank):
