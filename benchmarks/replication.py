@@ -18,11 +18,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+import xxhash
 from suite import results
 
 from flashckpt import MEMORY, Checkpointer
@@ -50,6 +53,13 @@ def exchange(links: list[socket.socket], source: memoryview, target: memoryview)
     sender.join()
 
 
+def checksum_in_cache(data: torch.Tensor) -> None:
+    """Hashes as many bytes as `data` has, from one block that stays in the CPU's cache."""
+    block = data[: 1 << 20].numpy().data
+    for _ in range(len(data) // len(block)):
+        xxhash.xxh3_64_intdigest(block)
+
+
 def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
@@ -75,10 +85,14 @@ def measure(rank: int, root: Path, nbytes: int, rounds: int) -> dict[str, float]
                 started = time.perf_counter()
                 handle = checkpointer.save_checkpoint(step, state, MEMORY)
                 times[f"stall {name}"].append(time.perf_counter() - started)
+                idle = psutil.cpu_times().idle
                 times[f"wait {name}"].append(seconds(handle.wait))
+                times[f"idle {name}"].append((psutil.cpu_times().idle - idle) / psutil.cpu_count())
                 checkpointer.wait()
             together()
             times["tcp"].append(seconds(lambda: exchange(links, source.numpy().data, target.numpy().data)))
+            together()  # each node checksums what it sends and what it receives
+            times["checksums"].append(sum(seconds(partial(checksum_in_cache, source)) for _ in range(2)))
     slowest = torch.tensor([values[_WARM_UP:] for values in times.values()])
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return dict(zip(times, map(statistics.median, slowest.tolist())))
@@ -108,6 +122,8 @@ def report(medians: dict[str, float], nbytes: int) -> bool:
     for name, key in (("stall, replicas=0", "stall plain"), ("stall, replicas=1", "stall replicated")):
         print(f"{name:18}{medians[key] * 1e3:8.1f} ms")
     print(f"Replication reaches {share:.0%} of raw TCP (at least {LEAST_SHARE_OF_TCP:.0%}).")
+    idle = medians["idle replicated"] / medians["wait replicated"]
+    print(f"Meanwhile the cores are {idle:.0%} idle. Checksums need {medians['checksums'] * 1e3:.0f} ms.")
     print(f"It changes the stall by {added:+.1%} (at most {MOST_ADDED_STALL:+.0%}).")
     return share >= LEAST_SHARE_OF_TCP and added <= MOST_ADDED_STALL
 

@@ -136,7 +136,9 @@ def replication(results: Results) -> str:
         row("both nodes' bytes, against raw TCP", tcp, ours, f"{tcp / ours:.0%} of its rate"),
         row("stall, against `replicas=0`", plain, stall, f"{stall / plain - 1:+.0%}"),
     ]
-    return table(["", "yardstick", "`replicas=1`", ""], rows)
+    idle, checksums = found["idle replicated"] / ours, 1000 * found["checksums"]
+    profile = f"Meanwhile the cores are {idle:.0%} idle, and each spends {checksums:.0f} ms on checksums."
+    return f"{table(['', 'yardstick', '`replicas=1`', ''], rows)}\n\n{profile}"
 
 
 def machine(results: Results) -> str:

@@ -84,7 +84,14 @@ class CheckpointerInternals:
 
     def _warn_of_stray_checkpoints(self) -> None:
         run = self._session.folder
-        if self.group.rank == 0 and (strays := restorable.strays(run)):
+        if self.group.rank:
+            return
+        if inner := restorable.inner_runs(run):
+            user_warnings.warn(
+                f"{run.location} has no save of its own, so this is a fresh start, but there are other runs "
+                f"in it: {some_of(inner)}. To resume one, name its folder in place of this one."
+            )
+        if strays := restorable.strays(run):
             user_warnings.warn(
                 f"{run.location} has no save of its own, so this is a fresh start, but there are "
                 f"checkpoints in it: {some_of(strays)}. To resume from one, pass its name as folder=."

@@ -51,7 +51,10 @@ def contradiction(topic: str, one: str, other: str) -> str:
     """Returns the message for two ranks that differ in one of the compared fields."""
     if topic == _CALL:
         return f"One rank saved {one} where another saved {other}. {SAME_SAVES}"
-    return f"Tensors that should be equal on {topic} differ, so the save was dropped. {UNSHARE}"
+    return (
+        f"Tensors that should be equal on {topic} differ, so the save was dropped. Replicas drift apart if a "
+        f"parameter is added or changed after DDP has wrapped the model. {UNSHARE}"
+    )
 
 
 def find_conflict(statements: Iterable[Mapping[str, str]]) -> str | None:

@@ -144,3 +144,13 @@ def test_accelerate_goes_on_in_the_folders_of_the_first_release(stored):
         accelerator.save_state(stored / path)
         accelerator.end_training()
         assert flashckpt.load(stored / run)["model"]["weight"].item() == 9
+
+
+def test_a_fresh_start_above_other_runs_names_them(folder):
+    accelerator, _ = start()
+    accelerator.save_state(folder / "epoch_0/step_10")
+    accelerator.end_training()
+    accelerator, _ = start()
+    with pytest.warns(flashckpt.CheckpointWarning, match="other runs in it: epoch_0"):
+        assert accelerator.load_state(folder, missing_ok=True) is None
+    accelerator.end_training()

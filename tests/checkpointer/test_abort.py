@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
+from flashckpt.save.staging.host_copy import HostCopy
 from harness import run_ranks, until
 from harness.states import assert_same, stamped
 
@@ -102,3 +103,27 @@ def test_it_is_refused_inside_a_call_as_from_a_signal_handler(folder):
         with pytest.raises(CheckpointError, match="inside its own call"):
             checkpointer.save_checkpoint(1, {"hook": Hook(checkpointer.abort)}, MEMORY)
         checkpointer.save_checkpoint(2, stamped(2), MEMORY).wait()
+
+
+def test_a_copy_that_goes_on_after_it_cannot_land_in_the_next_jobs_save(folder, monkeypatch):
+    inside, go_on, run = threading.Event(), threading.Event(), HostCopy.run
+
+    def late_run(*arguments):
+        inside.set()
+        assert go_on.wait(60)
+        run(*arguments)
+
+    old = Checkpointer(folder, rescue=False)
+    old.save_checkpoint(1, stamped(1), MEMORY).wait()
+    old.wait()
+    with ThreadPoolExecutor(1) as pool, Checkpointer(folder, rescue=False) as new:
+        with monkeypatch.context() as patch:
+            patch.setattr(HostCopy, "run", late_run)
+            saving = pool.submit(old.save_checkpoint, 2, stamped(2), MEMORY)
+            assert inside.wait(60)
+        old.abort()
+        new.save_checkpoint(3, stamped(3), MEMORY).wait()
+        go_on.set()
+        assert isinstance(saving.exception(60), CheckpointError)
+        new.restore(state := stamped(0))
+    assert_same(state, stamped(3))

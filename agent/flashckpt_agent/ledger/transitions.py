@@ -44,7 +44,8 @@ class Ledger(LedgerState):
         if trainer.attempt < self.attempt:
             raise CheckpointError(
                 f"A newer job has started to save into {trainer.run.directory}, so this one no longer may. "
-                "Give each job its own folder. The ranks of one job make their Checkpointer after "
+                "Give each job its own folder, with more than a number for its name. "
+                "The ranks of one job make their Checkpointer after "
                 "init_process_group."
             )
         self.node_ranks = frozenset(trainer.node_ranks)

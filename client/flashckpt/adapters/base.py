@@ -103,6 +103,9 @@ class ObjectAdapter(Adapter):
     def save(self, tree: TreeWriter, path: KeyPath, entry: TensorEntry) -> Node:
         return tree.add(self.contents, path)
 
+    def load(self, contents: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} needs a `load`, or a `restore` of its own.")
+
     def restore(self, saved: SavedValue) -> Any:
         saved.then(partial(self.load, saved.match(self.contents)))
         return self.value

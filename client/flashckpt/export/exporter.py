@@ -59,9 +59,8 @@ def export(
 ) -> Summary:
     """Writes one save out. It never falls back to an older one: damage is an error."""
     candidate = Candidate(manifest.id, manifest.step, manifest.world_size, folder="", run_id=manifest.run_id)
-    saved = CheckpointReader(
-        PartOpener(candidate, folder, {}), 0, 1, everyone=True, allow_pickle=options.allow_pickle
-    )
+    on_disk = PartOpener(candidate, folder, {})  # no part of it comes from memory
+    saved = CheckpointReader(on_disk, rank=0, world_size=1, everyone=True, allow_pickle=options.allow_pickle)
     return _Exporter(saved, options).write(out, {"step": str(manifest.step)}, progress)
 
 

@@ -6,7 +6,7 @@ A rank reserves a slot only after it has sealed or given up its last save, so it
 import ctypes
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,7 @@ from flashckpt.save.staging.overlap import Overlap
 from flashckpt.save.staging.preallocation import SlotPreallocator, expected_growth
 from flashckpt.save.staging.slot_copy import CopyWorkers, SlotCopy
 from flashckpt.session.run_session import RunSession
-from flashckpt_proto.errors import CheckpointError, DeadlineError, SlotLostError
+from flashckpt_proto.errors import CheckpointError, DeadlineError, SlotLostError, UsageError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import HEADER_BYTES
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -59,6 +59,8 @@ class Saver:
         self._layout: Layout | None = None
         self._copies: dict[Mapping, SlotCopy] = {}
         self._last_slot: Mapping | None = None
+        self._slot_in_call: Mapping | None = None  # the one that a call of `save` is writing to
+        self._leaving = False
 
     @gc_pause.paused()
     def prepare(self, state: Any) -> None:
@@ -81,14 +83,14 @@ class Saver:
     ) -> SaveHandle:
         """Copies and seals a save. With overlap, the copy thread does the end of that."""
         started, seal = time.monotonic(), self._new_seal(sequence, step, storage, folder)
-        with self._abandoning(seal):
+        with self._abandoning(seal), ExitStack() as stack:
             self.wait_sealed()
             self._workers.drain()  # an interrupted call may have left threads or a device copying
             plan = self._plan(state, seal)
             detector = self._overlap.defer(plan.snapshot, plan.layout) if self._overlap else None
             if not (detector and detector.covers_samples):
                 plan.take_samples()
-            mapping = self._last_slot = self._reserver.reserve(plan)
+            mapping = stack.enter_context(self._writing_to(self._reserver.reserve(plan)))
             self._reserver.warn_if_pageable(mapping)
             copy = self._slot_copy(plan.layout, mapping, detector.deferred if detector else frozenset())
             copy.begin(plan.snapshot)
@@ -119,7 +121,10 @@ class Saver:
         """
         self._waiter.give_up_in(LEAVE_SECONDS)
         self._preallocator.cancel()
-        if not self._is_idle() and self._last_slot:
+        self._leaving = True
+        if slot := self._slot_in_call:  # another thread is in the middle of a save
+            slot.unlink()
+        elif not self._is_idle() and self._last_slot:
             self._last_slot.unlink()
 
     def close(self) -> None:
@@ -137,6 +142,17 @@ class Saver:
         else:
             self._mappings.keep_for_ever()
         self._snapshot_cache, self._layout = SnapshotCache(), None
+
+    @contextmanager
+    def _writing_to(self, mapping: Mapping) -> Iterator[Mapping]:
+        """Marks the slot as being written. Either `finish_briefly` sees the mark, or the block never runs."""
+        try:
+            self._slot_in_call = self._last_slot = mapping
+            if self._leaving:
+                raise UsageError("The Checkpointer was closed during this save.")
+            yield mapping
+        finally:
+            self._slot_in_call = None
 
     def _is_idle(self) -> bool:
         """Waits until nothing writes to a slot any more, and returns False if time is up before that."""
@@ -191,7 +207,13 @@ class Saver:
             seal.sequence, seal.step, StorageType(seal.storage), rest.wait_captured
         )
         job = partial(self._copy_and_seal, rest, plan, mapping, copy, handle, time.monotonic() - started)
-        self._overlap.start(rest, job, plan.layout.accelerator)
+        try:
+            self._overlap.start(rest, job, plan.layout.accelerator)
+        except BaseException:
+            if not self._overlap.thread.has(job):  # then nothing else would give the handle an outcome
+                self._tracker.outcomes.resolve(handle, CheckpointError("The save was interrupted."))
+                self._tracker.outcomes.mark_reported(handle)
+            raise
         return handle
 
     def _copy_and_seal(
@@ -245,11 +267,11 @@ class Saver:
 
     def _move(self, plan: SavePlan, lost: Mapping) -> Mapping:
         """Copies a save out of a lost slot. The state may have changed by now, but our mapping has not."""
-        mapping = self._last_slot = self._reserver.reserve(plan, allow_sparse=False)
-        self._copies.pop(mapping, None)
-        if mapping.file.path != lost.file.path:
-            length = plan.needed - HEADER_BYTES
-            ctypes.memmove(mapping.address + HEADER_BYTES, lost.address + HEADER_BYTES, length)
+        with self._writing_to(self._reserver.reserve(plan, allow_sparse=False)) as mapping:
+            self._copies.pop(mapping, None)
+            if mapping.file.path != lost.file.path:
+                length = plan.needed - HEADER_BYTES
+                ctypes.memmove(mapping.address + HEADER_BYTES, lost.address + HEADER_BYTES, length)
         return mapping
 
     @contextmanager

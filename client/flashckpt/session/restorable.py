@@ -12,7 +12,7 @@ from flashckpt.session import foreign
 from flashckpt_proto import catalog
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder
+from flashckpt_proto.formats.folder import StepFolder, run_ids
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import NO_SAVE, SaveId, compared_fields, find_conflict
 from flashckpt_proto.storage import Folder
@@ -152,9 +152,16 @@ def strays(run: Folder) -> list[str]:
 
     def holds_checkpoint(folder: Folder) -> bool:
         listing = StepFolder.list(folder)
-        return bool(listing.committed if listing.files else names.dcp_metadata_files(listing.others))
+        if listing.files:  # flashckpt's own
+            return bool(listing.committed)
+        return bool(names.dcp_metadata_files(listing.others))
 
     return children_where(run, holds_checkpoint)
+
+
+def inner_runs(run: Folder) -> list[str]:
+    """Returns the folders in `run` that are runs of their own, and have a save on disk."""
+    return children_where(run, lambda folder: run_ids(folder) and on_disk(folder))
 
 
 def _from_slots(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Candidate:

@@ -121,7 +121,10 @@ class BufferedReader:
         source = self._fetch(read, buffer)
         if device := devices.accelerator_of(read.target):
             with devices.using(self._inputs[device].stream):
-                devices.copy_all([read.target], [source])
+                if read.target.is_conj() or read.target.is_neg():  # the fused copy refuses such a view
+                    read.target.copy_(source, non_blocking=True)
+                else:
+                    devices.copy_all([read.target], [source])
                 buffer.note_transfer(self._inputs[device])
         else:
             read.target.copy_(source)

@@ -44,6 +44,10 @@ class CopyThread:
             self._jobs.append(lambda: devices.bind_thread(device))
             self._device = device
         self._jobs.append(job)
+        self.wake()
+
+    def wake(self) -> None:
+        """Has the thread look for jobs. Call it after an interrupt, which may have cut `submit` short."""
         self._keep_running.put(True)
 
     def has(self, job: Callable[[], None]) -> bool:

@@ -88,6 +88,7 @@ class MutationDetector:
         self._probes = tensors.words_at(tensors.address_space(), deferral.probe_addresses)
         # A tensor that is given other memory would free the old memory while that is being read.
         self._storages = list(map(torch.Tensor.untyped_storage, snapshot.tensors))
+        # FSDP1's cached views do not own their memory, so a move shows only in the storages behind them.
         self._borrowed_addresses = list(map(torch.UntypedStorage.data_ptr, snapshot.borrowed))
 
     def find_change(self, slot: memoryview) -> str | None:

@@ -5,6 +5,7 @@ a fault for each page and the zeroing of it, which together take longer than the
 """
 
 import ctypes
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -39,17 +40,36 @@ class HostThreads:
 
     def start(self, copy: Callable[[], None]) -> None:
         """Runs a copy on another thread."""
-        try:
-            self._running.append(self._pool.submit(copy))
-        except RuntimeError:  # a pool takes no work in an exit handler
-            copy()
+        done: Future[None] = Future()
+        untaken = threading.Lock()
 
-    def join(self) -> None:
-        """Waits for all copies that were started."""
+        # A pool that cannot start a thread has queued the job all the same, and would run it during a later
+        # save, into a slot that is sealed by then.
+        def run_once() -> None:
+            if untaken.acquire(blocking=False):
+                try:
+                    copy()
+                    done.set_result(None)
+                except BaseException as error:
+                    done.set_exception(error)
+
+        try:
+            self._pool.submit(run_once)
+        except RuntimeError:  # no thread could be started, or Python is exiting
+            run_once()
+        self._running.append(done)
+
+    def wait(self) -> list[Future[None]]:
+        """Waits for all copies that were started, and returns their outcomes."""
         if self._running:
             wait(self._running)
-        while self._running:
-            self._running.pop().result()
+        ended, self._running = self._running, []
+        return ended
+
+    def join(self) -> None:
+        """Waits as `wait` does, and raises if a copy has failed."""
+        for copy in self.wait():
+            copy.result()
 
     def close(self) -> None:
         self._pool.shutdown()

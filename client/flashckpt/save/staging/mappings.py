@@ -70,12 +70,12 @@ class Mapping:
                 position, data = position + written, data[written:]
 
     def populate(self, start: int, end: int) -> bool:
-        """Allocates and fault in the pages of a range. Returns False if that fails, as before Linux 5.14."""
+        """Allocates and faults in the pages of a range. Returns False if that fails, as before Linux 5.14."""
         first_page = start - start % mmap.PAGESIZE
         return madvise()(self.address + first_page, end - first_page, _MADV_POPULATE_WRITE) == 0
 
     def populate_around(self, extents: Iterable[tuple[int, int]]) -> None:
-        """Allocates and fault in the pages outside these ascending ranges, which `write` will fill."""
+        """Allocates and faults in the pages outside these ascending ranges, which `write` will fill."""
         position = 0
         with self._explaining_shortage():
             for start, end in (*extents, (self.file.capacity, self.file.capacity)):

@@ -60,6 +60,7 @@ class Overlap:
         except BaseException:  # after an interrupt, no step may wait for a copy that was never started
             if not self.thread.has(job):
                 self._hook.note_save(None)
+            self.thread.wake()
             raise
 
     def close(self, timeout: float) -> None:

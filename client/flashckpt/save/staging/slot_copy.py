@@ -28,7 +28,7 @@ class CopyWorkers:
 
     def drain(self) -> None:
         """Waits until nothing writes to a slot any more. Raises DeadlineError if a device is hung."""
-        self.threads.join()
+        self.threads.wait()  # a copy that failed has failed its own save already
         for stream in self._streams.values():
             stream.drain()
 
