@@ -15,15 +15,23 @@ $(VENV)/.ready: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+# The models and optimizers of tests/resume. Transformers would import some of them, so they are kept apart.
+.venv-libraries: | setup
+	$(BIN)/pip install --quiet --no-deps --target $@ bitsandbytes==0.51.0 madgrad==1.3 omegaconf==2.4.0 peft==0.22.0 \
+		pytorch_optimizer==4.1.1 torchao==0.18.0
+
+.venv-timm: | setup
+	$(BIN)/pip install --quiet --no-deps --target $@ pillow timm==1.0.32 torchvision==0.28.0
+
 demo: $(VENV)/.installed
 	$(BIN)/flashckpt demo
 
 # The tests start hundreds of agents, which should not each compile the source.
-test: setup
+test: setup .venv-libraries
 	$(BIN)/python -m compileall -q proto agent client
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300
 
-test-long: setup
+test-long: setup .venv-libraries .venv-timm
 	$(BIN)/pytest -m long --timeout 3600
 
 chaos: setup

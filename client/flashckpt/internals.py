@@ -20,6 +20,7 @@ from flashckpt.session import restorable
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import name_in_run
 from flashckpt_proto.errors import some_of
+from flashckpt_proto.formats import names
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 
@@ -50,6 +51,13 @@ class CheckpointerInternals:
     def folder_name(self, folder: str | os.PathLike[str] | None) -> str | None:
         """Checks a `folder=` argument, and returns it as the name below the run's that a `Request` takes."""
         return None if folder is None else name_in_run(self._session.folder, folder)
+
+    def has_save(self, name: str) -> bool:
+        """Returns whether this folder of the run has a save, on disk or so far only in this node's memory."""
+        self._saver.wait_sealed()
+        seals = [slot.seal for slot in self._session.offer(hold=False).slots]
+        in_memory = name in (seal.folder or names.step_folder(seal.step) for seal in seals)
+        return in_memory or bool(restorable.on_disk(self._session.folder, name))
 
     @contextmanager
     def restorer(self, request: Request) -> Iterator[Restorer]:

@@ -1,11 +1,13 @@
 """Ranks that part ways, calls that are cut short, and processes that are ending."""
 
 import errno
+import sys
 import threading
 from concurrent.futures import thread as pools
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, exit_hooks
@@ -38,11 +40,19 @@ def test_a_load_state_dict_that_raises_on_one_rank_fails_the_restore_on_all(fold
 
 def test_a_rank_whose_partner_never_comes_still_raises_its_own_error(folder):
     def job(rank):
-        checkpointer = Checkpointer(folder)
+        def give_up_soon():
+            checkpointer.internals.group.timeout = 0.01
+            raise KeyError("shard")
+
+        checkpointer = Checkpointer(folder, rescue=False)
+        checkpointer.save_checkpoint(1, {"loader": Stateful()}, MEMORY).wait()
+        # Rank 0's `state_dict` waits in a collective that rank 1's never enters, and is then ended.
+        with pytest.raises(KeyError if rank else SystemExit):
+            checkpointer.restore(
+                {"loader": Stateful(give_up_soon if rank else lambda: sys.exit(dist.barrier()))}
+            )
         if rank:
-            checkpointer._session.group.timeout = 0.01
-            with pytest.raises(KeyError, match="shard"):
-                checkpointer.restore({"loader": Stateful(raising(KeyError("shard")))})
+            dist.barrier()
 
     run_ranks(2, job)
 

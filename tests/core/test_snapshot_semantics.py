@@ -4,7 +4,6 @@ import argparse
 import copy
 import datetime
 import decimal
-import enum
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
@@ -196,10 +195,6 @@ def test_copies_split_over_threads_are_exact(folder, monkeypatch):
         assert_same(checkpointer.load_checkpoint(), state)
 
 
-class Colour(enum.Enum):
-    RED = 1
-
-
 @dataclass
 class Config:
     rate: float
@@ -213,15 +208,14 @@ def cycle():
 
 def test_what_could_not_be_read_back_is_refused_by_key_and_nothing_is_lost(folder):
     refused = [
-        Config(1.0),
-        Colour.RED,
-        {Colour.RED: 1},
-        [1, {2, Colour.RED}],
+        Config(object()),
+        object(),
+        {object(): 1},
+        [1, {2, object()}],
         defaultdict(lambda: 0),
         np.array([object()]),
-        torch.eye(3).to_sparse(),
+        torch.eye(3).to_mkldnn(),
         torch.empty(3, device="meta"),
-        torch.nn.LazyLinear(3),
         cycle(),
     ]
     with Checkpointer(folder) as checkpointer:

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import enum
 import multiprocessing
 import random
 import shutil
@@ -20,7 +19,6 @@ from harness import run_ranks
 from harness.states import assert_same, network, stamped, train
 
 Pair = collections.namedtuple("Pair", "first second")
-Phase = enum.Enum("Phase", "WARM_UP MAIN")
 
 
 class AttributeDict(dict):
@@ -63,11 +61,10 @@ def test_a_scripts_own_generators_go_on_where_they_were(folder):
 
 def test_a_refusal_says_how_to_write_that_kind_of_value(folder):
     advice = [
-        (Pair(1, 2), r"it\._asdict"),
-        (Phase.MAIN, r"\.name"),
+        (Pair(1, network()), r"it\._asdict"),
         (AttributeDict(a=1), r"dict\(it\)"),
         (collections.defaultdict(lambda: 0), r"dict\(it\)"),
-        (Progress(), r"vars\(it\)"),
+        (Progress(0, network()), r"vars\(it\)"),
         (flashckpt.RngState, r"RngState\(\)"),
         (torch.utils.data.DataLoader([1]), "StatefulDataLoader"),
     ]

@@ -57,8 +57,7 @@ def trainee():
 def assert_holds_the_state_dicts(saved, model, optimizer):
     expected = model.state_dict()
     assert_same(dict(saved["model"]), dict(expected))
-    versions = {key: found for key, found in expected._metadata.items() if found["version"] != 1}
-    assert getattr(saved["model"], "_metadata", {}) == versions
+    assert dict(getattr(saved["model"], "_metadata", {})) == dict(expected._metadata)
 
     expected = optimizer.state_dict()
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -200,7 +199,7 @@ def test_the_cache_keeps_no_tensor_alive_between_saves(folder):
 @pytest.mark.parametrize(
     "spoil",
     [
-        torch.Tensor.to_sparse,
+        torch.Tensor.to_mkldnn,
         lambda tensor: tensor.to("meta"),
         lambda tensor: torch.nested.nested_tensor([tensor]),
         lambda tensor: (tensor.untyped_storage().resize_(0), tensor)[1],

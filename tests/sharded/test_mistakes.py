@@ -13,6 +13,7 @@ from sharded.layouts import Net, build, fsdp1, gathered, stage, train, with_adam
 def test_a_module_from_inside_an_fsdp1_wrapper_is_refused_unless_it_is_whole(folder):
     def job(_):
         with Checkpointer(folder, rescue=False) as ckpt:
+            ckpt.save_checkpoint(0, {"model": Net()}, MEMORY)
             for layout in ("fsdp1", "fsdp1-orig"):
                 model = (state := build(layout))["model"]
                 evaluate = torch.no_grad()(lambda model=model: model(torch.tensor([1])))

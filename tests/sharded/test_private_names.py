@@ -29,6 +29,8 @@ NOT_PRIVATE = {
     "_replace",
     "_make",
     "_asdict",
+    "_fields",
+    "_field_defaults",
     "_exit",
     "_getframe",
     "_run_module_as_main",

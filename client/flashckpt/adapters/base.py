@@ -13,9 +13,15 @@ import torch
 from torch.optim import Optimizer
 
 from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
+from flashckpt.state.checked_copies import copy_into
 from flashckpt.state.sharding.shard_spec import Ranks
+from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import UnsupportedValueError
-from flashckpt_proto.formats.tree import KeyPath, Node, dotted
+from flashckpt_proto.formats.tree import Branch, KeyPath, Node, dotted
+
+# These notes are stored with a branch:
+COMPOSITE = "composite"  # it is one tensor in several parts, and this names the adapter that saved it
+NESTED_OBJECT = "object"  # it is the state of an object that another one's `state_dict` returned
 
 _REGISTERED: list[type["Adapter"]] = []
 
@@ -93,6 +99,10 @@ class ObjectAdapter(Adapter):
         """
         return self.contents
 
+    def runs_user_code(self) -> bool:
+        """Returns whether `capture` calls code that is not torch's or ours, and might draw random numbers."""
+        return True
+
     def link(self, others: Sequence["ObjectAdapter"]) -> None:
         """Shows it the state's other objects, once all are captured."""
 
@@ -107,7 +117,7 @@ class ObjectAdapter(Adapter):
         raise NotImplementedError(f"{type(self).__name__} needs a `load`, or a `restore` of its own.")
 
     def restore(self, saved: SavedValue) -> Any:
-        saved.then(partial(self.load, saved.match(self.contents)))
+        saved.give_back(self.contents, self.load, self.read)
         return self.value
 
     @property
@@ -138,6 +148,43 @@ class TensorAdapter(Adapter):
 
     # Whether a list or tuple that holds such a value is saved item by item, and not as one plain value.
     opens_sequences: ClassVar[bool] = True
+    # With a name here and a `rebuild`, its values also come back where there is no live one to fill.
+    composite: ClassVar[str | None] = None
+
+    @classmethod
+    def rebuild(cls, saved: SavedValue, device: torch.device | None, like: torch.Tensor | None) -> Any:
+        """Returns a new value from what `add_parts` has saved. `like` is its parameter, if it has one."""
+        raise NotImplementedError
+
+    def add_parts(
+        self,
+        tree: TreeWriter,
+        path: KeyPath,
+        entry: TensorEntry,
+        parts: Mapping[str, Any],
+        description: Mapping[str, Any],
+    ) -> Branch:
+        """Adds the value as its inner tensors, and the plain values that describe it."""
+        nodes = [tree.add(part, (*path, name), entry) for name, part in parts.items()]
+        nodes += map(tree.add_plain_value, description.values())
+        return tree.branch("dict", [*parts, *description], nodes, {COMPOSITE: self.composite})
+
+    def restore_by_copy(self, saved: SavedValue) -> Any:
+        """Makes the saved tensor anew and copies it into the live one, as torch's own loader would."""
+        live = self.value
+        new = saved.take(live.device, like=live)
+        if saved.loose:
+            return new
+        if not isinstance(new, torch.Tensor) or (new.shape, new.dtype) != (live.shape, live.dtype):
+            found = f"{dtype_name(new.dtype)} {list(new.shape)}" if isinstance(new, torch.Tensor) else None
+            saved.refuse(f"a {type(live).__name__} of {dtype_name(live.dtype)} {list(live.shape)}", found)
+        elif new.layout is not live.layout:
+            saved.reject(
+                f"cannot be filled, because it is {live.layout} here and {new.layout} in the checkpoint"
+            )
+        else:
+            saved.then(partial(copy_into, live, new))
+        return live
 
     def save(self, tree: TreeWriter, path: KeyPath, entry: TensorEntry) -> Node:
         try:
@@ -173,6 +220,12 @@ def object_adapter(value: Any) -> ObjectAdapter | None:
 def tensor_adapter(value: Any) -> TensorAdapter | None:
     """Returns a new adapter for a value that is like a tensor, or None. A plain tensor needs none."""
     return _adapt(value, TensorAdapter)  # type: ignore[type-abstract]
+
+
+def composite_adapter(name: str) -> type[TensorAdapter]:
+    """Returns the adapter with this `composite`. Raises KeyError if there is none."""
+    kinds: list[type[TensorAdapter]] = _by_priority(TensorAdapter)
+    return {kind.composite: kind for kind in kinds if kind.composite}[name]
 
 
 def refusal(name: str, reason: object) -> UnsupportedValueError:

@@ -1,13 +1,15 @@
 """What a save (`TreeWriter`) and a restore (`SavedValue`) offer to an adapter."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from flashckpt.state.classes import ClassFinder
 from flashckpt.state.fingerprints import Fingerprint
+from flashckpt.state.module_metadata import Metadata
 from flashckpt.state.sharding.shard_spec import Ranks, ShardSpec
-from flashckpt_proto.formats.schema import TensorType
+from flashckpt_proto.formats.schema import TensorHint, TensorType
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node
 
 Result = TypeVar("Result")
@@ -21,6 +23,8 @@ class TensorEntry(NamedTuple):
     replicas: Ranks | None = None  # the ranks that are known to hold the same values
     spec: ShardSpec | None = None  # if it is sharded; then this rank has one local tensor for each box
     dtype: torch.dtype | None = None  # if it is sharded, because this rank may have no box of it
+    wrapper: str | None = None  # the encoded description of the tensor subclass around it
+    uneven_stays_local: bool = False  # other ranks may have quantized their larger shards of it
 
 
 PLAIN_ENTRY = TensorEntry()
@@ -28,6 +32,11 @@ PLAIN_ENTRY = TensorEntry()
 
 class TreeWriter(Protocol):
     """The tree of one save while it is being built. Each method returns the node that it has added."""
+
+    allow_pickle: bool
+
+    def encode(self, value: Any, path: KeyPath) -> str:
+        """Returns a plain value as text, for a `TensorEntry`."""
 
     def add(self, value: Any, path: KeyPath, entry: TensorEntry = PLAIN_ENTRY) -> Node:
         """Adds anything that a state may hold. `entry` describes the tensors in it."""
@@ -56,8 +65,8 @@ class TreeWriter(Protocol):
 class SavedValue(Protocol):
     """What a checkpoint holds at one path, while a restore is being planned.
 
-    No method changes a live object or reads a tensor. They only add reads and actions to the plan, which is
-    carried out once it fits on every rank.
+    No method changes a live object. They add reads and actions to the plan, which is carried out once it fits
+    on every rank.
     """
 
     path: KeyPath
@@ -81,6 +90,49 @@ class SavedValue(Protocol):
     def tensor_type(self) -> TensorType | None:
         """The dtype and shape of the tensor that was saved here, or None if it is no tensor."""
 
+    @property
+    def hint(self) -> TensorHint:
+        """How the tensor that was saved here lay in memory, and over the ranks."""
+
+    @property
+    def composite(self) -> str | None:
+        """The `composite` of the adapter that saved a tensor here in several parts, if one did."""
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the tensor that was saved here is also under another key."""
+
+    @property
+    def key(self) -> Any:
+        """The last key of its path, as a live dict has it."""
+
+    @property
+    def strict(self) -> bool:
+        """The restore's argument of that name."""
+
+    @property
+    def origin(self) -> str:
+        """Who made the tree: "own" for a Checkpointer, "dcp" for a DCP planner, "torch" for `torch.save`."""
+
+    @property
+    def classes(self) -> ClassFinder:
+        """Finds the classes that the checkpoint names."""
+
+    def module_metadata(self, recorded: Mapping[str, Any], live: Metadata) -> Metadata:
+        """Returns a state dict's `_metadata` as it was saved.
+
+        The live state dict has `recorded` of `live`.
+        """
+
+    def fits(self, live: Any) -> bool:
+        """Returns whether `live` is a tensor that `fill` would take as it is."""
+
+    def fits_wrapper(self, description: Any) -> bool:
+        """Returns whether the tensor was saved with this description of its subclass, or with none."""
+
+    def equals(self, value: Any) -> bool:
+        """Returns whether this very plain value was saved here."""
+
     def describe(self) -> str:
         """Says what was saved here, for a message."""
 
@@ -96,10 +148,26 @@ class SavedValue(Protocol):
         """Fills a tensor or a container in place, whose keys must match. Returns what takes its place."""
 
     def match(self, contents: Any) -> Any:
-        """Returns a copy of a `state_dict()`, with its tensors filled in place and the rest as saved."""
+        """Returns what was saved, with the tensors of `contents` in it wherever they can be filled."""
 
-    def take(self, device: torch.device | None = None, reuse: Any = None) -> Any:
-        """Returns it as new objects. A tensor of `reuse` that fits at the same path is filled instead."""
+    def give_back(
+        self, contents: Any, load: Callable[[Any], object], read: Callable[[], Any], *, last: bool = False
+    ) -> None:
+        """Has `load` called with `match(contents)`, and checks through `read` that the object took it."""
+
+    def take(
+        self, device: torch.device | None = None, reuse: Any = None, like: torch.Tensor | None = None
+    ) -> Any:
+        """Returns it as new objects, each tensor with the strides, subclass and sharding that it had.
+
+        A tensor of `reuse` that fits at the same path is filled instead. Sharded ones get the mesh of `like`.
+        """
+
+    def take_whole(self, device: torch.device | None) -> Any:
+        """Returns it as `take` does, but with plain tensors for those that were sharded or wrapped."""
+
+    def read_now(self, device: torch.device | None) -> Any:
+        """Returns what `take` does, with its tensors filled already."""
 
     def then(self, action: Callable[[], object], *, last: bool = False) -> None:
         """Has `action` called once all tensors are filled, or with `last` after all other actions too."""
@@ -115,6 +183,12 @@ class SavedValue(Protocol):
     def reject(self, reason: str) -> None:
         """Makes the restore raise with the path and then `reason`."""
 
+    def warn(self, message: str) -> None:
+        """Makes the restore warn with the path and then `message`."""
+
+    def report_after_load(self, missing: list[str], unexpected: list[str]) -> None:
+        """Reports, from an action, the keys below this path that a loader lacked or turned down."""
+
     def report_missing(self) -> None:
         """Reports that the state has this key and the checkpoint does not."""
 
@@ -123,6 +197,10 @@ class SavedValue(Protocol):
     @property
     def in_first_rank_group(self) -> bool:
         """Whether the rank whose part this rank reads first has saved it."""
+
+    @property
+    def may_hold_other_stages(self) -> bool:
+        """Whether it may have keys that are meant for other ranks, as after a change of pipeline stages."""
 
     def is_own(self) -> bool:
         """Returns whether this rank gets back just what it saved. If not, all ranks' parts are opened."""

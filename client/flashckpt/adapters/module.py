@@ -1,6 +1,6 @@
 """The adapter for `nn.Module`, with or without DDP, FSDP, `torch.compile` or activation checkpointing."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,10 +8,10 @@ from torch import nn
 
 from flashckpt.adapters.base import ObjectAdapter
 from flashckpt.adapters.interfaces import PLAIN_ENTRY, SavedValue, TensorEntry, TreeWriter
-from flashckpt.state import fingerprints
-from flashckpt.state.modules import ModuleState, version_notes
+from flashckpt.adapters.module_restore import plan_module
+from flashckpt.state import fingerprints, module_metadata
+from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding.shard_spec import Ranks
-from flashckpt.torch_private.modules import EXTRA_STATE_SUFFIX
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node
 
 
@@ -19,6 +19,7 @@ class ModuleAdapter(ObjectAdapter):
     """Tells a module by the keys of its `state_dict`, as they would be without its wrappers."""
 
     keys_may_have_wrapper_prefixes = True
+    owned_keys: Collection[str] = ()  # those whose tensors the module's own loader may resize in this restore
 
     @classmethod
     def handles(cls, value: Any) -> bool:
@@ -41,6 +42,9 @@ class ModuleAdapter(ObjectAdapter):
         if not (use_cache and self._fingerprint):
             _ = self.state
 
+    def runs_user_code(self) -> bool:
+        return self._fingerprint is None
+
     def cache_context(self) -> object:
         if fingerprint := self._fingerprint:
             return fingerprint.structure
@@ -58,14 +62,8 @@ class ModuleAdapter(ObjectAdapter):
         for key, value in state.entries.items():
             entry = tree.entry_for_parameter(id(value)) if id(value) in state.names else PLAIN_ENTRY
             nodes.append(tree.add(value, (*path, key), entry))
-        return tree.branch("OrderedDict", state.entries, nodes, version_notes(state.metadata))
+        return tree.branch("OrderedDict", state.entries, nodes, module_metadata.to_notes(state.metadata))
 
     def restore(self, saved: SavedValue) -> Any:
-        entries = dict(self.contents)
-        if extra_keys := [key for key in entries if key.endswith(EXTRA_STATE_SUFFIX)]:
-            # Extra state may change its shape and is never the module's own memory, so it is taken as saved.
-            found = saved.children()
-            entries.update((key, None) for key in extra_keys if key in found)
-        saved.fill(entries)
-        saved.then(partial(self.state.load, entries))
+        self.owned_keys = plan_module(self.state, saved)
         return self.value

@@ -32,14 +32,14 @@ class NumpyArrayAdapter(TensorAdapter):
     def restore(self, saved: SavedValue) -> Any:
         live, kind = self.value, saved.tensor_type
         if saved.loose:  # an array that `state_dict()` returned may grow and shrink
-            return saved.take()
+            return saved.take_whole(None)
         if kind and (kind.dtype, kind.shape) != (live.dtype.name, live.shape):
             saved.claim()
             saved.refuse(f"{live.dtype.name} {list(live.shape)}")
             return live
         if kind and self._torch_can_view():
-            return live if saved.fill(self.contents) is self.contents else saved.take()
-        new = np.asarray(saved.take()) if kind else saved.take()
+            return live if saved.fill(self.contents) is self.contents else saved.take_whole(None)
+        new = np.asarray(saved.take_whole(None)) if kind else saved.take_whole(None)
         if not kind and (type(new) is not np.ndarray or (new.shape, new.dtype) != (live.shape, live.dtype)):
             found = f"{new.dtype} {list(new.shape)}" if type(new) is np.ndarray else None
             saved.refuse(f"{live.dtype} {list(live.shape)}", found)

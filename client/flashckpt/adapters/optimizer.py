@@ -13,8 +13,7 @@ from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
 from flashckpt.adapters.module import ModuleAdapter
 from flashckpt.adapters.optimizer_restore import plan_optimizer
 from flashckpt.state import fingerprints, optimizers
-from flashckpt.state.optimizers import GROUPS, PARAMS, STATE, Name, OptimizerState
-from flashckpt.state.sharding.dtensors import is_dtensor
+from flashckpt.state.optimizers import GROUPS, KIND, PARAMS, SHARED, STATE, Name, OptimizerState
 from flashckpt.state.tensors import PLAIN
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node, dotted
 
@@ -39,7 +38,10 @@ class OptimizerAdapter(ObjectAdapter):
         self.value.load_state_dict(contents)
 
     def capture(self, *, use_cache: bool) -> Any:
-        return None if self._state else self.contents
+        return self._state.extras() if self._state else self.contents
+
+    def runs_user_code(self) -> bool:
+        return not optimizers.is_stock(self.value)
 
     def link(self, others: Sequence[ObjectAdapter]) -> None:
         self._modules = [other for other in others if isinstance(other, ModuleAdapter)]
@@ -65,9 +67,14 @@ class OptimizerAdapter(ObjectAdapter):
         per_parameter, names = tree.cached(
             path, lambda: self._fingerprint, partial(self._add_states, tree, path)
         )
+        if shared := state.shared_state():
+            taken = set(chain.from_iterable(names))
+            renamed = {(SHARED, key) if key in taken else key: value for key, value in shared.items()}
+            children = per_parameter.children | tree.add_mapping(renamed, (*path, STATE)).children
+            per_parameter = tree.branch("dict", children, children.values(), per_parameter.notes)
         groups = [{**settings, PARAMS: group} for settings, group in zip(state.settings(), names)]
         rest = tree.add_mapping({GROUPS: groups, **state.extras()}, path).children
-        return tree.branch("dict", [STATE, *rest], [per_parameter, *rest.values()])
+        return tree.branch("dict", [STATE, *rest], [per_parameter, *rest.values()], {KIND: state.kind()})
 
     @cached_property
     def _fingerprint(self) -> fingerprints.Fingerprint | None:
@@ -81,18 +88,22 @@ class OptimizerAdapter(ObjectAdapter):
         equal_on_replicas = not state.partial and state.packed is None
         named_states, notes = state.named_states()
         tree.note_copies(state.copies)
+        # torchao quantizes a shard or not by its size, so the ranks may differ in an uneven tensor's form.
+        is_low_bit = any(base.__module__.startswith("torchao.") for base in type(self.value).__mro__)
         for name, parameter, values, placements in named_states:
             _refuse_composite_tensors(values, (*path, STATE, name))
             entry = tree.entry_for_parameter(parameter if equal_on_replicas else _NO_PARAMETER)
+            entry = entry._replace(uneven_stays_local=True) if is_low_bit else entry
             node = tree.add(values, (*path, STATE, name), entry)
-            nodes.append(node._replace(notes=placements) if placements and isinstance(node, Branch) else node)
+            nodes.append(_with_notes(node, placements))
         branch = tree.branch("dict", [named.name for named in named_states], nodes, notes)
         return branch, list(map(state.names, state.groups))
 
     def restore(self, saved: SavedValue) -> Any:
         if not self._state:
             return super().restore(saved)
-        plan_optimizer(self._named_state, saved)
+        resizable = {id(module.state.entries[key]) for module in self._modules for key in module.owned_keys}
+        plan_optimizer(self._named_state, saved, resizable)
         return self.value
 
     def stepped(self) -> Stepped | None:
@@ -108,7 +119,10 @@ class OptimizerAdapter(ObjectAdapter):
         if not self._state or self._state.states() or self._named_state.partial:
             return []
         return [
-            ([parameter for parameter in group if parameter.requires_grad], self._moments(settings))
+            (
+                [p for p in group if p.requires_grad and not torch.nn.parameter.is_lazy(p)],
+                self._moments(settings),
+            )
             for group, settings in zip(self._state.groups, self._state.settings())
         ]
 
@@ -118,12 +132,18 @@ class OptimizerAdapter(ObjectAdapter):
         return 1 if settings.get("momentum") else 0
 
 
+def _with_notes(node: Node, notes: dict[str, Any] | None) -> Node:
+    return (
+        node._replace(notes={**(node.notes or {}), **notes}) if notes and isinstance(node, Branch) else node
+    )
+
+
 def _refuse_composite_tensors(values: Any, path: KeyPath) -> None:
-    """Refuses state that an adapter tells as several tensors, since a fresh optimizer has none to fill."""
+    """Refuses state of several tensors whose adapter cannot make it anew, as a fresh optimizer would need."""
     if not isinstance(values, dict) or PLAIN.issuperset(map(type, values.values())):
         return
     for key, value in values.items():
-        if isinstance(value, torch.Tensor) and not is_dtensor(value) and (adapter := tensor_adapter(value)):
+        if isinstance(value, torch.Tensor) and (adapter := tensor_adapter(value)) and not adapter.composite:
             try:
                 is_composite = isinstance(adapter.contents, dict)
             except ValueError:  # the adapter's own refusal follows

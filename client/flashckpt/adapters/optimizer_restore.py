@@ -7,16 +7,30 @@ from typing import Any
 import torch
 
 from flashckpt.adapters.interfaces import SavedValue
+from flashckpt.adapters.optimizer_checks import check_kind, check_parameter_shape
 from flashckpt.adapters.parameter_state import ParameterState
-from flashckpt.state.optimizers import GROUPS, IDLE, PARAMS, PARTIAL, REORDERED, STATE, Name, OptimizerState
+from flashckpt.state.optimizers import (
+    GROUPS,
+    IDLE,
+    PARAMS,
+    PARTIAL,
+    REORDERED,
+    SHARED,
+    STATE,
+    Name,
+    OptimizerState,
+)
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.tree import dotted
 
 _LABELS = "param_names"  # of the live parameters, which need not be those that were saved together
 
 
-def plan_optimizer(live: OptimizerState, saved: SavedValue) -> None:
-    """Plans the restore of an optimizer: its groups' settings, and each parameter's state by name."""
+def plan_optimizer(live: OptimizerState, saved: SavedValue, resizable: set[int]) -> None:
+    """Plans the restore of an optimizer: its groups' settings, and each parameter's state by name.
+
+    `resizable` are the ids of the parameters whose shapes their modules' loaders may yet change.
+    """
     top = saved.children()
     if GROUPS not in top:
         return saved.refuse("an optimizer")
@@ -24,12 +38,17 @@ def plan_optimizer(live: OptimizerState, saved: SavedValue) -> None:
     if (count := len(own_groups.children if own_groups else groups)) != len(live.groups):
         return top[GROUPS].refuse(str(len(live.groups)), f"{count} groups")
     # DCP drops an empty dict, such as the state of an optimizer that has not stepped.
-    planner = _OptimizerPlanner(live, _SavedStates(top.get(STATE) or saved.absent_child(STATE)))
+    saved_states = _SavedStates(top.get(STATE) or saved.absent_child(STATE))
+    planner = _OptimizerPlanner(live, saved_states, resizable)
+    if groups:
+        check_kind(live, saved, groups[0])
     settings = [planner.plan_group(*group) for group in zip(groups, live.groups, live.settings())]
     extras: dict[Any, Any] = live.extras()
     if live.packed is not None:
         extras |= {key: top[key].match(extras.get(key)) for key in top if key not in (STATE, GROUPS)}
-    saved.then(partial(live.load, planner.states, settings, extras))
+    shared = saved_states.match_shared(live.shared_state(), planner.saved_names)
+    saved.then(partial(live.load, planner.states, shared, settings, extras))
+    saved.then(partial(live.convert_state, is_foreign=saved.origin != "own"))
 
 
 class _SavedStates:
@@ -46,6 +65,21 @@ class _SavedStates:
     def absent(self, name: Name) -> SavedValue:
         return self._saved.absent_child(name)
 
+    def match_shared(self, live: dict[Any, Any], names: set[Name]) -> dict[Any, Any]:
+        """Returns the state that is no parameter's.
+
+        `names` are those of the parameters in the saved groups.
+        """
+        found = {}
+        own_keys = self._saved.branch.children if self._saved.exists and self._saved.branch else ()
+        for stored in [key for key in own_keys if key not in names]:
+            saved = self._states[stored]
+            # DCP keeps one pipeline stage's groups, so there a dict may be the state of another's parameter.
+            if not (saved.origin == "dcp" and saved.branch):
+                key = saved.key[1] if type(saved.key) is tuple and saved.key[:1] == (SHARED,) else saved.key
+                found[key] = saved.match(live.get(key))
+        return found
+
     def find(self, name: Name, own_names: set[Name]) -> SavedValue:
         """Returns one parameter's state, which may not exist. `own_names` were in this rank's own group."""
         found = self._states.get(name) or self.absent(name)
@@ -60,9 +94,10 @@ class _SavedStates:
 class _OptimizerPlanner:
     """Goes through one optimizer's groups, and gathers the new `states` by the `id` of their parameter."""
 
-    def __init__(self, live: OptimizerState, saved_states: _SavedStates) -> None:
+    def __init__(self, live: OptimizerState, saved_states: _SavedStates, resizable: set[int]) -> None:
         self.states: dict[int, Any] = {}
-        self._live, self._saved_states = live, saved_states
+        self.saved_names: set[Name] = set()
+        self._live, self._saved_states, self._resizable = live, saved_states, resizable
         self._local, self._current = set(map(id, live.local_parameters())), live.states()
 
     def plan_group(
@@ -103,6 +138,8 @@ class _OptimizerPlanner:
         if any(saved.exists for saved in found):
             state = ParameterState(parameter, settings, self._current.get(id(parameter)))
             flat = self._live.flats.get(id(parameter))
+            if not flat and id(parameter) not in self._resizable:
+                check_parameter_shape(self._live, parameter, found[0])
             self.states[id(parameter)] = state.rebuild_flat(flat, found) if flat else state.rebuild(found[0])
 
     def _saved_names(self, names: list[Name], saved: SavedValue) -> tuple[list[Name], set[Name]]:
@@ -110,6 +147,7 @@ class _OptimizerPlanner:
         with parsing(dotted(saved.path)):
             lists = [list(version) for version in saved.versions()] or [[]]
             known = {name for found in lists for name in found}
+        self.saved_names |= known
         own_names = set(lists[0]) if saved.is_own() else set()
         if not own_names.issuperset(names):
             saved.require_all_ranks()

@@ -4,21 +4,21 @@ A live tensor that fits is filled and not replaced. That keeps the memory flat, 
 that a captured CUDA graph works on.
 """
 
+from collections import deque
 from typing import Any
 
 import torch
 
 from flashckpt.adapters.interfaces import SavedValue
-from flashckpt.state.optimizers import PLACED, STEP
+from flashckpt.state.optimizers import OWN_ORDER, PLACED, STEP
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.sharding.fsdp1 import Flat
-from flashckpt.state.tensors import dtype_of
+from flashckpt.state.tensors import PLAIN, dtype_of, is_dense, order_of
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.schema import TensorType
 from flashckpt_proto.formats.tree import Key, dotted
 
-# State that always has its parameter's shape. Other state, such as Adafactor's factors, need not.
-_ELEMENTWISE = {"exp_avg", "max_exp_avg_sq", "momentum_buffer", "square_avg", "acc_delta", "exp_inf", "sum"}
+_CPU = torch.device("cpu")
 _ONE_STATE = "part of one flat parameter, which has one state for all. Wrap it with use_orig_params=True"
 
 
@@ -31,14 +31,20 @@ class ParameterState:
     def __init__(self, parameter: torch.Tensor, settings: dict[Any, Any], current: Any) -> None:
         self._parameter, self._whole_current = parameter, current
         self._current = current if isinstance(current, dict) else {}
-        self._step_device = parameter.device if settings.get("capturable") or settings.get("fused") else None
+        self._is_fused = bool(settings.get("fused"))
+        # torch's own loader treats the key `step` so, whatever the optimizer.
+        self._step_device = parameter.device if settings.get("capturable") or self._is_fused else _CPU
 
     def rebuild(self, saved: SavedValue) -> Any:
         """Returns the state that the parameter will have."""
         if (keys := _keys(saved)) is None:
-            return saved.take(self._parameter.device, self._whole_current)
+            return self._take(saved, self._whole_current)
         children, placements = saved.children(), _placements(saved)
-        return {key: self._item(children[key], placements) for key in keys}
+        with parsing(dotted(saved.path)):
+            own_order = set(saved.notes.get(OWN_ORDER, ()))
+        if saved.origin == "torch" and not self._is_fused:  # a fused kernel needs the parameter's strides
+            own_order = set(keys)
+        return {key: self._item(children[key], placements, key in own_order) for key in keys}
 
     def rebuild_flat(self, flat: Flat, members: list[SavedValue]) -> Any:
         """Returns the state of an FSDP1 flat parameter, from those of the parameters that went into it."""
@@ -54,33 +60,45 @@ class ParameterState:
         children = [member.children() for member in members]
         return {key: self._flat_item(flat, [child[key] for child in children]) for key in keys}
 
-    def _item(self, saved: SavedValue, placements: dict[Key, dtensors.Dims | None]) -> Any:
-        """Returns one value of the state, such as `exp_avg`."""
+    def _item(self, saved: SavedValue, placements: dict[Key, dtensors.Dims | None], own_order: bool) -> Any:
+        """Returns one value of the state. It is sharded by what it is, and not by what it is called."""
         key, kind, parameter = saved.path[-1], _tensor_type(saved), self._parameter
-        if kind is None or (key == STEP and not placements.get(key)):
-            return self._take(saved, self._current.get(key))
-        target = self._reusable(key, kind.shape, kind)
-        if target is not None:
-            return saved.fill(target)
+        current: Any = self._current.get(key)
         sharded, dims = dtensors.is_dtensor(parameter), placements.get(key)
+        if saved.composite:
+            return self._composite(saved, current, is_own=key in placements)
+        if kind is None or (key == STEP and not dims) or torch.nn.parameter.is_lazy(parameter):
+            return self._take(saved, current)
+        if saved.fits(current) and not (
+            own_order and is_dense(current) and order_of(current) != saved.hint.order
+        ):
+            return saved.fill(current)
         if key in placements and dims is None:  # it is a plain tensor of each rank's own
             return self._take(saved)
+        target = None
         if sharded and dims is not None:
             with parsing(dotted(saved.path)):
                 if not all(dim is None or dim in range(len(kind.shape)) for dim in dims):
                     raise ValueError("it is sharded along a dimension that it lacks")
             target = dtensors.empty(parameter, kind.shape, dtype_of(kind), dims)
-        elif kind.shape == parameter.shape or (dims is None and _is_elementwise(key, kind)):
+        elif kind.shape == parameter.shape and (sharded or not (own_order or _is_special(saved, parameter))):
             target = torch.empty_like(parameter.detach(), dtype=dtype_of(kind))
         elif sharded and kind.shape:
             target = dtensors.empty(parameter, kind.shape, dtype_of(kind), [])
         return self._take(saved) if target is None else saved.fill(target)
 
+    def _composite(self, saved: SavedValue, current: Any, *, is_own: bool) -> Any:
+        """Returns a value that was saved in parts, such as a quantized or a sparse moment."""
+        if dtensors.is_dtensor(self._parameter) and saved.composite == "subclass" and not is_own:
+            saved.claim()
+            return saved.reject("was saved whole and quantized, and cannot be cut to a sharded parameter")
+        is_same_kind = isinstance(current, torch.Tensor) and type(current) not in PLAIN
+        return saved.match(current) if is_same_kind else self._take(saved)
+
     def _flat_item(self, flat: Flat, members: list[SavedValue]) -> Any:
         """Returns one value of a flat parameter's state, from that value of each of its members."""
         key, kind, parameter = members[0].path[-1], _tensor_type(members[0]), self._parameter.detach()
-        per_element = kind and (kind.shape == flat.members[0].spec.shape or _is_elementwise(key, kind))
-        if kind is None or key == STEP or not per_element:
+        if kind is None or key == STEP or kind.shape != flat.members[0].spec.shape:
             return self._shared_item(members, self._current.get(key))
         target = self._reusable(key, flat.shape, kind)
         if target is None and parameter.shape == flat.shape:
@@ -106,7 +124,14 @@ class ParameterState:
         return self._take(first, current)
 
     def _take(self, saved: SavedValue, reuse: Any = None) -> Any:
-        return saved.take(self._step_device if saved.path[-1] == STEP else self._parameter.device, reuse)
+        parameter = self._parameter
+        value = saved.take(
+            self._step_device if saved.path[-1] == STEP else parameter.device, reuse, parameter
+        )
+        if type(value) is deque:  # it was saved as one plain value, whose tensors come back on the CPU
+            moved = (item.to(parameter.device) if is_dense(item) else item for item in value)
+            return deque(moved, value.maxlen)
+        return value
 
     def _reusable(self, key: Key, shape: tuple[int, ...], kind: TensorType) -> torch.Tensor | None:
         """Returns the live tensor under `key` if it has this shape and the saved dtype."""
@@ -125,7 +150,12 @@ def _digest(saved: SavedValue) -> object:
 def _keys(saved: SavedValue) -> list[Key] | None:
     """Returns the keys of a parameter's state, or None if it is not the usual dict of strings."""
     branch = saved.branch
-    if branch and branch.kind == "dict" and all(type(key) is str for key in branch.children):
+    if (
+        branch
+        and branch.kind == "dict"
+        and not saved.composite
+        and all(type(key) is str for key in branch.children)
+    ):
         return list(branch.children)
     return None
 
@@ -143,5 +173,6 @@ def _tensor_type(saved: SavedValue) -> TensorType | None:
     return kind if kind and kind.form == "tensor" else None
 
 
-def _is_elementwise(key: Key, kind: TensorType) -> bool:
-    return key in _ELEMENTWISE and kind.dtype.startswith(("f", "bf"))
+def _is_special(saved: SavedValue, parameter: torch.Tensor) -> bool:
+    """Returns whether a tensor made like the parameter would lack something that the saved one had."""
+    return saved.is_tied or saved.hint.wrapper is not None or not is_dense(parameter)

@@ -9,7 +9,7 @@ from flashckpt import user_warnings
 from flashckpt.adapters.base import ObjectAdapter
 from flashckpt.adapters.interfaces import SavedValue
 from flashckpt.state import loaders
-from flashckpt.torch_private.loaders import has_iterator
+from flashckpt.torch_private.loaders import without_new_iterator
 
 
 class StatefulLoaderAdapter(ObjectAdapter):
@@ -20,8 +20,8 @@ class StatefulLoaderAdapter(ObjectAdapter):
         return loaders.is_stateful_loader(value)
 
     def read(self) -> Any:
-        # Without an iterator, `state_dict` would make one, and that draws a seed.
-        return self.value.state_dict() if has_iterator(self.value) else self.value.next_iter_state or {}
+        with without_new_iterator(self.value):  # making one would start the workers and fix the epoch's order
+            return self.value.state_dict()
 
     def capture(self, *, use_cache: bool) -> None:
         """Reads the position now. A restore takes it whole, so no object inside it gets an adapter."""

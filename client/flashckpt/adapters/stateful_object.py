@@ -28,7 +28,7 @@ class StatefulObjectAdapter(ObjectAdapter):
 
 
 class RngStateAdapter(StatefulObjectAdapter):
-    """Sets the random generators last, because another object's `load_state_dict` may draw from them."""
+    """Reads and sets the random generators last, because other objects may draw from them on the way."""
 
     priority = 0
 
@@ -36,6 +36,12 @@ class RngStateAdapter(StatefulObjectAdapter):
     def handles(cls, value: Any) -> bool:
         return isinstance(value, RngState)
 
+    def runs_user_code(self) -> bool:
+        return False
+
+    def capture(self, *, use_cache: bool) -> None:
+        """Leaves the reading until all objects have been asked, and their draws undone."""
+
     def restore(self, saved: SavedValue) -> Any:
-        saved.then(partial(self.load, saved.match(self.contents)), last=True)
+        saved.then(partial(self.load, saved.take_whole(None)), last=True)
         return self.value

@@ -15,11 +15,12 @@ from torch.distributed.checkpoint.metadata import (
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, tensor_at
-from flashckpt.state.flat import FlatPath
+from flashckpt.state.flat import SAVE_ID, FlatPath
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.tensors import dtype_of
 from flashckpt_proto.errors import MismatchError
 from flashckpt_proto.formats import tree
+from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.tree import KeyPath
 
 
@@ -59,6 +60,15 @@ def metadata(saved: CheckpointReader, found: dict[str, Leaf]) -> Metadata:
         for key, leaf in found.items()
     }
     return Metadata(described, planner_data={key: leaf.flat_path for key, leaf in found.items()})
+
+
+def save_id(saved: CheckpointReader) -> str | None:
+    """Returns the `save_id` of the FlashWriter of rank 0, or None if none made this save."""
+    parts = ((part, rank_group.schema) for rank_group in saved.rank_groups for part in rank_group.parts)
+    first, schema = min(parts, key=lambda pair: pair[0].index.seal.rank)
+    number = (schema.root.notes or {}).get(SAVE_ID)
+    with parsing(first.file.name):
+        return None if number is None else str(saved.decode(first, number, (SAVE_ID,)))
 
 
 def _walk(

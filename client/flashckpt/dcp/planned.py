@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.planner import (
 from flashckpt.adapters.base import refusal
 from flashckpt.restore.foreign import archive
 from flashckpt.session.group import Group
+from flashckpt.state import subclasses
 from flashckpt.state.flat import RAW, Flattened, Whole, nest, path_for
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shard_spec import Sharded, ShardSpec
@@ -42,7 +43,9 @@ class _Kind(NamedTuple):
     shape: Sequence[int] = ()
 
 
-def planned_state(plan: SavePlan, planner: SavePlanner, group: Group, *, allow_pickle: bool) -> Flattened:
+def planned_state(
+    plan: SavePlan, planner: SavePlanner, group: Group, save_id: str, *, allow_pickle: bool
+) -> Flattened:
     """Returns the state that a save plan stands for. Collective: if one rank fails, all raise."""
     items: dict[str, list[WriteItem]] = {}
     for item in plan.items:
@@ -62,7 +65,7 @@ def planned_state(plan: SavePlan, planner: SavePlanner, group: Group, *, allow_p
             (path_for(key, paths), resolver.leaf(key, _Kind(*kinds[key]), items.get(key, []))) for key in keys
         ]
         try:
-            states.append(Flattened(nest(leaves)))
+            states.append(Flattened(nest(leaves), save_id))
         except ValueError as error:
             raise UsageError(f"The planner's keys do not form a tree: {error}.") from None
 
@@ -93,7 +96,7 @@ class _Resolver:
             return self._tensor(items[0] if items else _whole_item(key, dtype, torch.Size(shape)), dtype)
         held = [(box, item) for item in items if (box := _box(item)).volume]
         spec = ShardSpec(shape, tuple(box for box, _ in held), self._ranks, self._me, self._ranks)
-        return Sharded(spec, dtype, [self._tensor(item, dtype) for _, item in held])
+        return Sharded(spec, dtype, [_unwrapped(self._tensor(item, dtype)) for _, item in held])
 
     def _tensor(self, item: WriteItem, dtype: torch.dtype) -> torch.Tensor:
         tensor, sizes = self._planner.resolve_data(item), _box(item).sizes
@@ -129,6 +132,12 @@ class _Bytes:
 
     def size(self) -> int:
         return len(self.data)
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the plain tensor inside a wrapper such as a float8 weight, and any other tensor as it is."""
+    unwrapped = None if type(tensor) is torch.Tensor else subclasses.unwrap(tensor)
+    return unwrapped[0] if unwrapped else tensor
 
 
 def _box(item: WriteItem) -> Box:

@@ -3,6 +3,7 @@
 import io
 import operator
 import os
+import uuid
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
@@ -29,6 +30,7 @@ from flashckpt.state.flat import planner_bytes
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import AbsentError, CheckpointWarning, UsageError, some_of
+from flashckpt_proto.formats import names
 from flashckpt_proto.formats.tree import Key, KeyPath, dotted
 
 
@@ -48,6 +50,7 @@ class FlashReader(StorageReader):
         if not isinstance(checkpointer, Checkpointer):
             raise UsageError(f"FlashReader needs a flashckpt.Checkpointer, not {checkpointer!r}.")
         self.restored: Restored | None = None
+        self.load_id = str(uuid.uuid4())
         self._checkpointer = checkpointer
         self._step = None if step is None else options.whole_number("step", step, 0)
         self._folder = checkpointer.internals.folder_name(folder)
@@ -56,6 +59,13 @@ class FlashReader(StorageReader):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._folder = self._checkpointer.internals.folder_name(checkpoint_id) or self._folder
+        self.load_id = str(uuid.uuid4())
+
+    @property
+    def checkpoint_id(self) -> str:
+        """The folder of the save that was asked for, or the run's if that is the newest."""
+        name = self._folder or (None if self._step is None else names.step_folder(self._step))
+        return "/".join(filter(None, (self._checkpointer.directory, name)))
 
     def read_metadata(self) -> Metadata:
         """Returns each key's shape, dtype and chunks, with its path in `planner_data`. Collective."""
@@ -63,9 +73,12 @@ class FlashReader(StorageReader):
         def describe(plan: Plan) -> None:
             self._leaves = listing.leaves(plan.saved)
             self._metadata = listing.metadata(plan.saved, self._leaves)
+            meta.save_id = listing.save_id(plan.saved)
             plan.saved.differing.clear()  # nothing has been given to anyone yet
 
-        self._restore(describe, resumes=False)
+        meta = StorageMeta(load_id=self.load_id)
+        meta.checkpoint_id = f"{self._checkpointer.directory}/{self._restore(describe, resumes=False).folder}"
+        self._metadata.storage_meta = meta
         return self._metadata
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **_: Any) -> None:

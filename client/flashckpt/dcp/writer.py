@@ -3,12 +3,13 @@
 import os
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
@@ -20,6 +21,7 @@ from flashckpt.dcp.planned import planned_state
 from flashckpt.options import DISK, StorageType
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt_proto.errors import DeadlineError, UsageError
+from flashckpt_proto.formats import names
 
 
 class FlashWriter(StorageWriter, AsyncStager):
@@ -36,11 +38,14 @@ class FlashWriter(StorageWriter, AsyncStager):
         storage: StorageType = DISK,
         *,
         folder: str | os.PathLike[str] | None = None,
+        overwrite: bool = True,
     ) -> None:
         if not isinstance(checkpointer, Checkpointer):
             raise UsageError(f"FlashWriter needs a flashckpt.Checkpointer, not {checkpointer!r}.")
         self.step = options.whole_number("step", step, 0)
         self.storage = options.storage_type(storage)
+        self.overwrite = options.switch("overwrite", overwrite)
+        self.save_id = str(uuid.uuid4())
         self.handle: SaveHandle | None = None
         self._checkpointer, self._folder = checkpointer, folder
         self._group = checkpointer.internals.group
@@ -76,11 +81,25 @@ class FlashWriter(StorageWriter, AsyncStager):
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._worker = threading.current_thread()
         self._folder = checkpoint_id or self._folder
+        self.save_id = str(uuid.uuid4())
+
+    @property
+    def checkpoint_id(self) -> str:
+        """The save's folder, which a MEMORY save gets only if it is written later."""
+        return f"{self._checkpointer.directory}/{self._folder_name()}"
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self.save_id)
+
+    def _folder_name(self) -> str:
+        return self._checkpointer.internals.folder_name(self._folder) or names.step_folder(self.step)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._worker = threading.current_thread()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        if not self.overwrite and self._checkpointer.internals.has_save(self._folder_name()):
+            raise UsageError(f"Checkpoint already exists at {self.checkpoint_id}, and overwrite=False.")
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -97,7 +116,9 @@ class FlashWriter(StorageWriter, AsyncStager):
         try:
             with self._on_the_callers_stream(), torch.no_grad():
                 with internals.exclusive():
-                    state = planned_state(plan, planner, self._group, allow_pickle=internals.allow_pickle)
+                    state = planned_state(
+                        plan, planner, self._group, self.save_id, allow_pickle=internals.allow_pickle
+                    )
                 self.handle = checkpointer.save_checkpoint(
                     self.step, state, self.storage, folder=self._folder
                 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from flashckpt.restore.match.targets import Targets
 from flashckpt.restore.read.reading import read_all
 from flashckpt.session.restorable import Candidate
 from flashckpt.state.optimizers import STEP
+from flashckpt.state.tensors import is_dense
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.manifest import Manifest
@@ -88,6 +90,8 @@ class _Exporter:
             summary.warnings.append(
                 f"These differed between ranks, and are the lowest rank's: {some_of(differing)}."
             )
+        if unknown := self._saved.classes.unknown:
+            summary.warnings.append(f"Values of these classes became plain data: {some_of(unknown)}.")
         if self._overflowed:
             names = some_of(self._overflowed)
             summary.warnings.append(
@@ -143,10 +147,11 @@ class _Exporter:
         It needs the whole tree in memory.
         """
         # The plan is of an empty state, so it reads only what is taken.
-        plan = Plan(self._saved, LiveState({}), union=True)
+        plan = Plan(self._saved, LiveState({}), partial(read_all, threads=copy_threads(1)), union=True)
         taken = {chosen.name: plan.take(chosen.subtrees, chosen.path) for chosen in self._chosen}
         if len(taken) < len(self._chosen):
             raise UsageError(f"Two entries under {self._options.key!r} have one name. Choose a shorter key.")
+        plan.targets.check()
         read_all(plan.targets.reads, copy_threads(1))
         tree = taken.get("", taken)
         del plan, taken  # so that each tensor is freed as it is cast
@@ -159,7 +164,7 @@ class _Exporter:
                 raise counting.error or error from None
 
     def _cast_tree(self, name: str, node: Any, done: dict[object, torch.Tensor]) -> Any:
-        if isinstance(node, torch.Tensor) and self._dtype_for(name, node) != node.dtype:
+        if is_dense(node) and self._dtype_for(name, node) != node.dtype:
             if (memory := (node.data_ptr(), node.shape)) not in done:
                 done[memory] = self._cast(name[1:], node.detach())
             return torch.nn.Parameter(done[memory]) if isinstance(node, torch.nn.Parameter) else done[memory]

@@ -104,7 +104,7 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
             "lightning": None,
             "data": None,
         }
-        self.resumed = self._checkpointer.restore(state)
+        self.resumed = self._checkpointer.restore(state, strict=trainer.lightning_module.strict_loading)
         if self.resumed is None:
             return False
         if trainer.ckpt_path:

@@ -12,6 +12,8 @@ from flashckpt.integrations.save_folders import AnyPath, make_folder, restore_fo
 from flashckpt.integrations.user_errors import warn
 from flashckpt.options import StorageType
 from flashckpt.restore.restorer import Restored
+from flashckpt.state.module_loading import ModuleLoader
+from flashckpt.state.modules import ModuleState
 from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError
 from flashckpt_proto.formats.folder import StepFolder
@@ -64,14 +66,15 @@ class TrainerSaves(ExitStack):
 
     def restore(self, state: Any, path: AnyPath | None) -> Restored | None:
         """Restores the save at `path`, which may be another run's. With None, it is the newest, if any."""
+        strict = _is_strict(state["model"])
         if path is None:
-            return self._checkpointer.restore(state)
+            return self._checkpointer.restore(state, strict=strict)
         run, name = catalog.locate(path)
         if run == self.directory:
-            restored = restore_folder(self._checkpointer, state, name)
+            restored = restore_folder(self._checkpointer, state, name, strict)
         else:
             with Checkpointer(run, **{**self._options, "rescue": False}) as other:
-                restored = restore_folder(other, state, name)
+                restored = restore_folder(other, state, name, strict)
         if restored is None:
             raise AbsentError(f"{path} has no save to resume from.")
         return restored
@@ -90,7 +93,7 @@ class TrainerSaves(ExitStack):
         if os.path.basename(run) != _BEST:
             return False
         if run == os.path.join(self.directory, _BEST):
-            restored = self._best_checkpointer().restore({"model": model})
+            restored = self._best_checkpointer().restore({"model": model}, strict=_is_strict(model))
         else:  # the job was resumed from another job's folder
             restored = self.restore({"model": model}, run)
         if restored is None:
@@ -107,3 +110,8 @@ class TrainerSaves(ExitStack):
             options: dict[str, Any] = {**self._options, "keep_last": 1, "keep_every": None}
             self._best = self.enter_context(Checkpointer(os.path.join(self.directory, _BEST), **options))
         return self._best
+
+
+def _is_strict(model: Any) -> bool:
+    """Returns False for a model whose `state_dict` leaves weights out, which the stock Trainer resumes."""
+    return not ModuleLoader(ModuleState(model)).omitted()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from flashckpt.restore.match.plan import Plan
 from flashckpt.session.restorable import Candidate
-from flashckpt_proto.errors import MismatchError, some_of
+from flashckpt_proto.errors import MismatchError, UnsupportedValueError, some_of
 from flashckpt_proto.formats.tree import KeyPath, dotted
 
 _WRAPPER_PREFIX = re.compile(r"(^|\.)(module|_orig_mod)\.")
@@ -23,11 +23,29 @@ def plan_warnings(plan: Plan, candidate: Candidate, rank: int) -> Iterator[str]:
             f"{some_of(plan.bare_optimizers)} is a fresh optimizer's state_dict(), so its state comes as "
             "whole tensors, which do not fit sharded parameters. Put the optimizer itself in the state."
         )
+    if plan.kept:
+        yield f"The checkpoint lacks these, so they keep the values that they had: {some_of(plan.kept)}."
+    if plan.unsharded:
+        yield (
+            f"{some_of(plan.unsharded)} came back as whole tensors, because the state has no DTensor whose "
+            "mesh they could be on. Put the sharded model in the state."
+        )
+    if unknown := [*plan.saved.classes.unknown, *plan.new_values.wrapper_classes.unknown]:
+        yield f"The program has not defined {some_of(unknown)}, so those values came back as plain data."
+    yield from plan.warnings
     if differing := list(dict.fromkeys(plan.saved.differing)):
         yield (
             f"These differed between the {candidate.world_size} ranks that saved them, and rank "
             f"{rank} gets rank {plan.saved.own_part.index.seal.rank}'s: {some_of(differing)}."
         )
+
+
+def unknown_classes(names: list[str]) -> UnsupportedValueError:
+    """Returns the error for a state that would get plain data in place of what was saved."""
+    return UnsupportedValueError(
+        f"The checkpoint holds values of {some_of(names)}, which the program has not defined. Import that "
+        "before the restore, or leave those values out of the state. Nothing was changed."
+    )
 
 
 def key_mismatch(

@@ -137,7 +137,7 @@ class Restorer:
     def _try_newest_first(self, use: Callable[[SaveCopy], Result]) -> Result | None:
         """Calls `use` on one save after another, until it finds one that is within reach and undamaged."""
         deadline, flushed = time.monotonic() + self.group.timeout, False
-        candidates = self._list_saves(first=True)
+        candidates = self._list_saves()
         while copy := self._fallback.next(candidates):
             step = copy.candidate.step
             try:
@@ -162,17 +162,10 @@ class Restorer:
         self._fallback.raise_unless_fresh(self.run, candidates, overwritten=self._untouched_keys is not None)
         return None
 
-    def _list_saves(self, *, first: bool = False) -> list[Candidate]:
-        """Returns the saves in the job's memory and on disk, newest first and the same on all ranks.
-
-        The `first` listing also asks the state's objects for their contents. If that fails on one rank, all
-        hear of it without a round of their own.
-        """
+    def _list_saves(self) -> list[Candidate]:
+        """Returns the saves in the job's memory and on disk, newest first and the same on all ranks."""
 
         def report() -> list[restorable.SlotReport]:
-            if first and self.request.template:
-                with torch.no_grad():
-                    self._live = LiveState(self.request.state)
             return self.memory.report() if self.memory else []
 
         def merge(reports: list[Any]) -> list[Candidate]:
@@ -204,10 +197,19 @@ class Restorer:
         plans: list[Plan] = []
 
         def make_plan() -> dict[str, list[Any]]:
+            # Only now that there is a save are the objects asked, since `state_dict` may step an optimizer.
+            if self.request.template and self._live is None:
+                with torch.no_grad():
+                    self._live = LiveState(self.request.state)
             plans.append(plan := self._plan(copy))
             if self._untouched_keys is not None and not self._untouched_keys.issuperset(plan.missing):
                 raise DamagedError("it lacks keys that a damaged save has partly overwritten")
-            return {"missing": plan.missing, "unclaimed": plan.unclaimed(self.rank, self.world_size)}
+            unclaimed = plan.unclaimed(self.rank, self.world_size)
+            return {"missing": plan.missing, "unclaimed": unclaimed, "again": [*plan.objects_to_ask_again]}
+
+        def apply() -> dict[str, list[Any]]:
+            plans[0].apply()
+            return {"unexpected": plans[0].unexpected}
 
         of_all_ranks = self.group.agree(self._call, make_plan, _merge_lists)
         (plan,) = plans
@@ -223,8 +225,9 @@ class Restorer:
             read_all, plan.targets.reads, self.threads, plan.targets.whole_reads, self.group.timeout
         )
         self.group.agree(self._call, lambda: tiers.update(read()))
-        with torch.no_grad():
-            self.group.agree(self._call, plan.apply)
+        plan.objects_to_ask_again = set(of_all_ranks["again"])
+        with torch.inference_mode(False), torch.no_grad():
+            unexpected += self.group.agree(self._call, apply, _merge_lists)["unexpected"]
         restored = Restored(candidate.step, slowest_tier(tiers), plan.missing, unexpected, candidate.home)
         return Outcome(restored, candidate, plan)
 
@@ -260,8 +263,11 @@ class Restorer:
         return ForeignCheckpointReader(candidate, self.run, options, self._live)
 
     def _match(self, saved: CheckpointReader) -> Plan:
-        plan = Plan(saved, self._live, union=self.request.union)
-        self.request.extend(plan)
+        request, read = self.request, partial(read_all, threads=self.threads, timeout=self.group.timeout)
+        plan = Plan(saved, self._live, read, union=request.union, strict=request.strict)
+        request.extend(plan)
+        if request.template and saved.classes.unknown:
+            raise messages.unknown_classes(saved.classes.unknown)
         plan.targets.check()
         return plan
 

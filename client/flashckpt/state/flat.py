@@ -8,6 +8,7 @@ from flashckpt_proto.formats.tree import MAX_DEPTH
 
 FlatPath = tuple[str | int, ...]
 FLATTENED = "flattened"  # the note on the root of a save that came through DCP
+SAVE_ID = "save_id"  # another note there: the number of the plain value that holds it, outside the tree
 RAW = "flashckpt.dcp bytes"  # a pair of this and bytes stands for what a planner has encoded by itself
 _MAX_GAP = 1000
 
@@ -17,6 +18,7 @@ class Flattened:
     """A whole state that DCP has flattened: its keys have become strings, and its empty dicts are gone."""
 
     tree: dict[str, Any]
+    save_id: str  # the writer's, which DCP's `StorageMeta` shows to a reader
 
 
 @dataclass(frozen=True)

@@ -21,16 +21,18 @@ def load(loader: Any, saved: dict[str, Any], *, draw: bool = False) -> None:
 
     `draw` is for a caller that has rewound the generator.
     """
-    loader.load_state_dict(saved)
     if not is_stateful_loader(loader):
+        loader.load_state_dict(saved)
         return
-    loader.next_iter_state = saved or None  # an empty state would leave an earlier one in place
+    loader.next_iter_state = None  # an empty state would leave an earlier one in place
+    loader.load_state_dict(saved)
+    position = loader.next_iter_state  # a subclass may have wrapped it in `saved`
 
     def resume(make_iterator: Callable[[], Any]) -> Any:
         with torch.random.fork_rng(devices=[], enabled=not draw):
             iterator = make_iterator()
-        correct_batch_count(iterator, saved)
+        correct_batch_count(iterator, position)
         return iterator
 
     # The iterator cannot be made now, because the script has yet to tell its sampler the epoch.
-    wrap_next_iterator(loader, resume if saved else None)
+    wrap_next_iterator(loader, resume if position else None)

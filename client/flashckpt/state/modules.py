@@ -1,7 +1,8 @@
 """Reads a live module's entries, under the keys that it would have without its wrappers."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from flashckpt.state.sharding import fsdp1
 from flashckpt.state.sharding.shard_spec import Ranks, Sharded, group_ranks
 from flashckpt.torch_private import fsdp1 as fsdp1_private
 from flashckpt.torch_private import modules as private
+from flashckpt_proto.errors import UnsupportedValueError
 
 
 class ModuleState:
@@ -45,21 +47,21 @@ class ModuleState:
         self._units: list[fsdp1.Unit] = []
         self._flattened: dict[int, list[tuple[str, fsdp1.Member, Sharded]]] = {}  # by their module's `id`
         self._flat_views: dict[str, tuple[Sharded, bool]] = {}  # with whether the module still lists that key
-        self._unwrapped = module
-        while child := self._wrapped_child(self._unwrapped):
-            self._unwrapped = getattr(self._unwrapped, child)
+        self.unwrapped = module
+        while child := self._wrapped_child(self.unwrapped):
+            self.unwrapped = getattr(self.unwrapped, child)
 
         # This comes before the walk, because FSDP2 puts its sharded parameters back in a hook.
-        is_stock = getattr(self._unwrapped.state_dict, "__func__", None) is nn.Module.state_dict
+        is_stock = getattr(self.unwrapped.state_dict, "__func__", None) is nn.Module.state_dict
         with fsdp1_private.without_gathering_hooks(self._fsdp_wrappers):
             self._state_dict = (
-                self._unwrapped.state_dict(keep_vars=True) if is_stock else self._unwrapped.state_dict()
+                self.unwrapped.state_dict(keep_vars=True) if is_stock else self.unwrapped.state_dict()
             )
         self._visit(module, None, "")
         if submodules and fsdp1_private.any_managed(submodules):
             fsdp1.check_not_inside_wrapper(module, self._units)
         renames = any(prefix != plain for prefix, plain in self._plain_prefixes.items())
-        self._plain_keys = list(map(self._plain_key, self._state_dict) if renames else self._state_dict)
+        self._plain_keys = list(map(self.plain_key, self._state_dict) if renames else self._state_dict)
         self.entries: dict[str, Any] = OrderedDict(zip(self._plain_keys, self._state_dict.values()))
         if self._fsdp_wrappers:
             self._unflatten()
@@ -68,18 +70,38 @@ class ModuleState:
     def metadata(self) -> dict[str, Any]:
         """The versions of the submodules, which `load_state_dict` reads, by their plain names."""
         found = private.metadata_of(self._state_dict)
-        return {self._plain_prefixes.get(f"{key}.", f"{key}.")[:-1]: value for key, value in found.items()}
+        prefixes = (f"{private.without_activation_wrappers(name)}." for name in found)
+        return {
+            self._plain_prefixes.get(key, key)[:-1]: value for key, value in zip(prefixes, found.values())
+        }
 
-    def load(self, entries: dict[str, Any]) -> None:
-        """Calls `load_state_dict`.
+    def is_flattened(self, key: str) -> bool:
+        """Returns whether the entry is a part of an FSDP1 flat parameter, which no loader can be given."""
+        return key in self._flat_views
 
-        Most tensors are filled already, but hooks and extra state need the call.
-        """
-        for key, plain in zip(list(self._state_dict), self._plain_keys, strict=True):
-            if plain in entries and plain not in self._flat_views:
-                self._state_dict[key] = entries[plain]
+    def is_wrapped(self, module: nn.Module, child_name: str) -> bool:
+        """Returns whether `module` is a wrapper around this child, whose name is then in no plain key."""
+        if isinstance(module, self._activation_wrapper_class):
+            return child_name == private.ACTIVATION_WRAPPER_CHILD
+        return child_name == self._wrapped_child(module)
+
+    def to_state_dict(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Returns these values under the keys that `load_state_dict` expects. FSDP1's stay as they are."""
+        state_dict: dict[str, Any] = OrderedDict()
+        for (key, own), plain in zip(self._state_dict.items(), self._plain_keys, strict=True):
+            if plain in self._flat_views or plain not in self.entries:
+                state_dict[key] = own
+            elif plain in values:
+                state_dict[key] = values[plain]
+        wrapped = {plain: prefix for prefix, plain in self._plain_prefixes.items()}
+        state_dict.update((_renamed(key, wrapped), values[key]) for key in values if key not in self.entries)
+        return state_dict
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Keeps FSDP1 from gathering while the block loads, and afterwards tells it of the new values."""
         with fsdp1_private.without_gathering_hooks(self._fsdp_wrappers):
-            self._unwrapped.load_state_dict(self._state_dict)
+            yield
         for unit in self._units:
             unit.finish_restore()
 
@@ -91,7 +113,7 @@ class ModuleState:
 
     def _visit(self, module: nn.Module, prefix: str | None, plain: str) -> None:
         """Names the parameters below a module. `prefix` is None above the module whose state dict we have."""
-        prefix = "" if module is self._unwrapped else prefix
+        prefix = "" if module is self.unwrapped else prefix
         if prefix is not None:
             self._plain_prefixes[prefix] = plain
         parameters, children = private.parameters_of(module), private.children_of(module)
@@ -100,6 +122,11 @@ class ModuleState:
             self.names.setdefault(id(member), plain + name)
             self.names.setdefault(id(view), plain + name)
         for name, parameter in parameters.items():
+            if hasattr(parameter, "ds_id"):
+                raise UnsupportedValueError(
+                    f"DeepSpeed's ZeRO-3 has partitioned {plain + name}, so a state dict has none of its "
+                    "values. Save such a model with the engine's own `save_checkpoint`."
+                )
             self.names.setdefault(id(parameter), plain + name)
         if not children:
             return
@@ -143,17 +170,16 @@ class ModuleState:
             if key in self.entries or not listed:  # otherwise a hook has left it out
                 self.entries[key] = view
 
-    def _plain_key(self, key: str) -> str:
-        prefix = key
-        while prefix:
-            prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
-            if prefix in self._plain_prefixes:
-                return self._plain_prefixes[prefix] + key[len(prefix) :]
-        return key
+    def plain_key(self, key: str) -> str:
+        """Returns a key of the state dict without the names of wrappers."""
+        return _renamed(key, self._plain_prefixes)
 
 
-def version_notes(metadata: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Returns the notes for a state dict's branch: the submodules' versions that are not the default."""
-    versions = {key: found.get("version") for key, found in metadata.items()}
-    versions = {key: version for key, version in versions.items() if type(version) is int and version != 1}
-    return {"versions": versions} if versions else None
+def _renamed(key: str, new_prefixes: dict[str, str]) -> str:
+    """Replaces the longest prefix of the key that has a new one."""
+    prefix = key
+    while prefix:
+        prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
+        if prefix in new_prefixes:
+            return new_prefixes[prefix] + key[len(prefix) :]
+    return key

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.sharding.fsdp1 import Flat
+from flashckpt.state.tensors import is_dense, order_of
 from flashckpt.torch_private.distributed import DTENSOR, same_placements_and_shape
 from flashckpt.torch_private.optimizers import ZERO_REDUNDANCY, has_state_dict_hooks
 from flashckpt_proto.errors import UnsupportedValueError
@@ -20,8 +21,13 @@ STATE, GROUPS, PARAMS, STEP = "state", "param_groups", "params", "step"
 PARTIAL = "partial"  # other ranks keep the rest of it
 IDLE = "idle"  # the parameters that this rank keeps, and has no state for
 REORDERED = "reordered"  # the parameters are not in the plain model's order
-# This one is stored with one parameter's state:
+# These are stored with one parameter's state:
 PLACED = "placed"  # how the values are sharded that are not sharded like the parameter
+OWN_ORDER = "own_order"  # the values that have the parameter's shape, but not its order in memory
+SHAPE = "shape"  # of a parameter that has no name
+# This one is stored with the whole optimizer:
+KIND = "optimizer"  # the names of its class and of that one's bases, and the keys of its defaults
+SHARED = "shared"  # the key `(SHARED, key)` stands for a key of `state` that is also a parameter's name
 
 
 class NamedState(NamedTuple):
@@ -101,8 +107,11 @@ class OptimizerState:
                 pairs = zip(self.names([parameter]), _split_by_member(flat, states[key], self.copies))
                 found += [NamedState(name, key, state) for name, state in pairs]
             else:
-                notes = _placement_notes(parameter, states[key]) if isinstance(parameter, dtensor) else None
-                found.append(NamedState(self._names[key], key, states[key], notes))
+                is_sharded, name = isinstance(parameter, dtensor), self._names[key]
+                notes = (_placement_notes if is_sharded else _order_notes)(parameter, states[key])
+                if type(name) is int and not torch.nn.parameter.is_lazy(parameter):
+                    notes = {**(notes or {}), SHAPE: list(parameter.shape)}
+                found.append(NamedState(name, key, states[key], notes))
         notes = {PARTIAL: True, IDLE: self.names(idle)} if self.partial else {}
         return found, {**notes, REORDERED: True} if self.reordered else notes or None
 
@@ -114,6 +123,25 @@ class OptimizerState:
         state = self.packed[STATE]
         return {id(p): state[key] for p, key in zip(self.parameters, self._packed_keys()) if key in state}
 
+    def shared_state(self) -> dict[Any, Any]:
+        """Returns the state that is under a key of its own and no parameter's, such as MADGRAD's counter."""
+        if self.packed is not None:
+            own = set(self._packed_keys())
+            return {key: value for key, value in self.packed[STATE].items() if key not in own}
+        state = self._local.state
+        if all(issubclass(kind, torch.Tensor) for kind in set(map(type, state))):
+            return {}
+        return {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
+
+    def kind(self) -> list[list[str]]:
+        """Returns the note KIND. A wrapper, such as Accelerate's, goes by the optimizer inside it."""
+        inner = self._local
+        while isinstance(wrapped := vars(inner).get("optimizer"), Optimizer) and wrapped is not inner:
+            inner = wrapped
+        bases = type(inner).__mro__
+        names = [base.__name__ for base in bases if issubclass(base, Optimizer) and base is not Optimizer]
+        return [names, sorted(map(str, getattr(inner, "defaults", ())))]
+
     def settings(self) -> list[dict[str, Any]]:
         """Returns each group's settings, such as `lr`."""
         groups = self.optimizer.param_groups if self.packed is None else self.packed[GROUPS]
@@ -123,7 +151,13 @@ class OptimizerState:
         """Returns what the optimizer's own `state_dict` holds besides the usual two keys."""
         return {key: value for key, value in (self.packed or {}).items() if key not in (STATE, GROUPS)}
 
-    def load(self, states: dict[int, Any], settings: list[dict[str, Any]], extras: dict[str, Any]) -> None:
+    def load(
+        self,
+        states: dict[int, Any],
+        shared: dict[Any, Any],
+        settings: list[dict[str, Any]],
+        extras: dict[str, Any],
+    ) -> None:
         """Replaces the optimizer's state and settings."""
         if self.flats:  # the state of a parameter with no element on this rank was not saved, and stays
             current = self.states()
@@ -131,12 +165,27 @@ class OptimizerState:
                 id(p): current[id(p)] for p in filter(self._is_elsewhere, self.parameters) if id(p) in current
             } | states
         if self.packed is not None:
-            return self._load_packed(states, settings, extras)
+            return self._load_packed(states, shared, settings, extras)
+        # A setting that the save lacks stays, unless the optimizer's own steps have put it there.
+        lasting = {PARAMS, "param_names", *getattr(self._local, "defaults", ())}
+        has_stepped = bool(self._local.state) and not (states or shared)
         self._local.state.clear()
         self._local.state.update((p, states[id(p)]) for p in self.parameters if id(p) in states)
         for optimizer in {self.optimizer, self._local}:
             for group, saved in zip(optimizer.param_groups, settings):
+                for key in group.keys() - lasting - saved.keys() if has_stepped else ():
+                    del group[key]
                 group.update(saved)
+        self._local.state.update(shared)
+
+    def convert_state(self, *, is_foreign: bool) -> None:
+        """Lets the class convert what an older version saved, as Adam does a `step` that is an int.
+
+        Its own `load_state_dict` has done that. And no flashckpt is older than what torch's classes convert.
+        """
+        is_torchs = type(self._local).__setstate__.__module__.startswith("torch.optim")
+        if self.packed is None and (is_foreign or not is_torchs):
+            self._local.__setstate__({STATE: self._local.state, GROUPS: self._local.param_groups})
 
     def _identities(self, parameters: Sequence[torch.Tensor]) -> Iterator[int]:
         if not self.flats:
@@ -155,7 +204,11 @@ class OptimizerState:
         return [key for group in self.packed[GROUPS] for key in group[PARAMS]]
 
     def _load_packed(
-        self, states: dict[int, Any], settings: list[dict[str, Any]], extras: dict[str, Any]
+        self,
+        states: dict[int, Any],
+        shared: dict[Any, Any],
+        settings: list[dict[str, Any]],
+        extras: dict[str, Any],
     ) -> None:
         """Loads through the optimizer's own `load_state_dict`, and undoes its copies and casts."""
         assert self.packed is not None
@@ -163,7 +216,7 @@ class OptimizerState:
             key: states[id(p)] for p, key in zip(self.parameters, self._packed_keys()) if id(p) in states
         }
         groups = [{**group, **saved} for group, saved in zip(self.packed[GROUPS], settings)]
-        self.optimizer.load_state_dict({STATE: state, GROUPS: groups, **extras})
+        self.optimizer.load_state_dict({STATE: state | shared, GROUPS: groups, **extras})
         # The base class has copied the settings, and a captured graph would still read the old `lr` tensor.
         for group, own in zip(self.optimizer.param_groups, settings):
             group.update({key: value for key, value in own.items() if _is_copy_of(group.get(key), value)})
@@ -191,9 +244,9 @@ def _split_by_member(flat: Flat, state: Any, copies: list[tuple[torch.Tensor, to
         return [state] * count
     columns: list[Sequence[Any]] = []
     for key, value in state.items():
-        if isinstance(value, torch.Tensor) and value.shape == flat.shape and key != STEP:
+        if is_dense(value) and value.shape == flat.shape and key != STEP:
             columns.append(flat.views(value))
-        elif isinstance(value, torch.Tensor) and not value.ndim and count > 1:
+        elif is_dense(value) and not value.ndim and count > 1:
             # Counters that were one tensor would come back as one, and be counted up once for each member.
             counters = value.expand(count).clone()
             copies.append((counters, value))
@@ -203,13 +256,29 @@ def _split_by_member(flat: Flat, state: Any, copies: list[tuple[torch.Tensor, to
     return [{key: column[at] for key, column in zip(state, columns)} for at in range(count)]
 
 
+def _order_notes(parameter: torch.Tensor, state: Any) -> dict[str, Any] | None:
+    """Returns the note OWN_ORDER. Other state follows its parameter, whose layout a restart may change."""
+    if not isinstance(state, dict) or not is_dense(parameter):
+        return None
+    order = order_of(parameter)
+    odd = [
+        key
+        for key, value in state.items()
+        if is_dense(value)
+        and order_of(value) != order
+        and value.shape == parameter.shape
+        and type(key) is str
+    ]
+    return {OWN_ORDER: odd} if odd else None
+
+
 def _placement_notes(parameter: torch.Tensor, state: Any) -> dict[str, Any] | None:
     """Returns the note PLACED. A fresh optimizer could not tell how, say, Adafactor's factors are sharded."""
     if not isinstance(state, dict):
         return None
     placed: dict[str, dtensors.Dims | None] = {}
     for key, value in state.items():
-        if type(value) is torch.Tensor:
+        if isinstance(value, torch.Tensor) and not dtensors.is_dtensor(value):
             if value.ndim and type(key) is str:
                 placed[key] = None
         elif (
@@ -221,22 +290,26 @@ def _placement_notes(parameter: torch.Tensor, state: Any) -> dict[str, Any] | No
     return {PLACED: placed} if placed else None
 
 
-def describe(optimizer: Optimizer) -> Any:
-    """Returns an OptimizerState, or what `state_dict` returned if that has a form of its own."""
+def is_stock(optimizer: Optimizer) -> bool:
+    """Returns whether its state can be read and set without calling its `state_dict` methods."""
     kind = type(optimizer)
     stock = kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict
     stock = stock and vars(optimizer).keys().isdisjoint(("state_dict", "load_state_dict"))
-    if (stock and not has_state_dict_hooks(optimizer)) or isinstance(
-        optimizer, ZERO_REDUNDANCY.if_imported()
-    ):
+    is_zero = isinstance(optimizer, ZERO_REDUNDANCY.if_imported())
+    return is_zero or (stock and not has_state_dict_hooks(optimizer))
+
+
+def describe(optimizer: Optimizer) -> Any:
+    """Returns an OptimizerState, or what `state_dict` returned if that has a form of its own."""
+    if is_stock(optimizer):
         return OptimizerState(optimizer, None)
     packed = optimizer.state_dict()
     try:
         sizes = [len(group[PARAMS]) for group in packed[GROUPS]]
         keys = {key for group in packed[GROUPS] for key in group[PARAMS]}
-        usual = (
-            sizes == [len(group[PARAMS]) for group in optimizer.param_groups] and packed[STATE].keys() <= keys
-        )
+        others = packed[STATE].keys() - keys
+        same_groups = sizes == [len(group[PARAMS]) for group in optimizer.param_groups]
+        usual = same_groups and all(type(key) is str for key in others)
     except (LookupError, TypeError, AttributeError):
         usual = False
     return OptimizerState(optimizer, packed) if usual else packed

@@ -1,6 +1,8 @@
 """`RngState` stands for the process's global random generators in a state."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,21 @@ class RngState:
         if _ALL_DEVICES in state:
             _set_all_devices(module, *state[_ALL_DEVICES])
         module.set_rng_state(state["accelerator"])
+
+
+@contextmanager
+def unchanged() -> Iterator[None]:
+    """Undoes what the block draws from the global generators.
+
+    A block that gives torch a new seed has its way: an object that saves a seed does that on purpose.
+    """
+    generators, seed = RngState(), torch.initial_seed()
+    before = generators.state_dict()
+    try:
+        yield
+    finally:
+        if torch.initial_seed() == seed:
+            generators.load_state_dict(before)
 
 
 def _set_all_devices(module: Any, saved_current: int, states: list[bytes]) -> None:

@@ -2,8 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,49 @@ from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, SMALL_BYT
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
+_layout_of, _is_quantized = attrgetter("layout"), attrgetter("is_quantized")
+
+
+def is_dense(value: Any) -> bool:
+    """Returns whether it is a tensor that needs no adapter: of no subclass, not sparse and not quantized."""
+    return type(value) in PLAIN and value.layout is torch.strided and not value.is_quantized
+
+
+def are_dense(tensors: Collection[torch.Tensor]) -> bool:
+    """Returns whether none of these plain tensors is sparse or quantized."""
+    return set(map(_layout_of, tensors)) <= {torch.strided} and not any(map(_is_quantized, tensors))
+
+
+def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Returns whether two dense tensors of one shape and dtype have the same bytes. A NaN equals itself."""
+    flat = [each.detach().resolve_conj().resolve_neg().contiguous().view(-1) for each in (one, other)]
+    first, second = (each.as_strided(each.shape, (1,)).view(torch.uint8) for each in flat)
+    return torch.equal(first, second.to(first.device))
+
+
+def order_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """Returns the dimensions from the outermost in memory to the innermost, or None if that is row order."""
+    return None if tensor.is_contiguous() else order_of_strides(tensor.shape, tensor.stride())
+
+
+def order_of_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+    order = sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
+    long = [dim for dim in order if shape[dim] > 1]
+    return None if long == sorted(long) or not all(strides[dim] for dim in long) else tuple(order)
+
+
 def why_unsupported(tensor: torch.Tensor) -> str | None:
     """Returns why this tensor's bytes cannot be saved or filled, or None if they can."""
     if torch.nn.parameter.is_lazy(tensor):
         return "it is a lazy parameter that has no shape yet. Run the module once first"
-    if type(tensor) not in PLAIN and not isinstance(tensor, torch.nn.Parameter):
-        return f"it is a {type(tensor).__name__}, a tensor subclass. Convert it to a plain tensor"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"it is a {type(tensor).__name__}, which keeps its data in its own way"
     if tensor.is_meta:
         return "it is on the meta device and has no data"
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return "it is sparse or nested. Convert it with `to_dense`, or save its parts"
+    if tensor.is_nested:
+        return "it is nested. Put `list(it.unbind())` in its place"
+    if tensor.layout is not torch.strided:
+        return f"it has the layout {tensor.layout}. Convert it with `to_dense`"
     if dtype_name(tensor.dtype) not in ITEM_SIZES:
         return f"its dtype {tensor.dtype} is not supported"
     if tensor.ndim > MAX_DIMENSIONS:

@@ -8,8 +8,8 @@ import argparse
 import dataclasses
 import datetime
 import decimal
-import enum
 import fractions
+import io
 import json
 import pathlib
 import pickle
@@ -26,7 +26,8 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from flashckpt.state import generators
+from flashckpt.state import configs, generators, packing
+from flashckpt.state.classes import ClassFinder
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.schema import ITEM_SIZES
@@ -69,14 +70,18 @@ def _generator(kind: type) -> tuple[type, Callable[[Any], Any], Callable[[Any], 
     return kind, body, partial(generators.rebuild, kind)
 
 
+def bytes_io(data: bytes, position: int) -> io.BytesIO:
+    file = io.BytesIO(memoryview(data))
+    file.seek(position)
+    return file
+
+
 def _refuse(value: Any) -> Any:
-    raise _UnknownTypeError(f"a {type(value).__module__}.{type(value).__qualname__}")
+    raise _UnknownTypeError(value)
 
 
 class _UnknownTypeError(Exception):
-    """Only pickle could hold this value."""
-
-    pass
+    """Only pickle could hold the value that is its argument."""
 
 
 # By tag: the type, its body in simpler values, and the way back.
@@ -96,6 +101,7 @@ _TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "int": (int, hex, lambda b: int(b, 16)),
     "complex": (complex, lambda v: [v.real, v.imag], lambda b: complex(*b)),
     "bytearray": (bytearray, bytes, lambda b: bytearray(memoryview(b))),
+    "BytesIO": (io.BytesIO, lambda v: [v.getvalue(), v.tell()], lambda b: bytes_io(*b)),
     "range": (range, lambda v: [v.start, v.stop, v.step], lambda b: range(*b)),
     "slice": (slice, lambda v: [v.start, v.stop, v.step], lambda b: slice(*b)),
     "Path": (pathlib.PosixPath, str, pathlib.PosixPath),
@@ -146,8 +152,6 @@ def plain_form(value: Any) -> str | None:
     """Returns advice on how to save a value of the user's own class without pickle, if there is any."""
     if isinstance(value, type):
         return f"Pass an instance, `{value.__name__}()`"
-    if isinstance(value, enum.Enum):
-        return "Save its `.name`"
     if isinstance(value, Mapping):
         return "Pass `dict(it)`"
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
@@ -165,11 +169,13 @@ def encode(value: Any, *, allow_pickle: bool) -> bytes:
     return b"".join([_LENGTH.pack(len(text)), text, *writer.attachments])
 
 
-def decode(name: str, data: bytes | memoryview, *, allow_pickle: bool) -> Any:
+def decode(
+    name: str, data: bytes | memoryview, *, allow_pickle: bool, classes: ClassFinder | None = None
+) -> Any:
     """Returns the value in `data`. An error calls it `name`."""
     with parsing(name):
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-        reader = _Reader(name, memoryview(data)[end:], allow_pickle)
+        reader = _Reader(name, memoryview(data)[end:], allow_pickle, classes or ClassFinder())
         return json.loads(bytes(data[_LENGTH.size : end]), object_hook=reader.rebuild)
 
 
@@ -180,11 +186,12 @@ def to_key(key: Any, *, allow_pickle: bool) -> Key:
     return OtherKey(encode(key, allow_pickle=allow_pickle).hex(), hex(key) if type(key) is int else str(key))
 
 
-def from_key(key: Key, *, allow_pickle: bool) -> Any:
+def from_key(key: Key, *, allow_pickle: bool, classes: ClassFinder | None = None) -> Any:
     if not isinstance(key, OtherKey):
         return key
     with parsing(f"The key {key}"):
-        value = decode(f"The key {key}", bytes.fromhex(key.encoded), allow_pickle=allow_pickle)
+        data = bytes.fromhex(key.encoded)
+        value = decode(f"The key {key}", data, allow_pickle=allow_pickle, classes=classes)
         hash(value)
         return value
 
@@ -196,6 +203,7 @@ class _Writer:
         self.attachments: list[bytes] = []
         self._size = 0
         self._allow_pickle = allow_pickle
+        self._config: Any = None  # the outermost one that is being written
 
     def simple(self, value: Any, depth: int) -> Any:
         """Returns the value in JSON's types."""
@@ -204,6 +212,10 @@ class _Writer:
             return value
         if depth > 4 * MAX_DEPTH // 3:
             raise ValueError("it contains itself, or is nested too deeply")
+        if kind is packing.Packed:
+            return {"packed": self.simple(value.data, depth)}
+        if packing.is_large(value) and (packed := self._packed(value, depth)):
+            return packed
         if kind is list:
             kinds = set(map(type, value))
             if kinds <= _NATIVE or (kinds == {int} and min(value) in _INT64 and max(value) in _INT64):
@@ -213,22 +225,77 @@ class _Writer:
             self.attachments.append(value)
             self._size += len(value)
             return {"bytes": [self._size - len(value), len(value)]}
+        if kind not in _TAG_OF and (described := configs.describe(value)):
+            return self._tagged_config(value, *described, depth)
         try:
+            if self._config is not None and kind is torch.nn.Parameter:  # a copy would not be trained
+                _refuse(value)
             tag, body = _parts(value)
-        except _UnknownTypeError as unknown:
-            tag, body = "pickle", self._pickled(value, str(unknown))
+        except _UnknownTypeError:
+            if self._config is not None:
+                raise
+            tag, body = "pickle", self._pickled(value, value, depth)
         return {tag: self.simple(body, depth + 1)}
 
-    def _pickled(self, value: Any, what: str) -> bytes:
-        if not self._allow_pickle:
-            raise ValueError(
-                f"{what} can be read back only by running code. {plain_form(value) or 'Make it plain data'}, "
-                "give it `state_dict` and `load_state_dict`, or pass allow_pickle=True"
-            )
+    def _packed(self, value: Any, depth: int) -> Any:
+        """Returns a large container as packed bytes, or None if more than built-in values are in it."""
+        kind = type(value)
+        if kind is defaultdict and factory_name(value) is None:
+            return None
+        is_special_dict = kind in (OrderedDict, Counter, defaultdict)
+        if (data := packing.pack(dict(value.items()) if is_special_dict else value)) is None:
+            return None
+        packed = {"packed": self.simple(data, depth)}
+        if not is_special_dict:
+            return packed
+        return {kind.__name__: [factory_name(value), packed] if kind is defaultdict else packed}
+
+    def _tagged_config(self, value: Any, tag: str, body: Any, depth: int) -> Any:
+        """Writes a config field by field.
+
+        If any part needs pickle, all of it is pickled, to keep its links.
+        """
+        if self._config is not None:
+            return {tag: self.simple(body, depth + 1)}
+        self._config, count, size = value, len(self.attachments), self._size
         try:
-            return pickle.dumps(value, 4)
+            return {tag: self.simple(body, depth + 1)}
+        except _UnknownTypeError as error:
+            (unknown,) = error.args
+        except ValueError:  # it contains itself
+            unknown = value
+        finally:
+            self._config = None
+        del self.attachments[count:]
+        self._size = size
+        return {"pickle": self.simple(self._pickled(value, unknown, depth), depth + 1)}
+
+    def _pickled(self, value: Any, unknown: Any, depth: int) -> bytes:
+        """Returns the pickle of `value`, which `unknown` inside it has made necessary."""
+        what = f"a {type(unknown).__module__}.{type(unknown).__qualname__}"
+        if unknown is not value:
+            what += f" inside a {type(value).__name__}"
+        remedies = _remedies(value, unknown, depth)
+        try:
+            data = pickle.dumps(value, 4)
         except Exception as error:
-            raise ValueError(f"{what} cannot be pickled: {error}") from error
+            raise ValueError(f"{what} cannot be pickled ({error}). {', or '.join(remedies)}") from error
+        if not self._allow_pickle:
+            advice = f"{', '.join(remedies)}, or pass allow_pickle=True"
+            raise ValueError(f"{what} can be read back only by running code. {advice}")
+        return data
+
+
+def _remedies(value: Any, unknown: Any, depth: int) -> list[str]:
+    """Returns the ways to save a value without pickle. Only those that work at its place are given."""
+    if unknown is not value:
+        is_live = isinstance(unknown, torch.Tensor) or hasattr(unknown, "state_dict")
+        advice = plain_form(value) if is_live and not isinstance(unknown, type) and not depth else None
+        return [advice or "Make that plain data"]
+    remedies = [(None if depth else plain_form(value)) or "Make it plain data"]
+    if not depth and not callable(value) and not isinstance(value, torch.Tensor):
+        remedies.append("give it `state_dict` and `load_state_dict`")
+    return remedies
 
 
 def _parts(value: Any) -> tuple[str, Any]:
@@ -255,8 +322,8 @@ def _parts(value: Any) -> tuple[str, Any]:
 class _Reader:
     """Rebuilds the tagged objects of one value as the JSON parser meets them."""
 
-    def __init__(self, name: str, attachments: memoryview, allow_pickle: bool) -> None:
-        self._name = name
+    def __init__(self, name: str, attachments: memoryview, allow_pickle: bool, classes: ClassFinder) -> None:
+        self._name, self._classes = name, classes
         self._attachments = attachments
         self._position = 0
         self._allow_pickle = allow_pickle
@@ -272,6 +339,10 @@ class _Reader:
                 raise ValueError("a value's bytes are out of place")
             self._position += length
             return bytes(self._attachments[start : start + length])
+        if tag == "packed":
+            return packing.unpack(body)
+        if tag in configs.TAGS:
+            return configs.rebuild(tag, body, self._classes)
         try:
             return _TAGS[tag][2](body) if tag in _TAGS else _array(tag, body)
         except RuntimeError as error:  # how torch refuses

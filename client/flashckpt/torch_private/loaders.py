@@ -1,6 +1,8 @@
 """The private names of torch's DataLoader and of torchdata's StatefulDataLoader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from flashckpt.torch_private.checks import LazyClass, require
@@ -13,6 +15,19 @@ def has_iterator(loader: Any) -> bool:
     """Returns whether it keeps an iterator: a StatefulDataLoader's, or that of persistent workers."""
     require(loader, "_iterator")
     return loader._iterator is not None
+
+
+@contextmanager
+def without_new_iterator(loader: Any) -> Iterator[None]:
+    """Has a StatefulDataLoader that has no iterator yet give the state that it will start from."""
+    if has_iterator(loader):
+        yield
+        return
+    loader._iterator = SimpleNamespace(state_dict=lambda: loader.next_iter_state or {})
+    try:
+        yield
+    finally:
+        loader._iterator = None
 
 
 def drop_iterator(loader: Any) -> None:

@@ -18,7 +18,13 @@ METADATA = "_metadata"  # the attribute of a state dict that holds each submodul
 SAVE_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks")
 LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
+ACTIVATION_WRAPPER_CHILD = "_checkpoint_wrapped_module"
+BATCH_COUNTER = "num_batches_tracked"  # all that a norm layer's loader adds, to a state dict of version 1
+
 require(nn.Module(), "_parameters", "_buffers", "_modules", *SAVE_HOOKS, *LOAD_HOOKS)
+require(nn.Module(), "_load_from_state_dict", "_version", "_non_persistent_buffers_set")
+_NORM_LOADERS = (nn.BatchNorm1d._load_from_state_dict, nn.InstanceNorm1d._load_from_state_dict)
+_STOCK_LOADERS = (nn.Module._load_from_state_dict, *_NORM_LOADERS)
 require(nn.Module().state_dict(), METADATA)
 require(nn.modules.module, "_EXTRA_STATE_KEY_SUFFIX")
 
@@ -28,6 +34,36 @@ EXTRA_STATE_SUFFIX: str = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 parameters_of: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, torch.Tensor | None]] = attrgetter("_buffers")
 children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+
+
+version_of: Callable[[nn.Module], int] = attrgetter("_version")
+
+
+def without_activation_wrappers(name: str) -> str:
+    """Returns a submodule's name as it would be without activation checkpointing."""
+    return f"{name}.".replace(f"{ACTIVATION_WRAPPER_CHILD}.", "")[:-1]
+
+
+def persistent_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Returns the module's own parameters and buffers that torch's loader expects, with their names."""
+    buffers = [pair for pair in module._buffers.items() if pair[0] not in module._non_persistent_buffers_set]
+    return [(name, tensor) for name, tensor in (*module._parameters.items(), *buffers) if tensor is not None]
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Returns whether it has the loader of torch's norm layers."""
+    return type(module)._load_from_state_dict in _NORM_LOADERS
+
+
+def has_loading_logic(module: nn.Module) -> bool:
+    """Returns whether the module itself has a loader or a load hook that may change what it is given.
+
+    The hooks of torch's parallel wrappers do not.
+    """
+    if getattr(module._load_from_state_dict, "__func__", None) not in _STOCK_LOADERS:
+        return True
+    hooks = (getattr(hook, "hook", hook) for name in LOAD_HOOKS for hook in getattr(module, name).values())
+    return any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed.") for hook in hooks)
 
 
 def metadata_of(state_dict: Mapping[Any, Any]) -> Mapping[str, Any]:

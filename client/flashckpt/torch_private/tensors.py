@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from operator import attrgetter
+from typing import Any
 
 import torch
 
 from flashckpt.torch_private.checks import require
 
-require(torch.Tensor, "_version", "_base")
-require(torch, "_foreach_copy_")
+require(torch.Tensor, "_version", "_base", "_indices", "_values")
+require(torch, "_foreach_copy_", "_make_per_tensor_quantized_tensor", "_make_per_channel_quantized_tensor")
 require(torch._C, "_construct_storage_from_data_pointer")
 
 # How often autograd has seen the tensor written. It raises RuntimeError for an inference tensor.
@@ -22,6 +23,18 @@ def foreach_copy(
 ) -> None:
     """Copies each source into its target, all in one call."""
     torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns a sparse tensor's indices and values. The public methods refuse one that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def quantized_from_codes(codes: torch.Tensor, scale: Any, zero_point: Any, axis: int | None) -> torch.Tensor:
+    """Returns the quantized tensor with these codes. With an `axis`, each channel has its own scale."""
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(codes, scale, zero_point)
+    return torch._make_per_channel_quantized_tensor(codes, scale, zero_point, axis)
 
 
 def borrowed_view(tensor: torch.Tensor) -> torch.Tensor:

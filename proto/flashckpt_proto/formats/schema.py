@@ -5,7 +5,7 @@ The ranks of one parallel layout mostly share one schema, so readers parse it on
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from flashckpt_proto.formats import tree
 
+VERSION = 2  # of what a schema and its plain values may hold. An agent stores any version.
 SMALL_BYTES = 64 << 10  # values below this always stay per rank
 MAX_DIMENSIONS = 32
 FORMS = ("tensor", "parameter", "numpy")
@@ -48,6 +49,18 @@ class TensorType(NamedTuple):
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
+class TensorHint(NamedTuple):
+    """What a restore needs, beyond the type and the bytes, to make a tensor anew as it was."""
+
+    order: tuple[int, ...] | None = None  # its dimensions from the outermost in memory, if not in row order
+    on_accelerator: bool = False
+    sharded_dims: tuple[int | None, ...] | None = None  # of a DTensor, for each dimension of its mesh
+    wrapper: str | None = None  # a plain value in hex, which describes the subclass around its bytes
+
+
+NO_HINT = TensorHint()
+
+
 @dataclass(frozen=True, eq=False)
 class Schema:
     """A state's tree, the types of its tensors, and the number of its plain values."""
@@ -56,6 +69,8 @@ class Schema:
     tensors: list[TensorType]
     aliases: dict[int, int]  # tied tensors: the number of the one whose pieces hold the bytes
     values: int
+    hints: dict[int, TensorHint] = field(default_factory=dict)  # by the tensor's number
+    version: int = VERSION
 
     @cached_property
     def types(self) -> tuple[list[TensorType], NDArray[np.intp]]:
@@ -67,7 +82,12 @@ class Schema:
     def encode(self) -> bytes:
         types: dict[TensorType, int] = {}
         numbers = [types.setdefault(tensor, len(types)) for tensor in self.tensors]
+        hinted: dict[TensorHint, list[int]] = {}
+        for number, hint in self.hints.items():
+            hinted.setdefault(hint, []).append(number)
         document = {
+            "version": self.version,
+            "hints": list(hinted.items()),
             "tree": tree.to_json(self.root),
             "types": list(types),
             "tensors": numbers,
@@ -90,10 +110,30 @@ class Schema:
                 or tensors[alias][:2] != tensors[original][:2]
             ):
                 raise ValueError("a tied tensor does not match its original")
-        values = document["values"]
-        if type(values) is not int:
-            raise ValueError("the number of values is malformed")
-        return cls(tree.from_json(document["tree"], len(tensors), values), tensors, aliases, values)
+        values, version = document["values"], document.get("version", 1)
+        if type(values) is not int or type(version) is not int:
+            raise ValueError("the version or the number of values is malformed")
+        hints: dict[int, TensorHint] = {}
+        for fields, numbers in document.get("hints", ()) if version <= VERSION else ():
+            hint = _tensor_hint({len(tensors[number].shape) for number in numbers}, *fields)
+            hints.update(dict.fromkeys(numbers, hint))
+        root = tree.from_json(document["tree"], len(tensors), values)
+        return cls(root, tensors, aliases, values, hints, version)
+
+
+def _tensor_hint(ndims: set[int], order: Any, on_accelerator: Any, dims: Any, wrapper: Any) -> TensorHint:
+    """Checks one hint against the numbers of dimensions of the tensors that have it."""
+    numbers = [*(order or ()), *(dim for dim in dims or () if dim is not None)]
+    if not all(type(dim) is int and 0 <= dim < min(ndims) for dim in numbers):
+        raise ValueError("a hint names a dimension that its tensor lacks")
+    if order is not None and (ndims != {len(order)} or len(set(order)) < len(order)):
+        raise ValueError("a tensor's order of dimensions is malformed")
+    return TensorHint(
+        None if order is None else tuple(order),
+        bool(on_accelerator),
+        None if dims is None else tuple(dims),
+        None if wrapper is None else str.__str__(wrapper),
+    )
 
 
 def _tensor_type(dtype: Any, shape: Any, form: Any, group: Any, trained: Any) -> TensorType:

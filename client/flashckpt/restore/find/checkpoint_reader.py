@@ -5,6 +5,7 @@ replicated tensors. So only those are opened at first, and a restore does not co
 job. A question that they cannot answer raises `NeedAllRanks`, and the plan is made again over all parts.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from flashckpt.restore.find.parts import TIERS, PartOpener, RankPart
@@ -17,11 +18,12 @@ from flashckpt.restore.find.rank_groups import (
     notes_at,
     tensor_at,
 )
-from flashckpt.state import values
+from flashckpt.state import configs, values
+from flashckpt.state.classes import ClassFinder
 from flashckpt.state.optimizers import PARTIAL
 from flashckpt.state.sharding.boxes import Box
-from flashckpt_proto.errors import DamagedError, MismatchError
-from flashckpt_proto.formats import index, tree
+from flashckpt_proto.errors import DamagedError, MismatchError, UsageError
+from flashckpt_proto.formats import index, schema, tree
 from flashckpt_proto.formats.schema import NOBODY, SMALL_BYTES, TensorType
 from flashckpt_proto.formats.schema_groups import group_by_schema
 from flashckpt_proto.formats.tree import KeyPath, Node
@@ -46,7 +48,10 @@ class CheckpointReader:
     ) -> None:
         saved_world_size = parts.candidate.world_size
         self.same_world = saved_world_size == world_size
+        self.world_size = world_size
+        self.origin = "own"  # as in `SavedValue`
         self.allow_pickle = allow_pickle
+        self.classes = ClassFinder(may_import=allow_pickle)
         self.differing: list[str] = []  # keys whose value this rank got from one of several that disagreed
         self._has_all_ranks = everyone or not self.same_world or saved_world_size == 1
 
@@ -62,6 +67,11 @@ class CheckpointReader:
             for group in group_by_schema(by_index)
         ]
         self.root: SavedSubtrees = [(rank_group, rank_group.schema.root) for rank_group in self.rank_groups]
+        if (version := self.rank_groups[0].schema.version) > schema.VERSION:
+            raise DamagedError(
+                f"{self.own_part.file.name} has format version {version}, and this release reads up to "
+                f"version {schema.VERSION}. Upgrade flashckpt."
+            )
         self.own_part.read_values()  # so damage to this rank's file shows, whatever is asked of it
         self.tiers_read = {self.own_part.tier}
 
@@ -82,6 +92,23 @@ class CheckpointReader:
         if notes_at(subtrees).get(PARTIAL):  # each rank saved only some of its keys
             self.require_all_ranks()
         return tree.merged_children(subtrees)
+
+    def live_key(self, key: tree.Key) -> Any:
+        """Returns a stored key as a live dict has it."""
+        return values.from_key(key, allow_pickle=self.allow_pickle, classes=self.classes)
+
+    def stored_key(self, key: Any, among: Collection[tree.Key]) -> tree.Key:
+        """Returns a live dict's key as the save has it. `among` are the keys that were saved beside it."""
+        try:
+            stored = values.to_key(key, allow_pickle=self.allow_pickle)
+        except ValueError as error:
+            raise UsageError(f"The state's key {key!r} cannot have been saved: {error}.") from None
+        if not isinstance(stored, tree.OtherKey) or stored in among:
+            return stored
+        # An enum was a pickle in format 1, and its class may have moved since.
+        configs.collect_classes(key, self.classes.live)
+        alike = (other for other in among if isinstance(other, tree.OtherKey) and other.label == stored.label)
+        return next((other for other in alike if self.live_key(other) == key), stored)
 
     def resolve_conflict(self, subtrees: SavedSubtrees, path: KeyPath, *, union: bool) -> SavedSubtrees:
         """Decides whose version to take where the ranks saved different kinds of thing at one path.
@@ -125,7 +152,16 @@ class CheckpointReader:
         """Returns one plain value of a part as a new object. `path` is only for messages."""
         self.tiers_read.add(part.tier)
         name = f"{tree.dotted(path)} in {part.file.name}"
-        return values.decode(name, part.value(number), allow_pickle=self.allow_pickle)
+        return values.decode(name, part.value(number), allow_pickle=self.allow_pickle, classes=self.classes)
+
+    def check_one_value(self, subtrees: SavedSubtrees, path: KeyPath) -> None:
+        """Raises unless a tensor that each rank saved for itself was the same on all of them."""
+        self.require_all_ranks()
+        if not _all_versions_equal(self.tensor(subtrees, path), _locations(subtrees), path):
+            raise MismatchError(
+                f"{tree.dotted(path)} differed between the ranks that saved it, so it has no one value to "
+                "shard. Restore it into a plain tensor on the same ranks."
+            )
 
     def tensor(self, subtrees: SavedSubtrees, path: KeyPath) -> StoredTensor:
         """Returns the version of a saved tensor that this rank gets.
@@ -141,8 +177,7 @@ class CheckpointReader:
         own = self.is_own(subtrees) and kind.group != NOBODY
         if own and kind.group is None:
             return StoredTensor(kind, [(rank_group, number)], 0)
-        tensors = [(group, node) for group, node in subtrees if isinstance(node, int) and node >= 0]
-        tensors = [location for location in tensors if _type_of(location).group != NOBODY] or tensors
+        tensors = _locations(subtrees)
         chosen = _version_of(tensors[0], tensors, path)
         if not own and not _all_versions_equal(chosen, tensors, path):
             if kind.trained or kind.nbytes >= SMALL_BYTES:
@@ -187,6 +222,12 @@ def _kind_of(subtree: tuple[RankGroupIndex, Node]) -> str:
     if branch := branch_at([subtree]):
         return "mapping" if branch.kind in tree.MAPPINGS else "sequence"
     return "tensor" if tensor_at([subtree]) else "value"
+
+
+def _locations(subtrees: SavedSubtrees) -> list[_Location]:
+    """Returns where a tensor was saved, without the ranks that were outside its mesh."""
+    tensors = [(group, node) for group, node in subtrees if isinstance(node, int) and node >= 0]
+    return [location for location in tensors if _type_of(location).group != NOBODY] or tensors
 
 
 def _type_of(location: _Location) -> TensorType:

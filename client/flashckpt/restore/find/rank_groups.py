@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flashckpt.adapters.base import COMPOSITE
 from flashckpt.restore.find.parts import RankPart
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.formats import index
-from flashckpt_proto.formats.schema import TensorType
+from flashckpt_proto.formats.schema import NO_HINT, TensorHint, TensorType
 from flashckpt_proto.formats.schema_groups import SchemaGroup
 from flashckpt_proto.formats.tree import Branch, Node
 
@@ -69,6 +70,11 @@ class RankGroupIndex:
         fields = zip(repeat(self.parts[0]), rows, map(boxes.__getitem__, type_of[numbers].tolist()))
         # `StoredPiece(...)` would run a Python function for each.
         return dict(zip(numbers.tolist(), map(tuple.__new__, repeat(StoredPiece), fields)))
+
+    @cached_property
+    def tied(self) -> set[int]:
+        """The numbers of the tensors that are under more than one key."""
+        return {*self.schema.aliases, *self.schema.aliases.values()}
 
     def pieces(self, number: int, only_part: int | None, box: Box) -> Iterator[StoredPiece]:
         """Yields the pieces of tensor `number` that can be read. Some of them may lie outside `box`.
@@ -169,9 +175,17 @@ def tensor_at(subtrees: SavedSubtrees) -> TensorType | None:
     return rank_group.schema.tensors[node] if isinstance(node, int) and node >= 0 else None
 
 
+def hint_at(subtrees: SavedSubtrees) -> TensorHint:
+    """Returns the hint of the tensor that the first rank group saved here."""
+    rank_group, node = subtrees[0]
+    return rank_group.schema.hints.get(node, NO_HINT) if isinstance(node, int) else NO_HINT
+
+
 def describe(subtrees: SavedSubtrees) -> str:
     """Says what was saved here, for an error message."""
     if kind := tensor_at(subtrees):
         return f"{kind.dtype} {list(kind.shape)}"
+    if composite := notes_at(subtrees).get(COMPOSITE):
+        return f"a {composite} tensor"
     branch = branch_at(subtrees)
     return f"a {branch.kind}" if branch else "a plain value"

@@ -18,6 +18,7 @@ from flashckpt.restore.foreign.contents import Chunk, Extent, Payload, Stored, S
 from flashckpt.restore.foreign.rebuilding import NotPlainError, Rebuilder, constant
 from flashckpt.restore.foreign.records import Record, reading
 from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.tensors import order_of_strides
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.storage import Source
 
@@ -159,7 +160,8 @@ class _Archive:
         view = self._view(record.arguments[0] if form == "parameter" else record)
         if (view, form) not in self._tensors:
             chunks = [Chunk(Box.whole(view.shape), partial(self._payload, view))]
-            self._tensors[view, form] = Stored(view.dtype, view.shape, chunks, form)
+            order = order_of_strides(view.shape, view.strides)
+            self._tensors[view, form] = Stored(view.dtype, view.shape, chunks, form, order)
         if lazy:
             return self._tensors[view, form]
         tensor = self._take(view, self._start(view.entry), Box.whole(view.shape))

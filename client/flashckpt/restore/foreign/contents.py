@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.tensors import order_of
 from flashckpt_proto.storage import Source
 
 
@@ -57,12 +58,13 @@ class Stored:
     shape: tuple[int, ...]
     chunks: list[Chunk]
     form: str = "tensor"
+    order: tuple[int, ...] | None = None  # of its dimensions in memory, if that is not row order
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Stored":
         shape, form = tuple(tensor.shape), "parameter" if type(tensor) is torch.nn.Parameter else "tensor"
         payload = Strided("a loaded tensor", shape, tensor.itemsize, lambda box: box.of(tensor.detach()))
-        return cls(tensor.dtype, shape, [Chunk(Box.whole(shape), lambda: payload)], form)
+        return cls(tensor.dtype, shape, [Chunk(Box.whole(shape), lambda: payload)], form, order_of(tensor))
 
 
 class Deferred(NamedTuple):

@@ -11,6 +11,7 @@ from flashckpt.restore.foreign import archive, records
 from flashckpt.restore.foreign.contents import Chunk, Deferred, Payload, ReadOptions, Stored
 from flashckpt.restore.foreign.rebuilding import NotPlainError, constant
 from flashckpt.restore.foreign.records import reading
+from flashckpt.state import subclasses
 from flashckpt.state.flat import FlatPath, nest, path_for
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.errors import DamagedError, UnsupportedValueError
@@ -24,7 +25,8 @@ Opener = Callable[[Source, int, int, torch.dtype, tuple[int, ...]], Payload]
 def framed(source: Source, start: int, length: int, dtype: torch.dtype, sizes: tuple[int, ...]) -> Payload:
     """Opens a chunk as stock DCP stores it, which is with `torch.save`."""
     found = archive.read(source, start, length, allow_pickle=False)
-    found = Stored.of(found) if type(found) is torch.Tensor else found
+    if isinstance(found, torch.Tensor) and (unwrapped := subclasses.unwrap(found)):
+        found = Stored.of(unwrapped[0])
     if not isinstance(found, Stored) or (found.dtype, found.shape) != (dtype, sizes):
         raise DamagedError(f"{source.name} is damaged: at byte {start} it lacks what `.metadata` describes")
     return found.chunks[0].open()

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from flashckpt.restore.foreign.contents import Chunk, Deferred, ReadOptions, Stored
-from flashckpt.state import tensors, values
+from flashckpt.state import module_metadata, packing, tensors, values
 from flashckpt.state.containers import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt.state.optimizers import GROUPS
+from flashckpt.torch_private.modules import metadata_of
 from flashckpt_proto.formats import index, tree
-from flashckpt_proto.formats.schema import Schema, TensorType
+from flashckpt_proto.formats.schema import Schema, TensorHint, TensorType
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node
 from flashckpt_proto.rpc import agent_pb2 as pb
 
@@ -43,12 +44,15 @@ class ForeignIndex:
             raise ValueError(f"it has over {MAX_NODES} entries or {tree.MAX_DEPTH} levels")
         if isinstance(value, Deferred) and (GROUPS in path[-1:] or tree.dotted(path) in self._containers):
             value = value.load()
-        if type(value) in tensors.PLAIN and not tensors.why_unsupported(value):
+        if tensors.is_dense(value) and not tensors.why_unsupported(value):
             value = self._loaded.setdefault(id(value), Stored.of(value))
         if isinstance(value, Stored):
             self._tensors.append(value)
             return len(self._tensors) - 1
         kind = type(value)
+        if path and packing.is_large(value) and packing.pack(value):
+            self.values.append(value)
+            return -len(self.values)
         if kind in MAPPINGS and (kind is not defaultdict or values.factory_name(value) is not None):
             keys = [values.to_key(key, allow_pickle=self._options.allow_pickle) for key in value]
             children = {key: self._node(item, (*path, key)) for key, item in zip(keys, value.values())}
@@ -87,7 +91,8 @@ class ForeignIndex:
                     self.chunks.append(chunk)
                     end += 1 + nbytes
         table = np.array(rows, np.int64).reshape(len(rows), index.BOX + 2 * width)
-        packed = index.PackedLayout.pack(Schema(root, types, aliases, len(self.values)), table, [])
+        hints = {number: TensorHint(each.order) for number, each in enumerate(self._tensors) if each.order}
+        packed = index.PackedLayout.pack(Schema(root, types, aliases, len(self.values), hints), table, [])
         seal = pb.Seal(
             rank=self._options.rank, world_size=self._options.world_size, size=end, values_offset=end
         )
@@ -102,6 +107,4 @@ class ForeignIndex:
 def _notes(mapping: Any) -> dict[str, Any] | None:
     if type(mapping) is defaultdict:
         return {"factory": values.factory_name(mapping)}
-    found = {key: item.get("version") for key, item in getattr(mapping, "_metadata", {}).items()}
-    versions = {key: version for key, version in found.items() if type(version) is int}
-    return {"versions": versions} if versions else None
+    return module_metadata.to_notes(metadata_of(mapping))

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import PartOpener, RankPart
@@ -47,6 +49,7 @@ class ForeignCheckpointReader(CheckpointReader):
         parts = PartOpener(candidate._replace(world_size=1), run, {0: lambda: part})
         super().__init__(parts, 0, 1, everyone=True, allow_pickle=options.allow_pickle)
         self.same_world = False  # its index is of all ranks together
+        self.world_size, self.origin = options.world_size, "torch"
         key_mapping.conform(self, live, flattened=candidate.foreign in formats.FLATTENED)
 
     def finish(self, plan: Plan) -> None:
@@ -61,7 +64,9 @@ class ForeignCheckpointReader(CheckpointReader):
         value = self._indexed.values[number]
         try:
             # A pickle may have one list under two keys, and a restore refills lists in place.
-            return value.load() if isinstance(value, Deferred) else copy.copy(value)
+            if isinstance(value, Deferred):
+                return value.load()
+            return value if isinstance(value, torch.Tensor) else copy.copy(value)
         except UnsupportedValueError as error:
             raise UnsupportedValueError(f"{dotted(path)} in {error}") from error.__cause__
 

@@ -16,7 +16,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from flashckpt.restore.foreign.records import Record
-from flashckpt.state.values import FACTORIES
+from flashckpt.state.values import FACTORIES, bytes_io
 from flashckpt.torch_private.modules import METADATA, set_metadata
 
 _BUILT_IN = (dict, list, tuple, set, frozenset)
@@ -72,6 +72,7 @@ _MAKERS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "builtins.slice": _called(slice),
     "builtins.range": _called(range),
     "builtins.xrange": _called(range),
+    "_io.BytesIO": lambda _, items, state: bytes_io(state[0], state[1]),
     "decimal.Decimal": _called(decimal.Decimal),
     "fractions.Fraction": _called(fractions.Fraction),
     "torch.Size": _called(torch.Size),

@@ -12,7 +12,7 @@ from typing import Any
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import RankGroupIndex
-from flashckpt.state import values
+from flashckpt.state import module_metadata, values
 from flashckpt.state.containers import MAPPINGS, SEQUENCES
 from flashckpt.state.optimizers import GROUPS, PARAMS, STATE
 from flashckpt_proto.formats import tree
@@ -28,6 +28,8 @@ def conform(saved: CheckpointReader, live: LiveState | None, *, flattened: bool)
 
     `flattened` says that DCP saved them.
     """
+    if flattened:
+        saved.origin = "dcp"
     for rank_group in saved.rank_groups:
         speller = _KeyMapper(saved, rank_group, live or LiveState(None), flattened)
         rank_group.schema = replace(
@@ -90,7 +92,8 @@ class _KeyMapper:
         elif kind in tree.MAPPINGS and all(type(key) is str for key in children):
             children = _respelled(children, keyed)  # `dcp_to_torch_save` leaves them as DCP spelled them
         if adapter and adapter.keys_may_have_wrapper_prefixes:
-            children = _unwrapped(children, inside)
+            children, was = _unwrapped(children, inside), children
+            notes = _unwrapped_notes(notes) if notes and children.keys() != was.keys() else notes
         if self._is_numbered_optimizer(children):
             children[STATE] = _with_numbers(children[STATE])
         for key, child in children.items():
@@ -157,6 +160,15 @@ def _unwrapped(children: Children, entries: Mapping[str, Any]) -> Children:
     if len(set(renames.values())) < len(renames):
         return children
     return {renames.get(str(key), key): child for key, child in children.items()}
+
+
+def _unwrapped_notes(notes: dict[str, Any]) -> dict[str, Any]:
+    """Takes the same out of the submodules' names in a module's metadata. The innermost module's stays."""
+    return notes | {
+        key: {_WRAPPERS.sub("", f"{name}.")[:-1]: value for name, value in notes[key].items()}
+        for key in (module_metadata.VERSIONS, module_metadata.EXTRAS)
+        if key in notes
+    }
 
 
 def _regrouped(children: Children, wanted: list[str]) -> Children:

@@ -1,68 +1,91 @@
 """Matches a save to a live state, and changes nothing. The plan says what to read, and then what to do."""
 
-import copy
 import operator
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+from flashckpt.adapters.base import COMPOSITE
 from flashckpt.adapters.live_state import LiveState, not_a_state
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, describe, notes_at, tensor_at
-from flashckpt.restore.match.refilling import hides_trained, refill
+from flashckpt.restore.match.new_values import Destination, NewValues
+from flashckpt.restore.match.object_state import ObjectState
+from flashckpt.restore.match.refilling import Refiller, hides_trained
 from flashckpt.restore.match.saved_node import SavedNode
-from flashckpt.restore.match.targets import Targets
-from flashckpt.state import generators, values
+from flashckpt.restore.match.targets import Read, Targets
+from flashckpt.state import configs, generators, tensors
 from flashckpt.state.containers import MAPPINGS, SEQUENCES
-from flashckpt.state.optimizers import GROUPS, PARTIAL, STATE
+from flashckpt.state.optimizers import GROUPS, STATE
 from flashckpt.state.sharding.shard_spec import Sharded
-from flashckpt.state.tensors import PLAIN
-from flashckpt.torch_private.modules import set_metadata
-from flashckpt_proto.errors import UsageError
+from flashckpt_proto.errors import MismatchError, UsageError, some_of
 from flashckpt_proto.formats import tree
-from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath
-
-_CONTAINERS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
 
 class Plan:
     """One restore's reads (in `targets`) and the actions that follow them.
 
     Without a live state, `tree` is what was saved; with `union`, it has the keys of all ranks. What does not
-    fit is gathered in `targets`, whose `check` raises.
+    fit is gathered in `targets`, whose `check` raises. `read` carries out the few reads that cannot wait,
+    which all go into new tensors.
 
     Attributes:
         missing: the keys that only the state has.
+        unexpected: the keys that only the save has, and that their owner has turned down in `apply`.
         claimed: the saved paths that the state asks for, each with all that is below it.
         ignored: the save's top-level keys that the state lacks.
+        objects_to_ask_again: the objects whose state is read once more after their load, on every rank.
         replaced: the pickled values inside which a live module or optimizer stays unfilled.
         bare_optimizers: the keys that hold a fresh optimizer's `state_dict()`, whose state is taken whole.
+        kept: the parts of configs and objects that the save lacks, and that keep their values.
+        unsharded: the saved DTensors that an object gets whole, for lack of a mesh.
+        warnings: those that adapters have worded.
     """
 
-    def __init__(self, saved: CheckpointReader, live: LiveState | None, *, union: bool = False) -> None:
-        self.saved = saved
+    def __init__(
+        self,
+        saved: CheckpointReader,
+        live: LiveState | None,
+        read: Callable[[list[Read]], object],
+        *,
+        union: bool = False,
+        strict: bool = True,
+    ) -> None:
+        self.saved, self.live, self.strict = saved, live or LiveState(None), strict
         self.targets = Targets(saved)
         self.missing: list[str] = []
+        self.unexpected: list[str] = []
         self.claimed: set[KeyPath] = set()
         self.ignored: set[KeyPath] = set()
+        self.objects_to_ask_again: set[str] = set()
         self.replaced: list[str] = []
         self.bare_optimizers: list[str] = []
+        self.kept: list[str] = []
+        self.unsharded: list[str] = []
+        self.warnings: list[str] = []
         self.actions: list[Callable[[], object]] = []
         self.last_actions: list[Callable[[], object]] = []
+        self.new_values = NewValues(self, union)
         self._claimed_keys: dict[KeyPath, Collection[Key]] = {}  # of the dicts that were matched at once
-        self._union = union
-        self._live = live or LiveState(None)
+        self._read = read
         self.tree = self.take(saved.root, ()) if live is None else self._match_root(live.state)
 
     def apply(self) -> None:
         """Runs the actions. All reads must be done."""
         self.targets.mark_changed()
-        for action in (*self.actions, *self.last_actions):
-            action()
+        try:
+            for action in (*self.actions, *self.last_actions):
+                action()
+        except MismatchError as error:
+            keys = dict.fromkeys(tree.dotted(path[:1]) for path in (*self.claimed, *self._claimed_keys))
+            error.args = (
+                f"{error} By then the restore had overwritten all or part of: {some_of(sorted(keys))}.",
+            )
+            raise
 
     def unclaimed(self, rank: int, world_size: int) -> list[KeyPath]:
         """Returns the saved paths that this rank does not ask for, of the old ranks that it stands in for."""
@@ -79,61 +102,69 @@ class Plan:
         return any(path[:length] in self.claimed for length in range(len(path) + 1))
 
     def take(
-        self, subtrees: SavedSubtrees, path: KeyPath, device: torch.device | None = None, reuse: Any = None
+        self,
+        subtrees: SavedSubtrees,
+        path: KeyPath,
+        device: torch.device | None = None,
+        reuse: Any = None,
+        like: torch.Tensor | None = None,
+        *,
+        keeps_strides: bool = False,
+        for_owner: bool = False,
     ) -> Any:
-        """Returns what was saved as new objects. A tensor of `reuse` that fits is filled instead."""
-        self.claimed.add(path)
-        subtrees = self.saved.resolve_conflict(subtrees, path, union=self._union)
-        node = subtrees[0][1]
-        if isinstance(node, int):
-            if node < 0:
-                return self.saved.value(subtrees, path)
-            return self.targets.new(subtrees, path, device, reuse)
-        children = self.saved.children(subtrees)
-        of_all_ranks = self._union or notes_at(subtrees).get(PARTIAL)
-        if not self.saved.is_own(subtrees) and not of_all_ranks and len(children) > len(node.children):
-            self.saved.differing.append(tree.dotted(path))
-        reusable = _items_of(reuse)
-        items = {
-            key: self.take(children[key], (*path, key), device, reusable.get(key))
-            for key in (children if of_all_ranks else node.children)
-        }
-        if node.kind in tree.SEQUENCES:
-            return list(items.values()) if node.kind == "list" else tuple(items.values())
-        with parsing(tree.dotted(path)):
-            return _new_mapping(node, {self._live_key(key): item for key, item in items.items()})
+        """Returns what was saved as new objects. `Destination` says what the arguments mean."""
+        return self.new_values.take(
+            subtrees, path, Destination(device, like, keeps_strides, for_owner), reuse
+        )
+
+    @contextmanager
+    def reading_now(self) -> Iterator[None]:
+        """Fills the new tensors of the block as it ends, for what can be made only from filled ones."""
+        later, self.targets = self.targets, Targets(self.saved)
+        try:
+            yield
+            self.targets.check()
+            self._read(self.targets.reads)
+            self.saved.tiers_read.update(read.piece.part.tier for read in self.targets.reads)
+        finally:
+            self.targets = later
 
     def fill(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any:
         """Matches a value whose keys must be the saved ones, even if it is an empty dict."""
         if type(live) in MAPPINGS:
-            return self._match_container(live, subtrees, path, loose=False)
+            return self._match_container(live, subtrees, path)
         return self.match(live, subtrees, path)
 
     def match(self, live: Any, subtrees: SavedSubtrees, path: KeyPath, *, loose: bool = False) -> Any:
         """Plans the restore of any live value, and returns what should stand where it does.
 
-        `loose` is for what an object's `state_dict()` returned. There, plain values may come and go, and a
-        container is copied and not changed.
+        `loose` tells an adapter that its value came from a `state_dict()`, and so may be replaced.
         """
         kind = type(live)
-        if kind in PLAIN or kind is Sharded:
-            if loose and kind is torch.Tensor and not (tensor_at(subtrees) and live.numel()):
-                return self.take(subtrees, path, live.device)  # an empty tensor stands for "none yet"
+        if tensors.is_dense(live) or kind is Sharded:
             self.claimed.add(path)
             return self.targets.fill(live, subtrees, path)
-        if adapter := self._live.adapter_of(live):
+        if adapter := self.live.adapter_of(live):
             return adapter.restore(SavedNode(self, subtrees, path, loose))
+        if kind in tensors.PLAIN:  # it has a layout that no adapter knows, which `fill` explains
+            return self.targets.fill(live, subtrees, path)
         if _is_fresh_optimizer_dict(live) and _has_tensors(subtrees[0][1]):
             self.bare_optimizers.append(tree.dotted(path))
+        configs.collect_classes(live, self.saved.classes.live)
         if kind in MAPPINGS or kind in SEQUENCES:
-            has_fixed_keys = kind in MAPPINGS and live and not loose
-            if has_fixed_keys or self._live.holds_live_parts(live, () if loose else generators.KINDS):
-                return self._match_container(live, subtrees, path, loose=loose)
-        if loose:
-            return self.take(subtrees, path)
+            if self.live.holds_live_parts(live, generators.KINDS):
+                return self._match_container(live, subtrees, path)
+            if kind in MAPPINGS and live:
+                if branch_at(subtrees) or tensor_at(subtrees):
+                    return self._match_container(live, subtrees, path)
+                return self._match_large_dict(live, subtrees, path)
         if self.saved.allow_pickle and hides_trained(live):
             self.replaced.append(tree.dotted(path))
-        return refill(live, self.take(subtrees, path), self.actions)
+        value = self.take(subtrees, path, keeps_strides=path[-1:] == (STATE,))
+        return Refiller(self.actions, self.kept).refill(live, value, path)
+
+    def object_state(self, path: KeyPath) -> ObjectState:
+        return ObjectState(self, self.new_values, path)
 
     def report_missing(self, path: KeyPath) -> None:
         """Records a key that only the state has. Another rank may have saved it, so all are opened first."""
@@ -142,40 +173,41 @@ class Plan:
 
     def _match_root(self, state: Any) -> Any:
         if type(state) in MAPPINGS:
-            keys = {self._stored_key(key) for key in state}
-            self.ignored = {(key,) for key in self.saved.children(self.saved.root).keys() - keys}
-            return self._match_container(state, self.saved.root, (), loose=False)
-        if not (type(state) in SEQUENCES or id(state) in self._live.adapters):
+            children = self.saved.children(self.saved.root)
+            keys = {self.saved.stored_key(key, children) for key in state}
+            self.ignored = {(key,) for key in children.keys() - keys}
+            return self._match_container(state, self.saved.root, ())
+        if not (type(state) in SEQUENCES or id(state) in self.live.adapters):
             raise not_a_state(state)
         if self.match(state, self.saved.root, ()) is not state:
             raise UsageError("The plain values of a tuple cannot be restored in place. Use a dict or a list.")
         return state
 
-    def _match_container(self, live: Any, subtrees: SavedSubtrees, path: KeyPath, *, loose: bool) -> Any:
+    def _match_large_dict(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any:
+        """Matches a dict of plain values to one that was saved as a single value, as a large one is."""
+        value = self.take(subtrees, path)
+        if type(value) not in MAPPINGS:
+            self.targets.refuse(path, describe(subtrees), f"a {type(live).__name__}")
+        return Refiller(self.actions, self.kept).refill(live, value, path)
+
+    def _match_container(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any:
         """Matches a dict, list or tuple item by item."""
         node, is_mapping = branch_at(subtrees), type(live) in MAPPINGS
-        if node is None or (node.kind in tree.MAPPINGS) != is_mapping:
+        if node is None or (node.kind in tree.MAPPINGS) != is_mapping or COMPOSITE in notes_at(subtrees):
             self.targets.refuse(path, describe(subtrees), f"a {type(live).__name__}")
             return live
-        if is_mapping and not loose and self.targets.fill_tensor_dict(live, subtrees, path):
+        if is_mapping and self.targets.fill_tensor_dict(live, subtrees, path):
             self._claimed_keys[path] = node.children
             return live
-        children, changes, gone = self.saved.children(subtrees), {}, []
-        for key, item in live.items() if is_mapping else enumerate(live):
-            stored = key if type(key) is str else self._stored_key(key)
-            if stored in children:
-                if (new := self.match(item, children[stored], (*path, stored), loose=loose)) is not item:
-                    changes[key] = new
-            elif not loose or self._live.holds_live_parts(item):
+        children, changes = self.saved.children(subtrees), {}
+        items = list(live.items() if is_mapping else enumerate(live))
+        # Modules go first. Others may share their memory, or need the shapes that their loaders give them.
+        for key, item in sorted(items, key=lambda pair: not isinstance(pair[1], torch.nn.Module)):
+            stored = key if type(key) is str else self.saved.stored_key(key, children)
+            if stored not in children:
                 self.report_missing((*path, stored))
-            else:
-                gone.append(key)
-        if loose and is_mapping:
-            for key, child in node.children.items():
-                if self._live_key(key) not in live and not _has_tensors(child):
-                    changes[self._live_key(key)] = self.take(children[key], (*path, key))
-        if loose:
-            return _changed_copy(live, changes, gone)
+            elif (new := self.match(item, children[stored], (*path, stored))) is not item:
+                changes[key] = new
         if type(live) is tuple:
             return tuple(changes.get(n, item) for n, item in enumerate(live)) if changes else live
         self.actions += [partial(operator.setitem, live, key, new) for key, new in changes.items()]
@@ -191,32 +223,6 @@ class Plan:
                 found += self._unclaimed(child, below) if isinstance(child, Branch) else [below]
         return found
 
-    def _stored_key(self, key: Any) -> Key:
-        try:
-            return values.to_key(key, allow_pickle=self.saved.allow_pickle)
-        except ValueError as error:
-            raise UsageError(f"The state's key {key!r} cannot have been saved: {error}.") from None
-
-    def _live_key(self, key: Key) -> Any:
-        return values.from_key(key, allow_pickle=self.saved.allow_pickle)
-
-
-def _items_of(container: Any) -> dict[Any, Any]:
-    """Returns the items of a container by key or position, and none for anything else."""
-    if type(container) in SEQUENCES:
-        return dict(enumerate(container))
-    return container if type(container) in MAPPINGS else {}
-
-
-def _changed_copy(container: Any, changes: dict[Any, Any], gone: list[Any]) -> Any:
-    """Returns a changed copy. The original may be the object's own, which its `load_state_dict` empties."""
-    result: Any = list(container) if type(container) is tuple else copy.copy(container)
-    for key, new in changes.items():
-        result[key] = new
-    for key in reversed(gone):
-        del result[key]
-    return tuple(result) if type(container) is tuple else result
-
 
 def _is_fresh_optimizer_dict(live: Any) -> bool:
     return type(live) is dict and GROUPS in live and type(live.get(STATE)) is dict and not live[STATE]
@@ -224,13 +230,3 @@ def _is_fresh_optimizer_dict(live: Any) -> bool:
 
 def _has_tensors(node: tree.Node) -> bool:
     return node >= 0 if isinstance(node, int) else any(map(_has_tensors, node.children.values()))
-
-
-def _new_mapping(branch: Branch, items: dict[Any, Any]) -> Any:
-    notes = branch.notes or {}
-    if branch.kind == "defaultdict":
-        return defaultdict(values.FACTORIES.get(notes.get("factory", "")), items)
-    mapping = _CONTAINERS[branch.kind](items)
-    if "versions" in notes:
-        set_metadata(mapping, OrderedDict((key, {"version": v}) for key, v in notes["versions"].items()))
-    return mapping

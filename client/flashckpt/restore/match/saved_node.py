@@ -1,31 +1,68 @@
 """`SavedNode` is the `SavedValue` through which an adapter plans its part of a restore."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
+from flashckpt.adapters.base import COMPOSITE
 from flashckpt.adapters.interfaces import SavedValue
+from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find import rank_groups
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import SavedSubtrees
 from flashckpt.restore.match.targets import Targets
-from flashckpt_proto.formats.schema import TensorType
+from flashckpt.state import module_metadata, values
+from flashckpt.state.classes import ClassFinder
+from flashckpt.state.module_metadata import Metadata
+from flashckpt_proto.errors import CheckpointError, MismatchError, some_of
+from flashckpt_proto.formats.parsing import parsing
+from flashckpt_proto.formats.schema import TensorHint, TensorType
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, dotted, merged_children
 
 
+class ObjectMatcher(Protocol):
+    """The part of `ObjectState` that a node uses."""
+
+    def match(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any: ...
+
+    def load(self, contents: Any, load: Callable[[Any], object], read: Callable[[], Any]) -> None: ...
+
+
 class Matcher(Protocol):
-    """The part of `Plan` that a node hands its work to."""
+    """The part of `Plan` that its helpers hand their work to."""
 
     saved: CheckpointReader
+    live: LiveState
+    strict: bool
     targets: Targets
     claimed: set[KeyPath]
+    missing: list[str]
+    unexpected: list[str]
+    objects_to_ask_again: set[str]
+    kept: list[str]
+    unsharded: list[str]
+    warnings: list[str]
     actions: list[Callable[[], object]]
     last_actions: list[Callable[[], object]]
 
     def take(
-        self, subtrees: SavedSubtrees, path: KeyPath, device: torch.device | None = None, reuse: Any = None
+        self,
+        subtrees: SavedSubtrees,
+        path: KeyPath,
+        device: torch.device | None = None,
+        reuse: Any = None,
+        like: torch.Tensor | None = None,
+        *,
+        keeps_strides: bool = False,
+        for_owner: bool = False,
     ) -> Any: ...
+
+    def reading_now(self) -> AbstractContextManager[None]: ...
+
+    def object_state(self, path: KeyPath) -> ObjectMatcher: ...
 
     def fill(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any: ...
 
@@ -58,6 +95,68 @@ class SavedNode:
     def tensor_type(self) -> TensorType | None:
         return rank_groups.tensor_at(self._subtrees)
 
+    @property
+    def hint(self) -> TensorHint:
+        return rank_groups.hint_at(self._subtrees)
+
+    @property
+    def composite(self) -> str | None:
+        return self.notes.get(COMPOSITE)
+
+    @property
+    def is_tied(self) -> bool:
+        rank_group, node = self._subtrees[0]
+        return isinstance(node, int) and node in rank_group.tied
+
+    @property
+    def key(self) -> Any:
+        return self._plan.saved.live_key(self.path[-1])
+
+    @property
+    def strict(self) -> bool:
+        return self._plan.strict
+
+    @property
+    def origin(self) -> str:
+        return self._plan.saved.origin
+
+    @property
+    def classes(self) -> ClassFinder:
+        return self._plan.saved.classes
+
+    def module_metadata(self, recorded: Mapping[str, Any], live: Metadata) -> Metadata:
+        with parsing(dotted(self.path)):
+            found = module_metadata.from_notes(rank_groups.notes_at([each]) for each in self._subtrees)
+        # DCP and a plain dict drop the metadata, so there its absence says nothing of the module's age.
+        was_dropped = self.origin == "dcp" or not (
+            recorded and self.branch and self.branch.kind == "OrderedDict"
+        )
+        if was_dropped and not found and self.origin != "torch":
+            return dict(live)
+        return module_metadata.as_saved(live, found, is_complete=self.origin == "torch")
+
+    def fits(self, live: Any) -> bool:
+        if not isinstance(live, torch.Tensor):
+            return False
+        if self.tensor_type is None:
+            return self.composite is not None and type(live) is not torch.Tensor
+        return self._plan.targets.can_fill(live, self._subtrees, self.path)
+
+    def fits_wrapper(self, description: Any) -> bool:
+        return self.hint.wrapper in (None, self._encode(description).hex())
+
+    def equals(self, value: Any) -> bool:
+        found = self._plan.saved.versions(self._subtrees)[:1]
+        return self.origin == "own" and [part.value(number) for part, number in found] == [
+            self._encode(value)
+        ]
+
+    def _encode(self, value: Any) -> bytes:
+        try:
+            return values.encode(value, allow_pickle=self._plan.saved.allow_pickle)
+        except ValueError:
+            return b""
+
     def describe(self) -> str:
         return rank_groups.describe(self._subtrees)
 
@@ -72,13 +171,43 @@ class SavedNode:
         return self._plan.fill(live, self._subtrees, self.path)
 
     def match(self, contents: Any) -> Any:
-        return self._plan.match(contents, self._subtrees, self.path, loose=True)
+        return self._plan.object_state(self.path).match(contents, self._subtrees, self.path)
 
-    def take(self, device: torch.device | None = None, reuse: Any = None) -> Any:
-        return self._plan.take(self._subtrees, self.path, device, reuse)
+    def give_back(
+        self, contents: Any, load: Callable[[Any], object], read: Callable[[], Any], *, last: bool = False
+    ) -> None:
+        state = self._plan.object_state(self.path)
+        self.then(
+            partial(state.load, state.match(contents, self._subtrees, self.path), load, read), last=last
+        )
+
+    def take(
+        self, device: torch.device | None = None, reuse: Any = None, like: torch.Tensor | None = None
+    ) -> Any:
+        plan = self._plan
+        return plan.take(self._subtrees, self.path, device, reuse, like, keeps_strides=True, for_owner=True)
+
+    def take_whole(self, device: torch.device | None) -> Any:
+        return self._plan.take(self._subtrees, self.path, device, keeps_strides=True)
+
+    def read_now(self, device: torch.device | None) -> Any:
+        with self._plan.reading_now():
+            return self.take(device)
 
     def then(self, action: Callable[[], object], *, last: bool = False) -> None:
-        (self._plan.last_actions if last else self._plan.actions).append(action)
+        (self._plan.last_actions if last else self._plan.actions).append(partial(_run, action, self.path))
+
+    def warn(self, message: str) -> None:
+        self._plan.warnings.append(f"{dotted(self.path)} {message}.")
+
+    def report_after_load(self, missing: list[str], unexpected: list[str]) -> None:
+        missing, unexpected = ([dotted((*self.path, key)) for key in keys] for keys in (missing, unexpected))
+        if self.strict and (missing or unexpected):
+            problems = {"lacks": missing, "has what no loader took:": unexpected}
+            said = " and ".join(f"{verb} {some_of(keys)}" for verb, keys in problems.items() if keys)
+            raise MismatchError(f"The checkpoint {said}. To restore the rest, pass strict=False.")
+        self._plan.missing += [key for key in missing if key not in self._plan.missing]
+        self._plan.unexpected += unexpected
 
     def claim(self) -> None:
         self._plan.claimed.add(self.path)
@@ -96,6 +225,10 @@ class SavedNode:
     def in_first_rank_group(self) -> bool:
         return self._subtrees[0][0] is self._plan.saved.rank_groups[0]
 
+    @property
+    def may_hold_other_stages(self) -> bool:
+        return self._plan.saved.world_size > 1 and not self.is_own()
+
     def is_own(self) -> bool:
         return self._plan.saved.is_own(self._subtrees)
 
@@ -112,3 +245,30 @@ class SavedNode:
 
     def digest(self) -> object:
         return self._plan.saved.tensor(self._subtrees, self.path).fingerprint()
+
+
+def _run(action: Callable[[], object], path: KeyPath) -> None:
+    """Runs an adapter's action. What an object's own loader raises is that object's refusal."""
+    try:
+        action()
+    except (CheckpointError, Warning, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:1000].rstrip(".")
+        message = f"{dotted(path)} refused what was saved: {type(error).__name__}: {reason}."
+        raise _also_of_type(MismatchError(message), error) from error
+
+
+def _also_of_type(mismatch: MismatchError, cause: Exception) -> MismatchError:
+    """Returns the error in a class that derives from its cause's too, since scripts may catch that one."""
+    if isinstance(mismatch, type(cause)):
+        return mismatch
+    methods = {"__str__": BaseException.__str__, "__reduce__": lambda error: (MismatchError, error.args)}
+    try:
+        kind: Any = type(MismatchError.__name__, (MismatchError, type(cause)), methods)
+        both: MismatchError = kind.__new__(kind)
+    except TypeError:  # the two classes cannot be joined
+        return mismatch
+    both.args = mismatch.args
+    vars(both).update(vars(cause))
+    return both

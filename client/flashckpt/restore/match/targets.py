@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.rank_groups import SavedSubtrees, StoredPiece, StoredTensor, describe, tensor_at
+from flashckpt.restore.find.rank_groups import (
+    SavedSubtrees,
+    StoredPiece,
+    StoredTensor,
+    describe,
+    hint_at,
+    tensor_at,
+)
 from flashckpt.restore.match.tensor_dicts import MIN_TENSORS, WholeReads, match_tensor_dict
 from flashckpt.state import tensors
 from flashckpt.state.optimizers import PARTIAL
@@ -74,17 +81,28 @@ class Targets:
         )
 
     def new(
-        self, subtrees: SavedSubtrees, path: KeyPath, device: torch.device | None, reuse: Any = None
+        self,
+        subtrees: SavedSubtrees,
+        path: KeyPath,
+        device: torch.device | None,
+        reuse: Any = None,
+        order: tuple[int, ...] | None = None,
     ) -> Any:
-        """Returns a tensor that will hold a whole saved one: `reuse` if that fits, and else a new one."""
+        """Returns a tensor that will hold a whole saved one: `reuse` if that fits, and else a new one.
+
+        `order` is that of its dimensions in memory.
+        """
         stored = self._saved.tensor(subtrees, path)
         kind, identity = stored.type, (stored.identity, device)
         if identity not in self._new:
             # Covering comes first: a shape that no bytes back must not be allocated.
             box = Box.whole(kind.shape)
             pieces = self._saved.cover(stored, box, path) if box.volume else []
-            if kind.form == "tensor" and self._can_reuse(reuse, stored, device or torch.device("cpu")):
+            reusable = kind.form == "tensor" and self._can_reuse(reuse, stored, device or torch.device("cpu"))
+            if reusable and tensors.order_of(reuse) == order:
                 tensor, self._by_address[reuse.data_ptr()] = reuse, (reuse, subtrees, path)
+            elif order:
+                tensor = torch.empty_permuted(kind.shape, order, dtype=dtype_of(kind), device=device or "cpu")
             else:
                 tensor = torch.empty(kind.shape, dtype=dtype_of(kind), device=device or "cpu")
             self._new[identity] = tensor
@@ -111,6 +129,8 @@ class Targets:
         if not self._fits(subtrees, path, dtype_name(live.dtype), shape) or not parts:
             return live
         stored = self._saved.tensor(subtrees, path)
+        if isinstance(live, Sharded) and len(live.spec.shard_ranks) > 1 and stored.type.group is None:
+            self._saved.check_one_value(subtrees, path)  # or each rank would take a slice of its own
         if not isinstance(live, Sharded) and tensors.elements_overlap(live):
             return self.new(subtrees, path, live.device)
         for box, part in zip(live.spec.boxes if isinstance(live, Sharded) else [Box.whole(shape)], parts):
@@ -119,6 +139,27 @@ class Targets:
                     target = part if taken is box else taken.within(box).of(part.detach())
                     self.reads.append(Read(piece, taken, target))
         return live
+
+    def can_fill(self, live: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> bool:
+        """Returns whether the tensor is like the saved one, and no other saved tensor goes to its memory."""
+        kind, order = tensor_at(subtrees), hint_at(subtrees).order
+        if not kind or (kind.shape, kind.dtype) != (live.shape, dtype_name(live.dtype)):
+            return False
+        if not tensors.is_dense(live):
+            return type(live) not in tensors.PLAIN
+        if tensors.why_unsupported(live) or tensors.elements_overlap(live):
+            return False
+        if order and order != tensors.order_of(live):
+            return False
+        if not live.numel() or not self._is_target(live.data_ptr()):
+            return True
+        other, other_subtrees, other_path = self._by_address[live.data_ptr()]
+        if other.shape != live.shape:  # it is a view, such as the first row
+            return True
+        return (
+            self._saved.tensor(other_subtrees, other_path).identity
+            == self._saved.tensor(subtrees, path).identity
+        )
 
     def fill_tensor_dict(self, live: Mapping[Any, Any], subtrees: SavedSubtrees, path: KeyPath) -> bool:
         """Plans the reads into all values of a large dict of tensors at once, or else returns False."""

@@ -19,7 +19,7 @@ from flashckpt.state import tensors
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.formats import index
 from flashckpt_proto.formats.frames import ALIGNMENT, tensor_frame
-from flashckpt_proto.formats.schema import Schema
+from flashckpt_proto.formats.schema import NO_HINT, Schema, TensorHint
 from flashckpt_proto.formats.slot import HEADER_BYTES, PAGE
 
 
@@ -82,13 +82,17 @@ class Layout:
         self.values_offset = end - self.origin
         table = np.array(rows, np.int64).reshape(-1, index.BOX + 2 * self._max_ndim)
         table[:, [index.LEAD, index.FRAME, index.PAYLOAD, index.FRAME_END]] -= self.origin
-        schema = Schema(snapshot.root, owned.types, owned.aliases, len(snapshot.values))
+        self._strided = [number for number, contiguous in enumerate(self.contiguous) if not contiguous]
+        self._strides = self._strides_of(snapshot)
+        schema = Schema(
+            snapshot.root, owned.types, owned.aliases, len(snapshot.values), self._hints(snapshot)
+        )
         partners = {rank for partitioner in self.partitioners for rank in partitioner.node_replicas}
         self.packed = index.PackedLayout.pack(schema, table, sorted(partners - {topology.rank}))
 
     def fits(self, snapshot: Snapshot) -> bool:
         """Returns whether a later snapshot can be saved with this layout."""
-        if snapshot.signature != self._signature:
+        if snapshot.signature != self._signature or self._strides_of(snapshot) != self._strides:
             return False
         self._signature = snapshot.signature  # the next will share its parts, and so compare by identity
         if snapshot.addresses != self._addresses:
@@ -106,6 +110,22 @@ class Layout:
             and not piece.dtype.is_complex
             and piece.nbytes > piece.dtype.itemsize
         )
+
+    def _strides_of(self, snapshot: Snapshot) -> list[tuple[int, ...]]:
+        """Returns the strides of the tensors that are not contiguous, which the signature leaves out."""
+        return [snapshot.tensors[number].stride() for number in self._strided]
+
+    def _hints(self, snapshot: Snapshot) -> dict[int, TensorHint]:
+        hints = {}
+        for number, (entry, first) in enumerate(zip(snapshot.entries, snapshot.first_tensors())):
+            if entry.spec:
+                hint = TensorHint(sharded_dims=entry.spec.dims, wrapper=entry.wrapper)
+            else:
+                order = None if self.contiguous[first] else tensors.order_of(snapshot.tensors[first])
+                hint = TensorHint(order, self.accelerators[first] is not None, None, entry.wrapper)
+            if hint != NO_HINT:
+                hints[number] = hint
+        return hints
 
     def _transfer_order(self, share: Share, owned: Ownership) -> tuple[str, bool]:
         """Sorts a device's small pieces together, so that few transfers take them. Trained ones go last."""

@@ -10,7 +10,7 @@ from flashckpt.save.planner.snapshot_cache import CachedWalks, SnapshotCache
 from flashckpt.save.planner.tree_builder import TreeBuilder
 from flashckpt.state import tensors
 from flashckpt.state.containers import SEQUENCES
-from flashckpt.state.flat import FLATTENED, Flattened
+from flashckpt.state.flat import FLATTENED, SAVE_ID, Flattened
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.tree import Branch
 
@@ -25,15 +25,19 @@ class Snapshot:
     """
 
     def __init__(self, state: Any, *, allow_pickle: bool, cache: SnapshotCache | None = None) -> None:
-        notes = {FLATTENED: True} if type(state) is Flattened else None
-        state = state.tree if notes else state
+        flattened = state if type(state) is Flattened else None
+        state = flattened.tree if flattened else state
         self.live, leaves = LiveState(state, use_cache=cache is not None), Leaves()
         walks = CachedWalks(cache, self.live, leaves) if cache else None
         builder = TreeBuilder(self.live, leaves, walks, allow_pickle)
         root = builder.add_sequence(state, ()) if type(state) in SEQUENCES else builder.add(state, ())
         if not isinstance(root, Branch):
             raise not_a_state(state)
-        self.root = root._replace(notes=notes) if notes else root
+        if flattened:  # the id is a value and no note, since notes must stay the same for the layout to stay
+            root = root._replace(
+                notes={FLATTENED: True, SAVE_ID: ~builder.add_plain_value(flattened.save_id)}
+            )
+        self.root = root
         self.entries, self.tensors, self.values = leaves.entries, leaves.tensors, leaves.values
         self.borrowed = leaves.borrowed
         try:

@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from flashckpt.adapters.base import refusal
+from flashckpt.adapters.base import NESTED_OBJECT, ObjectAdapter, refusal
 from flashckpt.adapters.interfaces import PLAIN_ENTRY, Result, TensorEntry
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.save.planner.leaves import Leaves
 from flashckpt.save.planner.snapshot_cache import CachedWalks
-from flashckpt.state import generators, tensors, values
+from flashckpt.state import generators, module_metadata, packing, tensors, values
 from flashckpt.state.containers import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt.state.fingerprints import Fingerprint
 from flashckpt.state.flat import Whole
-from flashckpt.state.modules import version_notes
 from flashckpt.state.sharding.shard_spec import Sharded
 from flashckpt.torch_private.modules import metadata_of
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node, dotted
 
-# A list or tuple that holds one of these, or a tensor, is a branch. Any other is one plain value.
-_OPEN_A_SEQUENCE = (dict, Whole, *generators.KINDS)
+# A large container, a list or a tuple is a branch if it holds a tensor or one of these. Else it is one value.
+_OPEN_A_LARGE_CONTAINER = (Whole, *generators.KINDS)
+_OPEN_A_SEQUENCE = (dict, *_OPEN_A_LARGE_CONTAINER)
 _BARE_PARAMETER = TensorEntry("parameter", trained=True)
 
 
@@ -36,29 +36,43 @@ class TreeBuilder:
     def __init__(
         self, live: LiveState, leaves: Leaves, walks: CachedWalks | None, allow_pickle: bool
     ) -> None:
-        self._live, self._leaves, self._walks, self._allow_pickle = live, leaves, walks, allow_pickle
+        self._live, self._leaves, self._walks, self.allow_pickle = live, leaves, walks, allow_pickle
         self._parameter_entries: dict[int, TensorEntry] = {}  # by the `id` of their replicas
+        self._open_objects = 0
+
+    def encode(self, value: Any, path: KeyPath) -> str:
+        try:
+            return values.encode(value, allow_pickle=self.allow_pickle).hex()
+        except ValueError as error:
+            raise refusal(dotted(path), error) from None
 
     def add(self, value: Any, path: KeyPath, entry: TensorEntry = PLAIN_ENTRY) -> Node:
         kind = type(value)
         if kind in SCALARS:
             return self.add_plain_value(value)
-        if kind is torch.Tensor or kind is torch.nn.Parameter:
+        if tensors.is_dense(value):
             outside_a_module = kind is torch.nn.Parameter and not entry.trained
             return self._add_tensor(_BARE_PARAMETER if outside_a_module else entry, [value])
         if kind is Sharded:
             return self._add_tensor(
-                TensorEntry("tensor", entry.trained, None, value.spec, value.dtype), value.parts
+                TensorEntry("tensor", entry.trained, None, value.spec, value.dtype, entry.wrapper),
+                value.parts,
             )
+        if path and packing.is_large(value) and self._is_plain(value):
+            return self.add_plain_value(self._live.packed.get(id(value), value))
         if kind in MAPPINGS and (kind is not defaultdict or values.factory_name(value) is not None):
             return self.add_mapping(value, path, entry)
         if kind in SEQUENCES and self._is_branch(value):
             return self.add_sequence(value, path, entry)
         if adapter := self._live.adapter_of(value):
+            if isinstance(adapter, ObjectAdapter):
+                return self._add_object(adapter, path, entry)
             return adapter.save(self, path, entry)
+        if kind in tensors.PLAIN:
+            raise refusal(dotted(path), tensors.why_unsupported(value))
         return self.add_plain_value(value.value if kind is Whole else value)
 
-    def add_plain_value(self, value: Any) -> Node:
+    def add_plain_value(self, value: Any) -> int:
         self._leaves.values.append(value)
         return -len(self._leaves.values)
 
@@ -70,14 +84,14 @@ class TreeBuilder:
         keys: list[Any] = list(mapping)
         if not {str}.issuperset(map(type, keys)):
             try:
-                keys = [values.to_key(key, allow_pickle=self._allow_pickle) for key in keys]
+                keys = [values.to_key(key, allow_pickle=self.allow_pickle) for key in keys]
             except ValueError as error:
                 raise refusal(f"a key of {dotted(path)}", error) from None
         notes = None
         if type(mapping) is defaultdict:
             notes = {"factory": values.factory_name(mapping)}
         elif type(mapping) is not dict:
-            notes = version_notes(metadata_of(mapping))
+            notes = module_metadata.to_notes(metadata_of(mapping))
         nodes = self._add_items(keys, mapping.values(), path, entry)
         return self.branch(MAPPINGS[type(mapping)], keys, nodes, notes)
 
@@ -101,6 +115,23 @@ class TreeBuilder:
         if self._walks:
             self._walks.note_copies(copies)
 
+    def _add_object(self, adapter: ObjectAdapter, path: KeyPath, entry: TensorEntry) -> Node:
+        self._open_objects += 1
+        node = adapter.save(self, path, entry)
+        self._open_objects -= 1
+        if self._open_objects and isinstance(node, Branch):
+            return node._replace(notes={**(node.notes or {}), NESTED_OBJECT: True})
+        return node
+
+    def _is_plain(self, container: Any) -> bool:
+        """Returns whether a large container holds nothing that a restore would fill in place."""
+        if id(container) in self._live.packed:
+            return True
+        items = container.values() if type(container) in MAPPINGS else container
+        if isinstance(next(iter(items)), torch.Tensor | np.ndarray):
+            return False
+        return not self._live.holds_live_parts(container, (*_OPEN_A_LARGE_CONTAINER, np.ndarray))
+
     def _is_branch(self, items: Any) -> bool:
         if SCALARS.issuperset(map(type, items)):
             return False
@@ -116,7 +147,7 @@ class TreeBuilder:
         self, keys: Iterable[Key], items: Any, path: KeyPath, entry: TensorEntry
     ) -> Iterable[Node]:
         """Adds a container's items: all at once if they are plain tensors, and otherwise one by one."""
-        if set(map(type, items)) != {torch.Tensor}:
+        if set(map(type, items)) != {torch.Tensor} or not tensors.are_dense(items):
             return [self.add(item, (*path, key), entry) for key, item in zip(keys, items)]
         leaves = self._leaves
         leaves.entries += [entry] * len(items)

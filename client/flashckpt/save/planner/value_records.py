@@ -11,7 +11,8 @@ import xxhash
 
 from flashckpt.adapters.base import refusal
 from flashckpt.save.planner.snapshot import Snapshot
-from flashckpt.state import values
+from flashckpt.state import packing, values
+from flashckpt.state.classes import NoClasses
 from flashckpt.state.containers import SCALARS
 from flashckpt.state.flat import planner_bytes
 from flashckpt_proto.formats.frames import value_frame
@@ -69,13 +70,24 @@ class ValueEncoder:
 
     def _new_record(self, value: Any, pickled: bytes | None) -> _Record:
         own = values.encode(value, allow_pickle=self._allow_pickle)
-        if pickled is None or len(own) >= SMALL_BYTES:
-            pickled = pickle.dumps(value, _PROTOCOL if len(own) < SMALL_BYTES else _LARGE_PROTOCOL)
+        if type(value) is packing.Packed:
+            pickled = value.data
+        elif pickled is None or len(own) >= SMALL_BYTES:
+            pickled = _pickle_for_stock(value, own)
         head, tail = value_frame(len(pickled))
         if (raw := planner_bytes(value)) is not None:  # stock DCP gives these to the planner that wrote them
             head, pickled, tail = b"", raw, b""
         digest = xxhash.xxh3_64_intdigest(own) >> 1
         return _Record(b"".join((head, pickled, tail, own)), len(head) + len(pickled) + len(tail), digest)
+
+
+def _pickle_for_stock(value: Any, own: bytes) -> bytes:
+    """Returns the pickle that stock PyTorch reads. `own` is the value in our own form."""
+    protocol = _PROTOCOL if len(own) < SMALL_BYTES else _LARGE_PROTOCOL
+    try:
+        return pickle.dumps(value, protocol)
+    except (pickle.PicklingError, AttributeError):  # a config's class is local, so its fields must do
+        return pickle.dumps(values.decode("A value", own, allow_pickle=True, classes=NoClasses()), protocol)
 
 
 def _pickle_if_cheap(value: Any) -> bytes | None:

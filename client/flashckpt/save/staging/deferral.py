@@ -130,7 +130,7 @@ class _Extent(NamedTuple):
 
 def _local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Returns the plain tensors that hold this one's memory on this rank."""
-    if type(tensor) in tensors.PLAIN:
+    if tensors.is_dense(tensor):
         return [] if tensors.why_unsupported(tensor) else [tensor]
     with suppress(ValueError):
         contents = adapter.contents if (adapter := tensor_adapter(tensor)) else None
@@ -138,6 +138,9 @@ def _local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
             return contents.parts
         if isinstance(contents, torch.Tensor):
             return [contents]
+        if isinstance(contents, dict) and type(tensor) not in tensors.PLAIN:  # a subclass's inner tensors
+            inner = [part for part in contents.values() if isinstance(part, torch.Tensor)]
+            return [local for part in inner for local in _local_parts(part)]
     return []
 
 

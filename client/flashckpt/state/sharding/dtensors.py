@@ -20,11 +20,32 @@ def is_dtensor(value: Any) -> bool:
     return isinstance(value, DTENSOR.if_imported())
 
 
-def local_boxes(tensor: Any) -> Sharded:
-    """Returns the boxes that this rank holds. Raises ValueError if its placements do not tell them."""
+def local_of(tensor: Any) -> torch.Tensor:
+    """Returns this rank's part of a DTensor, which may be of a tensor subclass."""
+    local = dtensor_parts(tensor)[2]
+    is_pending = type(local) is not torch.Tensor and hasattr(local, "wait")  # a collective's result
+    return local.wait() if is_pending else local  # type: ignore[attr-defined]
+
+
+def spec_of(tensor: Any) -> ShardSpec:
+    """Returns a DTensor's sharding. Raises ValueError if its placements do not tell this rank's boxes."""
     mesh, layout, local = dtensor_parts(tensor)
-    if type(local) is not torch.Tensor and hasattr(local, "wait"):
-        local = local.wait()  # the result of a collective that is still under way
+    return (_MESHES.get(id(mesh)) or _Mesh(mesh)).place(layout, local.shape)[0]
+
+
+def is_uneven(tensor: Any) -> bool:
+    """Returns whether the ranks' shards of a DTensor differ in size. All ranks give the same answer."""
+    parts = [1] * tensor.ndim
+    for dim, size in zip(sharded_dims(tensor), tensor.device_mesh.shape):
+        if dim is not None:
+            parts[dim] *= size
+    return any(length % count for length, count in zip(tensor.shape, parts))
+
+
+def local_boxes(tensor: Any, local: torch.Tensor | None = None) -> Sharded:
+    """Returns this rank's boxes of a DTensor. They are views of `local`, by default its own local part."""
+    mesh, layout, _ = dtensor_parts(tensor)
+    local = local_of(tensor) if local is None else local
     spec, boxes = (_MESHES.get(id(mesh)) or _Mesh(mesh)).place(layout, local.shape)
     return Sharded(spec, local.dtype, [local] if len(boxes) == 1 else [box.of(local) for box in boxes])
 
@@ -37,6 +58,27 @@ def empty(parameter: Any, shape: tuple[int, ...], dtype: torch.dtype, saved: Dim
     """Returns a new DTensor on the parameter's mesh, sharded along the same dimensions as when saved."""
     from torch.distributed import tensor as dt
 
+    placements = _placements(parameter, saved)
+    made = dt.empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
+    return made.to(parameter.device)  # an offloaded parameter is not on its mesh's device
+
+
+def from_local(parameter: Any, local: torch.Tensor, shape: tuple[int, ...], saved: Dims) -> torch.Tensor:
+    """Returns a DTensor around this rank's part, laid out as `empty` would. It does not communicate."""
+    from torch.distributed import tensor as dt
+
+    whole = torch.empty(shape, device="meta")
+    placements = _placements(parameter, saved)
+    made = dt.DTensor.from_local(
+        local, parameter.device_mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()
+    )
+    return made.to(parameter.device)
+
+
+def _placements(parameter: Any, saved: Dims) -> list[Any]:
+    """Returns the placements on the parameter's mesh that come closest to the saved sharding."""
+    from torch.distributed import tensor as dt
+
     own, wanted = sharded_dims(parameter), [dim for dim in saved if dim is not None]
     if len(saved) == len(own):
         dims = saved
@@ -44,12 +86,10 @@ def empty(parameter: Any, shape: tuple[int, ...], dtype: torch.dtype, saved: Dim
         dims = [dim if dim in wanted else None for dim in own]
     else:
         dims = [None if dim is None else wanted[0] for dim in own]
-    placements = [
+    return [
         dt.Replicate() if dim is None else like if dim == its else dt.Shard(dim)
         for dim, its, like in zip(dims, own, parameter.placements)
     ]
-    made = dt.empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
-    return made.to(parameter.device)  # an offloaded parameter is not on its mesh's device
 
 
 class _Mesh:
@@ -81,8 +121,9 @@ class _Mesh:
                 raise ValueError(
                     f"its placement {placement!r} is no plain shard or replica. Redistribute it first"
                 )
+        dims = tuple(None if p.is_replicate() else p.dim % len(shape) for p in placements)
         if self._coordinate is None:
-            return ShardSpec(tuple(shape), (), (), (), ()), ()
+            return ShardSpec(tuple(shape), (), (), (), (), dims), ()
         readings = [
             [
                 intervals.held(size, reorder(self._splits(placements, order, dim, len(shape))))
@@ -92,9 +133,8 @@ class _Mesh:
         ]
         held = _fitting(readings, local, placements)
         ranks = self._along(tuple(placement.is_replicate() for placement in placements))
-        return ShardSpec(tuple(shape), intervals.boxes(held), *ranks), intervals.boxes(
-            [intervals.packed(r) for r in held]
-        )
+        in_local = intervals.boxes([intervals.packed(ranges) for ranges in held])
+        return ShardSpec(tuple(shape), intervals.boxes(held), *ranks, dims), in_local
 
     def _splits(self, placements: Any, order: Any, dim: int, ndim: int) -> list[Split]:
         """Returns how the mesh's dimensions split one dimension of the tensor, outermost first."""

@@ -21,6 +21,7 @@ class ShardSpec:
     shard_ranks: Ranks  # they hold one whole copy between them
     replica_ranks: Ranks  # they hold the same boxes as this rank
     all_ranks: Ranks  # every rank that holds any of it
+    dims: tuple[int | None, ...] | None = None  # of a DTensor: what each dimension of its mesh shards
 
 
 class Sharded(NamedTuple):

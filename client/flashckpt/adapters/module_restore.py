@@ -1,0 +1,137 @@
+"""Restores a module through torch's load protocol, in place wherever that gives the same result.
+
+An *owner* is a submodule with loading logic of its own, such as a hook or an overridden loader. It may
+convert, rename or resize anything below it. So if the save and the live module differ anywhere below an
+owner, that owner is handed all that was saved there as new tensors, and it decides. Where there is no owner,
+a difference is refused before anything has changed.
+"""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from flashckpt.adapters.interfaces import SavedValue
+from flashckpt.state import tensors
+from flashckpt.state.checked_copies import CheckedCopies, resists_copy
+from flashckpt.state.module_loading import ModuleLoader
+from flashckpt.state.modules import ModuleState
+from flashckpt.state.sharding import dtensors
+from flashckpt.state.values import dtype_name
+from flashckpt.torch_private.modules import EXTRA_STATE_SUFFIX
+from flashckpt_proto.formats import tree
+
+# An owner may also read or keep what the module has now, which filling in place would destroy. So owners get
+# new tensors even where all agrees, for as long as that costs less memory than this.
+_HANDED_BYTES = 32 << 20
+
+
+def plan_module(state: ModuleState, saved: SavedValue) -> set[str]:
+    """Plans the restore of a module, and returns the keys that are left to their owners."""
+    if saved.branch is None or saved.branch.kind not in tree.MAPPINGS:
+        saved.refuse("a module")
+        return set()
+    planner = _ModulePlanner(state, saved)
+    saved.then(planner.load)
+    return planner.owned
+
+
+class _ModulePlanner:
+    """Sorts a module's keys into those that are filled in place and those that are handed over."""
+
+    def __init__(self, state: ModuleState, saved: SavedValue) -> None:
+        self._state, self._saved, self._loader = state, saved, ModuleLoader(state)
+        self._metadata = saved.module_metadata(state.metadata, self._loader.live_metadata)
+        self._converting = self._loader.owners_that_convert(self._metadata)
+        self._owners = (*self._loader.owners, *self._converting)
+        self._handed: dict[str, Any] = {}
+        self.owned: set[str] = set()
+        extra_state = [key for key in state.entries if key.endswith(EXTRA_STATE_SUFFIX)]
+        self._children: dict[Any, SavedValue] = saved.children() if self._owners or extra_state else {}
+        if self._owners:
+            self._hand_to_owners()
+        for key in extra_state:  # it may change its shape, and is never the module's own memory
+            if key in self._children and key not in self._handed:
+                self._handed[key] = self._children[key].take()
+        left_out = self.owned.union(self._handed)
+        self._in_place = {key: value for key, value in state.entries.items() if key not in left_out}
+        saved.fill(self._in_place)
+        for key in self._loader.omitted():
+            if not key.startswith(self._owners):
+                saved.absent_child(key).report_missing()
+
+    def _hand_to_owners(self) -> None:
+        entries, children = self._state.entries, self._children
+        live = [key for key in entries if key.startswith(self._owners) and not self._state.is_flattened(key)]
+        differing = [key for key in live if key not in children or not _agrees(entries[key], children[key])]
+        changed = (*self._converting, *self._owners_of(differing))
+        extra = [key for key in self._extra_keys(changed) if key.startswith(self._owners)]
+        changed += self._owners_of(extra)
+        self.owned = {key for key in live if key.startswith(changed)}
+        unmatched = [entries[key] for key in differing if dtensors.is_dtensor(entries[key])]
+        for key in (*filter(self.owned.__contains__, live), *extra):
+            if key in children:
+                self._handed[key] = self._take(key, entries.get(key), unmatched)
+        room = _HANDED_BYTES
+        agreeing = [key for key in live if key not in self.owned and tensors.is_dense(entries[key])]
+        for key in sorted(agreeing, key=lambda key: entries[key].nbytes):
+            if (room := room - entries[key].nbytes) >= 0:
+                self._handed[key] = self._take(key, entries[key], [])
+
+    def _owners_of(self, keys: Iterable[str]) -> tuple[str, ...]:
+        """Returns the prefixes of all owners that are above any of these keys."""
+        above = {key[:end] for key in keys for end, before in enumerate(f".{key}") if before == "."}
+        return tuple(above.intersection(self._owners))
+
+    def _extra_keys(self, changed: tuple[str, ...]) -> list[str]:
+        """Returns the keys that only the save has, without those that may be another pipeline stage's."""
+        assert self._saved.branch
+        keys = self._saved.branch.children if self._saved.is_own() else self._children
+        extra = [key for key in keys if type(key) is str and key not in self._state.entries]
+        if self._saved.may_hold_other_stages:
+            return [key for key in extra if key.startswith(changed) or self._loader.has_parent_of(key)]
+        return extra
+
+    def _take(self, key: str, live: Any, unmatched: list[torch.Tensor]) -> Any:
+        """Returns a saved value as a new one. A tensor is sharded as the one that it is likely to go to."""
+        saved, kind = self._children[key], self._children[key].tensor_type
+        if kind is None:
+            return saved.take(like=live if isinstance(live, torch.Tensor) else None)
+        would_cast = _has_shape(live, kind.shape) and live.numel() and dtype_name(live.dtype) != kind.dtype
+        if would_cast and not key.startswith(self._converting):
+            saved.refuse(f"{dtype_name(live.dtype)} {list(live.shape)}")
+        like: Any = live if live is not None else next((t for t in unmatched if t.shape == kind.shape), None)
+        if dtensors.is_dtensor(like):
+            dims = dtensors.sharded_dims(like) if like.ndim == len(kind.shape) else []
+            return saved.fill(dtensors.empty(like, kind.shape, tensors.dtype_of(kind), dims))
+        return saved.take_whole(live.device if isinstance(live, torch.Tensor) and not live.is_meta else None)
+
+    def load(self) -> None:
+        """Calls `load_state_dict`, and reports the keys that an owner has found missing or unexpected."""
+        values, saved = self._in_place | self._handed, self._saved
+        names = {id(value): tree.dotted((*saved.path, key)) for key, value in self._handed.items()}
+        live = self._state.entries.values()
+        is_checked = names or any(resists_copy(value) for value in live if isinstance(value, torch.Tensor))
+        with CheckedCopies(names) if is_checked else nullcontext():
+            missing, unexpected = self._loader.load(values, self._metadata, self._owners, saved.strict)
+        # A module may list a tensor that its loader does not know. Then filling it is the way back.
+        listed = [key for key in unexpected if key in self._state.entries and key in values]
+        lost = self._loader.fill_and_find_lost({key: values[key] for key in listed}) if listed else []
+        saved.report_after_load(
+            [key for key in missing if key.startswith(self._owners)],
+            [*lost, *(key for key in unexpected if key in self._handed and key not in listed)],
+        )
+
+
+def _has_shape(live: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(live, torch.Tensor) and not torch.nn.parameter.is_lazy(live) and live.shape == shape
+
+
+def _agrees(live: Any, saved: SavedValue) -> bool:
+    """Returns whether a live entry can simply be filled with the saved one."""
+    if str(saved.path[-1]).endswith(EXTRA_STATE_SUFFIX):
+        return True
+    if kind := saved.tensor_type:
+        return _has_shape(live, kind.shape) and dtype_name(live.dtype) == kind.dtype and not live.is_meta
+    return saved.composite is not None and isinstance(live, torch.Tensor) and type(live) not in tensors.PLAIN
