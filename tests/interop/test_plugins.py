@@ -15,7 +15,6 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import flashckpt
 from flashckpt import MEMORY, Checkpointer, CheckpointError, CheckpointWarning
@@ -96,7 +95,7 @@ def test_failures_are_told_and_the_next_save_works(folder):
         with pytest.raises(CheckpointException, match="no plan today"):
             future.result()
         with pytest.raises(CheckpointException, match=r"Cannot save odd: .* allow_pickle=True"):
-            dcp.save({"odd": AsyncCheckpointerType.THREAD}, storage_writer=FlashWriter(checkpointer, 1))
+            dcp.save({"odd": object()}, storage_writer=FlashWriter(checkpointer, 1))
         dcp.save(plain(2), storage_writer=(writer := FlashWriter(checkpointer, 2)))
         writer.handle.wait()
         assert checkpointer.steps() == [2]
@@ -228,3 +227,19 @@ def test_the_example_resumes_where_it_stopped(folder):
     second = run_ranks(2, run, 4)[0]
     folder = folder / "unbroken"
     assert (len(first), first + second) == (2, run_ranks(2, run, 4)[0])
+
+
+def test_ids_and_overwrite_are_as_in_the_stock_classes(folder):
+    state = {"weights": torch.ones(2), "blob": io.BytesIO(b"abc")}
+    with Checkpointer(folder) as checkpointer:
+        for step, storage in ((1, flashckpt.DISK), (2, MEMORY)):
+            dcp.save(
+                state, storage_writer=(writer := FlashWriter(checkpointer, step, storage, overwrite=False))
+            )
+            with pytest.raises(CheckpointException, match="Checkpoint already exists"):
+                dcp.save(state, storage_writer=FlashWriter(checkpointer, step, overwrite=False))
+            meta = (reader := FlashReader(checkpointer)).read_metadata().storage_meta
+            assert (meta.save_id, meta.load_id) == (writer.save_id, reader.load_id)
+            assert meta.checkpoint_id == writer.storage_meta().checkpoint_id == str(folder / f"step-{step}")
+        dcp.load(loaded := {"blob": io.BytesIO()}, storage_reader=FlashReader(checkpointer))
+    assert loaded["blob"].read() == b"abc"

@@ -196,3 +196,11 @@ def test_a_fresh_optimizers_own_state_dict_is_filled_for_load_state_dict(folder)
         ckpt.restore(state := {**new, "optimizer": new["optimizer"].state_dict()})
     new["optimizer"].load_state_dict(state["optimizer"])
     assert run(new, range(2)) == run(old, range(2))
+
+
+@pytest.mark.gpu
+def test_tensors_that_the_fresh_object_lacks_come_back_on_their_devices(folder):
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {"holder": Holder([torch.ones(2, 3, device="cuda").t(), torch.ones(2)])})
+        ckpt.restore({"holder": (new := Holder([]))})
+    assert [(each.device.type, each.stride()) for each in new.contents] == [("cuda", (1, 3)), ("cpu", (1,))]

@@ -167,6 +167,15 @@ def test_going_back_to_before_the_first_step_forgets_what_the_steps_added(folder
     assert run(state, range(3)) == expected
 
 
+def test_a_saved_state_dict_keeps_its_strides_in_a_live_optimizer_and_without_one(folder):
+    run(old := trained_by(mlp(), Odd, rules={"moment": transposed}), range(2))
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {key: part.state_dict() for key, part in old.items()})
+        ckpt.restore(new := trained_by(mlp(), Odd, rules={"moment": transposed}))
+        assert ckpt.load_checkpoint()["optimizer"]["state"][0]["moment"].stride() == (1, 8)
+    assert run(new, range(2)) == run(old, range(2))
+
+
 def test_state_follows_a_parameter_that_is_now_channels_last(folder):
     old, new = (
         trained_by(nn.Conv2d(3, 4, 3).to(memory_format=f))

@@ -1,4 +1,4 @@
-"""Adapters tell each kind of live object as tensors and plain values, and take those back.
+"""Adapters convert each kind of live object to tensors and plain values, and back.
 
 A save and a restore understand only containers, plain values, plain tensors and `Sharded` boxes. For anything
 else they ask the registry. Every module in this package is imported for it, so a new kind is one new file.
@@ -8,6 +8,7 @@ base          the two classes to derive from, and the registry
 interfaces    what a save and a restore offer to an adapter
 live_state    finds the objects in a state, and gives each its adapter
 
-Tensors:      dtensor, sharded_tensor, tensor_subclass, numpy_array
-Objects:      module, optimizer (with optimizer_restore and parameter_state), stateful_loader, stateful_object
+Tensors:      dtensor, sharded_tensor, tensor_subclass, sparse_tensor, quantized_tensor, numpy_array
+Objects:      module, optimizer, stateful_loader, stateful_object, unsupported_engines
+Their parts:  module_restore; optimizer_restore, optimizer_checks, parameter_state
 """

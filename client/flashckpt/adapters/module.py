@@ -16,7 +16,7 @@ from flashckpt_proto.formats.tree import Branch, KeyPath, Node
 
 
 class ModuleAdapter(ObjectAdapter):
-    """Tells a module by the keys of its `state_dict`, as they would be without its wrappers."""
+    """Describes a module by the keys of its `state_dict`, as they would be without its wrappers."""
 
     keys_may_have_wrapper_prefixes = True
     owned_keys: Collection[str] = ()  # those whose tensors the module's own loader may resize in this restore

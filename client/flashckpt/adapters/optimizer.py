@@ -21,7 +21,7 @@ _NO_PARAMETER = 0  # an `id` that no parameter has
 
 
 class OptimizerAdapter(ObjectAdapter):
-    """Tells an optimizer's state by the names of its parameters, so that it fits any wrapping and sharding.
+    """Describes an optimizer's state by the names of its parameters, which fits any wrapping and sharding.
 
     An optimizer whose own `state_dict` has an unusual form is treated as any other object with a state.
     """

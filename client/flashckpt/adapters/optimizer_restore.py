@@ -12,6 +12,7 @@ from flashckpt.adapters.parameter_state import ParameterState
 from flashckpt.state.optimizers import (
     GROUPS,
     IDLE,
+    KIND,
     PARAMS,
     PARTIAL,
     REORDERED,
@@ -39,7 +40,7 @@ def plan_optimizer(live: OptimizerState, saved: SavedValue, resizable: set[int])
         return top[GROUPS].refuse(str(len(live.groups)), f"{count} groups")
     # DCP drops an empty dict, such as the state of an optimizer that has not stepped.
     saved_states = _SavedStates(top.get(STATE) or saved.absent_child(STATE))
-    planner = _OptimizerPlanner(live, saved_states, resizable)
+    planner = _OptimizerPlanner(live, saved_states, resizable, KIND in saved.notes)
     if groups:
         check_kind(live, saved, groups[0])
     settings = [planner.plan_group(*group) for group in zip(groups, live.groups, live.settings())]
@@ -94,7 +95,10 @@ class _SavedStates:
 class _OptimizerPlanner:
     """Goes through one optimizer's groups, and gathers the new `states` by the `id` of their parameter."""
 
-    def __init__(self, live: OptimizerState, saved_states: _SavedStates, resizable: set[int]) -> None:
+    def __init__(
+        self, live: OptimizerState, saved_states: _SavedStates, resizable: set[int], has_notes: bool
+    ) -> None:
+        self._has_notes = has_notes
         self.states: dict[int, Any] = {}
         self.saved_names: set[Name] = set()
         self._live, self._saved_states, self._resizable = live, saved_states, resizable
@@ -136,7 +140,7 @@ class _OptimizerPlanner:
             return
         found = [self._saved_states.find(name, own_names) for name in names]
         if any(saved.exists for saved in found):
-            state = ParameterState(parameter, settings, self._current.get(id(parameter)))
+            state = ParameterState(parameter, settings, self._current.get(id(parameter)), self._has_notes)
             flat = self._live.flats.get(id(parameter))
             if not flat and id(parameter) not in self._resizable:
                 check_parameter_shape(self._live, parameter, found[0])

@@ -25,11 +25,14 @@ _ONE_STATE = "part of one flat parameter, which has one state for all. Wrap it w
 class ParameterState:
     """Plans the state of one parameter.
 
-    `settings` are its group's, and `current` is its live state, if any.
+    `settings` are its group's, and `current` is its live state, if any. A save `has_notes` if it was made
+    from the optimizer itself, and not from its `state_dict()`.
     """
 
-    def __init__(self, parameter: torch.Tensor, settings: dict[Any, Any], current: Any) -> None:
-        self._parameter, self._whole_current = parameter, current
+    def __init__(
+        self, parameter: torch.Tensor, settings: dict[Any, Any], current: Any, has_notes: bool
+    ) -> None:
+        self._parameter, self._whole_current, self._has_notes = parameter, current, has_notes
         self._current = current if isinstance(current, dict) else {}
         self._is_fused = bool(settings.get("fused"))
         # torch's own loader treats the key `step` so, whatever the optimizer.
@@ -42,8 +45,8 @@ class ParameterState:
         children, placements = saved.children(), _placements(saved)
         with parsing(dotted(saved.path)):
             own_order = set(saved.notes.get(OWN_ORDER, ()))
-        if saved.origin == "torch" and not self._is_fused:  # a fused kernel needs the parameter's strides
-            own_order = set(keys)
+        if not self._has_notes and not self._is_fused:  # a fused kernel needs the parameter's strides
+            own_order |= {key for key in keys if children[key].hint.order}
         return {key: self._item(children[key], placements, key in own_order) for key in keys}
 
     def rebuild_flat(self, flat: Flat, members: list[SavedValue]) -> Any:

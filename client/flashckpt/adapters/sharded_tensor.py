@@ -11,7 +11,7 @@ from flashckpt.torch_private.distributed import SHARDED_TENSOR, sharded_tensor_g
 
 
 class ShardedTensorAdapter(TensorAdapter):
-    """Tells a ShardedTensor as its local shards. It does not communicate."""
+    """Describes a ShardedTensor as its local shards. It does not communicate."""
 
     @classmethod
     def handles(cls, value: Any) -> bool:

@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.planner import (
 from flashckpt.adapters.base import refusal
 from flashckpt.restore.foreign import archive
 from flashckpt.session.group import Group
-from flashckpt.state import subclasses
+from flashckpt.state import subclasses, tensors
 from flashckpt.state.flat import RAW, Flattened, Whole, nest, path_for
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shard_spec import Sharded, ShardSpec
@@ -43,9 +43,7 @@ class _Kind(NamedTuple):
     shape: Sequence[int] = ()
 
 
-def planned_state(
-    plan: SavePlan, planner: SavePlanner, group: Group, save_id: str, *, allow_pickle: bool
-) -> Flattened:
+def planned_state(plan: SavePlan, planner: SavePlanner, group: Group, save_id: str) -> Flattened:
     """Returns the state that a save plan stands for. Collective: if one rank fails, all raise."""
     items: dict[str, list[WriteItem]] = {}
     for item in plan.items:
@@ -54,7 +52,7 @@ def planned_state(
     paths = getattr(planner, "mappings", None) or plan.planner_data
     own = {key: _kind(found[0]) for key, found in items.items()}
     kinds = group.agree(_CALL, lambda: own, lambda ranks: {k: v for rank in ranks for k, v in rank.items()})
-    resolver, states = _Resolver(planner, group, allow_pickle), []
+    resolver, states = _Resolver(planner, group), []
 
     def build() -> None:
         keys = {
@@ -83,8 +81,8 @@ def _kind(item: WriteItem) -> _Kind:
 class _Resolver:
     """Asks a planner for its items, and turns them into the leaves of a state."""
 
-    def __init__(self, planner: SavePlanner, group: Group, allow_pickle: bool) -> None:
-        self._planner, self._allow_pickle = planner, allow_pickle
+    def __init__(self, planner: SavePlanner, group: Group) -> None:
+        self._planner = planner
         self._ranks, self._me = tuple(sorted(group.members)), (group.members[group.rank],)
 
     def leaf(self, key: str, kind: _Kind, items: list[WriteItem]) -> Any:
@@ -96,26 +94,29 @@ class _Resolver:
             return self._tensor(items[0] if items else _whole_item(key, dtype, torch.Size(shape)), dtype)
         held = [(box, item) for item in items if (box := _box(item)).volume]
         spec = ShardSpec(shape, tuple(box for box, _ in held), self._ranks, self._me, self._ranks)
-        return Sharded(spec, dtype, [_unwrapped(self._tensor(item, dtype)) for _, item in held])
+        return Sharded(spec, dtype, [self._tensor(item, dtype) for _, item in held])
 
     def _tensor(self, item: WriteItem, dtype: torch.dtype) -> torch.Tensor:
         tensor, sizes = self._planner.resolve_data(item), _box(item).sizes
         if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tensor.shape) != (dtype, sizes):
             gave = f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, torch.Tensor) else "bytes"
             raise refusal(item.index.fqn, f"the planner planned {dtype} {list(sizes)}, and gave {gave}")
-        return tensor.detach()
+        unwrapped = (tensor, None) if type(tensor) in tensors.PLAIN else subclasses.unwrap(tensor)
+        if unwrapped is None or not tensors.is_dense(unwrapped[0]):
+            reason = "DCP plans one block of bytes for it, and it has several. Use `save_checkpoint` for it"
+            raise refusal(item.index.fqn, reason)
+        return unwrapped[0].detach()
 
     def _value(self, key: str, data: Any) -> Whole:
         if not isinstance(data, io.BytesIO):
             raise refusal(key, f"the planner planned bytes, and gave a {type(data).__name__}")
         source = _Bytes(key, data.getvalue())
-        try:
-            return Whole(archive.read(source, 0, source.size(), allow_pickle=self._allow_pickle, lazy=False))
+        try:  # this process has just pickled it. The save decides whether it could be read back without that.
+            return Whole(archive.read(source, 0, source.size(), allow_pickle=True, lazy=False))
         except DamagedError:
             return Whole((RAW, source.data))
         except UnsupportedValueError as error:
-            reason = "it can be read back only by running code. Make it plain data, or pass allow_pickle=True"
-            raise refusal(key, reason) from error
+            raise refusal(key, "what the planner has pickled cannot be unpickled") from error
 
 
 @dataclass
@@ -132,12 +133,6 @@ class _Bytes:
 
     def size(self) -> int:
         return len(self.data)
-
-
-def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the plain tensor inside a wrapper such as a float8 weight, and any other tensor as it is."""
-    unwrapped = None if type(tensor) is torch.Tensor else subclasses.unwrap(tensor)
-    return unwrapped[0] if unwrapped else tensor
 
 
 def _box(item: WriteItem) -> Box:

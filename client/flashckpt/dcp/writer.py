@@ -116,9 +116,7 @@ class FlashWriter(StorageWriter, AsyncStager):
         try:
             with self._on_the_callers_stream(), torch.no_grad():
                 with internals.exclusive():
-                    state = planned_state(
-                        plan, planner, self._group, self.save_id, allow_pickle=internals.allow_pickle
-                    )
+                    state = planned_state(plan, planner, self._group, self.save_id)
                 self.handle = checkpointer.save_checkpoint(
                     self.step, state, self.storage, folder=self._folder
                 )

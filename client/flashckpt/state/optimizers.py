@@ -309,7 +309,7 @@ def describe(optimizer: Optimizer) -> Any:
         keys = {key for group in packed[GROUPS] for key in group[PARAMS]}
         others = packed[STATE].keys() - keys
         same_groups = sizes == [len(group[PARAMS]) for group in optimizer.param_groups]
-        usual = same_groups and all(type(key) is str for key in others)
+        usual = same_groups and not any(isinstance(key, int | torch.Tensor) for key in others)
     except (LookupError, TypeError, AttributeError):
         usual = False
     return OptimizerState(optimizer, packed) if usual else packed

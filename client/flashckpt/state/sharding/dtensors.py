@@ -1,4 +1,4 @@
-"""Tells a DTensor as boxes, and makes new DTensors for optimizer state."""
+"""Describes a DTensor as boxes, and makes new DTensors for optimizer state."""
 
 import weakref
 from typing import Any

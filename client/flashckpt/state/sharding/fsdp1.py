@@ -1,4 +1,7 @@
-"""Tells FSDP1's flat parameters as boxes of the parameters that went into them. Nothing here communicates."""
+"""Describes FSDP1's flat parameters as boxes of the parameters that went into them.
+
+Nothing here communicates.
+"""
 
 import weakref
 from collections.abc import Iterator, Sequence

@@ -25,7 +25,7 @@ class ShardSpec:
 
 
 class Sharded(NamedTuple):
-    """This rank's boxes of one tensor. Adapters tell every kind of sharded tensor this way."""
+    """This rank's boxes of one tensor. Adapters describe every kind of sharded tensor this way."""
 
     spec: ShardSpec
     dtype: torch.dtype
