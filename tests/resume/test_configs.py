@@ -7,9 +7,10 @@ import io
 import pickle
 import sys
 from collections import Counter, OrderedDict, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -111,6 +112,75 @@ def test_a_class_is_imported_only_if_pickle_is_allowed(folder, tmp_path, monkeyp
         flashckpt.load(folder, {"level": None})
     assert "far_away" not in sys.modules
     assert flashckpt.load(folder, allow_pickle=True)["level"] is sys.modules.pop("far_away").Level.HIGH
+
+
+class Other:
+    Phase = enum.Enum("Phase", {"WARM_UP": 10, "MAIN": 20}, qualname="Other.Phase")
+
+
+def test_two_classes_of_one_name_are_kept_apart(folder):
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {"phases": [Phase.MAIN, Other.Phase.MAIN]})
+        ckpt.restore({"phases": (live := [Phase.WARM_UP, Other.Phase.WARM_UP])})
+    assert live == [Phase.MAIN, Other.Phase.MAIN]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: [n], lambda n: np.full(2, n), lambda n: argparse.Namespace(a=n), lambda n: Config(seen=n)],
+)
+def test_values_that_are_one_when_fresh_stay_one_only_if_saved_equal(folder, make):
+    live = dict.fromkeys("abc", shared := make(0))
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, saved := {"a": make(1), "b": make(2), "c": make(1)})
+        ckpt.restore(live)
+    assert_same(live, saved)
+    assert live["a"] is live["c"] is shared
+
+
+def test_a_dict_of_plain_values_gets_the_saved_order(folder):
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {"turns": {"b": 1, "a": 2}})
+        ckpt.restore({"turns": (live := {"a": 0, "b": 0})})
+    assert list(live.items()) == [("b", 1), ("a", 2)]
+
+
+def test_a_tensor_in_a_config_keeps_requires_grad(folder):
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {"config": Config(seen=torch.ones(2, requires_grad=True))})
+        ckpt.restore({"config": (live := Config())})
+    assert live.seen.requires_grad and live.seen.tolist() == [1, 1]
+
+
+def test_structured_omegaconf_and_a_part_that_refers_to_its_parent(folder):
+    def job(_):
+        from omegaconf import OmegaConf
+
+        from resume.test_objects import Holder
+
+        average = make_dataclass("Average", [("decay", float, 0.9)])
+        schema = make_dataclass("Schema", [("one", average | None, None), ("many", list[average], ())])
+
+        def build(rate, *fields):
+            part = OmegaConf.create({"lr": rate, "optim": {"lr": "${lr}"}}).optim
+            return {
+                "part": part,
+                "typed": OmegaConf.structured(schema(*fields)),
+                "holder": Holder(OmegaConf.structured(schema(*fields))),
+            }
+
+        with Checkpointer(folder) as ckpt:
+            ckpt.save_checkpoint(1, saved := build(2, average(0.5), [average(0.1)]))
+            ckpt.restore(live := build(1, None, []))
+        assert (live["part"].lr, live["typed"], live["holder"].contents) == (
+            2,
+            saved["typed"],
+            saved["typed"],
+        )
+        assert OmegaConf.get_type(live["typed"].one) is average
+        assert OmegaConf.get_type(live["holder"].contents) is schema
+
+    with_libraries(1, job, group=False)
 
 
 def test_a_flag_that_the_save_lacks_stays(folder):

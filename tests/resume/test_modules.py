@@ -1,6 +1,7 @@
 """A module gets torch's whole load protocol."""
 
 import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -84,6 +85,24 @@ class Reallocating(nn.Linear):
         super()._load_from_state_dict(saved, prefix, *rest)
 
 
+class Resetting(nn.Linear):
+    def _load_from_state_dict(self, *arguments):
+        self.reset_parameters()
+        super()._load_from_state_dict(*arguments)
+
+
+class Doubled(nn.Linear):
+    """Stores its weight doubled."""
+
+    def _save_to_state_dict(self, saved, prefix, keep_vars):
+        super()._save_to_state_dict(saved, prefix, keep_vars)
+        saved[prefix + "weight"] = saved[prefix + "weight"] * 2
+
+    def _load_from_state_dict(self, saved, prefix, *rest):
+        saved[prefix + "weight"] = saved[prefix + "weight"] / 2
+        super()._load_from_state_dict(saved, prefix, *rest)
+
+
 class HeadOnly(nn.Sequential):
     """Its state dict leaves the frozen layer out."""
 
@@ -136,6 +155,8 @@ MODELS = {
     "a buffer that was None": lambda: History(None),
     "extra state": Counted,
     "a loader that reallocates": lambda: Reallocating(6, 3),
+    "a loader that resets first": lambda: Resetting(6, 3),
+    "converted both ways": lambda: Doubled(6, 3),
     "per-channel observers": observed,
     "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(3)),
     "lazy and never run": with_unused_lazy_layer,
@@ -161,9 +182,36 @@ def test_a_newer_version_converts_what_the_older_saved(folder, either_size, wrap
         assert_resumes_like_stock(folder, old, remake=new)
 
 
-def test_a_state_dict_without_metadata_is_not_taken_for_an_old_one(folder):
+def test_the_optimizer_follows_parameters_that_a_hook_renames(folder):
+    norms = (nn.utils.weight_norm, nn.utils.parametrizations.weight_norm)
+    old, new = (lambda norm=norm: trained_by(norm(nn.Linear(6, 3))) for norm in norms)
+    assert_resumes_like_stock(folder, old, remake=new)
+
+
+def test_fsdp1_refuses_a_layer_that_converts_its_weight_with_advice_that_works(folder):
+    def job(_):
+        from resume.test_objects import Wrapper
+
+        for original in (True, False):
+            old, new = (
+                layouts.fsdp1(nn.Sequential(Doubled(6, 3)), use_orig_params=original) for _ in range(2)
+            )
+            with Checkpointer(folder / str(original)) as ckpt:
+                with pytest.raises(
+                    UnsupportedValueError, match=r"converts.*0\.weight.*an object in the state"
+                ):
+                    ckpt.save_checkpoint(1, {"model": old})
+                ckpt.save_checkpoint(1, {"model": Wrapper(old)})
+                ckpt.restore({"model": Wrapper(new)})
+            assert torch.equal(old(torch.ones(6)), new(torch.ones(6)))
+
+    run_ranks(2, job)
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict])
+def test_a_state_dict_without_metadata_is_not_taken_for_an_old_one(folder, kind):
     with Checkpointer(folder) as ckpt:
-        ckpt.save_checkpoint(1, {"model": dict(InverseGain().state_dict())})
+        ckpt.save_checkpoint(1, {"model": kind(InverseGain().state_dict().items())})
         ckpt.restore({"model": (model := InverseGain())})
     assert model.gain == 2
 

@@ -9,7 +9,17 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from flashckpt import MEMORY, Checkpointer, CheckpointWarning, MismatchError, RngState, UnsupportedValueError
+import flashckpt
+from flashckpt import (
+    MEMORY,
+    Checkpointer,
+    CheckpointWarning,
+    DamagedError,
+    MismatchError,
+    RngState,
+    UnsupportedValueError,
+)
+from flashckpt.state import checked_copies
 from harness import run_ranks
 from harness.states import assert_same
 from resume.stock import assert_resumes_like_stock, mlp, run, step, trained_by
@@ -59,8 +69,11 @@ def test_it_comes_back_whatever_the_fresh_object_holds(folder):
             assert_same(new.contents, old.contents)
 
 
-def test_tensors_that_are_one_when_fresh_come_back_apart(folder):
+@pytest.mark.parametrize("is_owner", [False, True])
+def test_tensors_that_are_one_when_fresh_come_back_apart(folder, is_owner):
     model = nn.Linear(2, 2)
+    if is_owner:
+        model.register_load_state_dict_post_hook(lambda *_: None)
     old, new = (
         Holder([torch.randn(2, 2) for _ in range(3)]),
         Holder([model.weight.data, *[torch.zeros(2, 2)] * 2]),
@@ -71,16 +84,90 @@ def test_tensors_that_are_one_when_fresh_come_back_apart(folder):
     assert_same([new.contents, model.weight], [old.contents, saved.weight])
 
 
-def test_a_loader_that_resets_itself_first_gets_the_saved_values(folder):
-    class Resetting(Holder):
-        def load_state_dict(self, saved):
-            self.contents.zero_()
-            self.contents += saved.pop("contents")
+def reset_and_add(own, saved):
+    own.zero_()
+    own += saved
 
+
+def reset_after_slicing(own, saved):
+    rows = saved[:3]
+    nn.init.normal_(own.data)
+    own[:3] = rows
+
+
+@pytest.mark.parametrize("load", [reset_and_add, reset_after_slicing, torch.Tensor.add_])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_loader_that_writes_before_it_reads_gets_the_saved_values(folder, monkeypatch, load, is_large):
+    monkeypatch.setattr(checked_copies, "_BACKUP_BYTES", 0 if is_large else 100)
+    new = Holder(torch.zeros(3))
+    new.load_state_dict = lambda saved: load(new.contents, saved["contents"])
     with Checkpointer(folder) as ckpt:
-        ckpt.save_checkpoint(1, {"sum": Resetting(torch.ones(3))})
-        ckpt.restore({"sum": (new := Resetting(torch.zeros(3)))})
-    assert new.contents.tolist() == [1, 1, 1]
+        ckpt.save_checkpoint(1, {"sum": Holder(torch.ones(3))})
+        if is_large and load is torch.Tensor.add_:
+            with pytest.raises(MismatchError, match="adds a saved tensor to its own"):
+                ckpt.restore({"sum": new})
+        else:
+            ckpt.restore({"sum": new})
+            assert new.contents.tolist() == [1, 1, 1]
+
+
+def test_ties_and_requires_grad_come_back(folder):
+    tied, new = torch.ones(2), Holder([torch.zeros(2), torch.zeros(2)])
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {"holder": Holder([tied, tied, torch.ones(1, requires_grad=True)])})
+        ckpt.restore({"holder": new})
+    assert new.contents[0] is new.contents[1] and new.contents[2].requires_grad
+
+
+def test_an_object_inside_another_is_loaded_as_itself(folder):
+    outer = Holder(inner := Holder(0))
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {"outer": Holder(Holder(5))})
+        ckpt.restore({"outer": outer})
+    assert (outer.contents, inner.contents) == (inner, 5)
+
+
+def test_an_older_save_never_leaves_what_a_damaged_one_has_overwritten(folder):
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {"part": Holder({"a": torch.ones(2)})})
+        ckpt.save_checkpoint(2, {"part": Holder({"a": torch.ones(2), "b": torch.full((9,), 222.0)})})
+    (file,) = folder.glob("step-2/*.distcp")
+    file.write_bytes(file.read_bytes().replace(torch.tensor(222.0).numpy().tobytes(), b"oops", 1))
+    with pytest.raises(DamagedError, match="partly overwritten"):
+        flashckpt.load(folder, {"part": Holder({"a": torch.zeros(2), "b": torch.zeros(9)})})
+
+
+@pytest.mark.parametrize("owner", ["hook", "wrapper"])
+def test_a_layer_that_moves_to_another_pipeline_stage_reaches_its_new_owner(folder, owner):
+    def stage(numbers, value):
+        model = nn.ModuleDict({str(number): nn.Linear(1, 1, bias=False) for number in numbers})
+        for layer in model.values():
+            nn.init.constant_(layer.weight, value)
+        if owner == "hook":
+            model.register_load_state_dict_post_hook(lambda *_: None)
+        return model, Wrapper(model) if owner == "wrapper" else model
+
+    def job(rank):
+        model, part = stage([[0], [1, 2]][rank], 0)
+        with Checkpointer(folder) as ckpt:
+            ckpt.save_checkpoint(1, {"stage": stage([[0, 1], [2]][rank], 7)[1]}, MEMORY)
+            ckpt.restore({"stage": part})
+        return [layer.weight.item() for layer in model.values()]
+
+    assert run_ranks(2, job) == [[7], [7, 7]]
+
+
+def test_keys_that_no_stage_has_yet_reach_every_rank_of_a_larger_job(folder):
+    saved = {"count": torch.ones(1), "val.loss": 0.3, "val.sums": torch.ones(2)}
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, {"holder": Holder(saved)})
+
+    def job(_):
+        with Checkpointer(folder) as ckpt:
+            ckpt.restore({"holder": (new := Holder({"count": torch.zeros(1)}))})
+        assert_same(new.contents, saved)
+
+    run_ranks(2, job)
 
 
 def test_a_loader_that_relies_on_filling_in_place_is_not_left_unfilled_in_silence(folder):

@@ -145,6 +145,14 @@ def test_each_of_torchs_optimizers_resumes(folder, name):
     assert_resumes_like_stock(folder, make, train)
 
 
+def test_hundreds_of_groups_resume(folder):
+    def make():
+        model = nn.Sequential(mlp(), *(nn.LayerNorm(3) for _ in range(200)))
+        return {"model": model, "optimizer": torch.optim.AdamW([{"params": [p]} for p in model.parameters()])}
+
+    assert_resumes_like_stock(folder, make, steps=1)
+
+
 def test_an_adam_file_whose_step_is_an_int_trains_on(tmp_path):
     run(old := trained_by(mlp()), range(3))
     saved = {key: part.state_dict() for key, part in old.items()}

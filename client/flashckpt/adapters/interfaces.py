@@ -150,9 +150,13 @@ class SavedValue(Protocol):
     def match(self, contents: Any) -> Any:
         """Returns what was saved, with the tensors of `contents` in it wherever they can be filled."""
 
-    def give_back(
-        self, contents: Any, load: Callable[[Any], object], read: Callable[[], Any], *, last: bool = False
-    ) -> None:
+    def reserve(self, live: Any, *, gets_this: bool = False) -> None:
+        """Keeps others from filling a tensor that a loader will write, with `gets_this` from this value."""
+
+    def may_refill(self, live: Any, value: Any) -> bool:
+        """Returns False if the state has `live` under another key too, and that gets another value."""
+
+    def give_back(self, contents: Any, load: Callable[[Any], object], read: Callable[[], Any]) -> None:
         """Has `load` called with `match(contents)`, and checks through `read` that the object took it."""
 
     def take(
@@ -189,6 +193,9 @@ class SavedValue(Protocol):
     def report_after_load(self, missing: list[str], unexpected: list[str]) -> None:
         """Reports, from an action, the keys below this path that a loader lacked or turned down."""
 
+    def report_left_alone(self) -> None:
+        """Reports that the state has this key and the checkpoint does not, and that its owner decides."""
+
     def report_missing(self) -> None:
         """Reports that the state has this key and the checkpoint does not."""
 
@@ -198,9 +205,8 @@ class SavedValue(Protocol):
     def in_first_rank_group(self) -> bool:
         """Whether the rank whose part this rank reads first has saved it."""
 
-    @property
-    def may_hold_other_stages(self) -> bool:
-        """Whether it may have keys that are meant for other ranks, as after a change of pipeline stages."""
+    def is_for_this_rank(self) -> bool:
+        """Returns whether a key that the live state lacks is known to be no other pipeline stage's."""
 
     def is_own(self) -> bool:
         """Returns whether this rank gets back just what it saved. If not, all ranks' parts are opened."""

@@ -32,6 +32,7 @@ class LiveState:
         self.state = state
         self.adapters: dict[int, ObjectAdapter] = {}  # by the `id` of the object, which they keep alive
         self.packed: dict[int, packing.Packed] = {}  # the large containers of built-in values, by `id`
+        self._loose_dtensors: list[torch.Tensor] = []  # those in containers, also inside other objects
         self._use_cache = use_cache
         self._guards_rng = False
         with ExitStack() as self._guards:
@@ -53,8 +54,8 @@ class LiveState:
 
     @cached_property
     def dtensors(self) -> list[torch.Tensor]:
-        """The parameters of the state's modules and optimizers that are DTensors, one of each layout."""
-        found: list[Any] = []
+        """The DTensors of the state, one of each layout."""
+        found: list[Any] = list(self._loose_dtensors)
         for value in (adapter.value for adapter in self.adapters.values()):
             if isinstance(value, torch.nn.Module):
                 found += value.parameters()
@@ -87,6 +88,8 @@ class LiveState:
                 for key, child in value.items() if kind in MAPPINGS else enumerate(value):
                     if type(child) not in _NEVER_STATEFUL:
                         self._scan(child, (*path, key))
+        elif is_dtensor(value):
+            self._loose_dtensors.append(value)
         elif (
             kind not in _NEVER_STATEFUL
             and id(value) not in self.adapters

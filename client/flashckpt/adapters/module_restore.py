@@ -6,7 +6,6 @@ owner, that owner is handed all that was saved there as new tensors, and it deci
 a difference is refused before anything has changed.
 """
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -37,14 +36,25 @@ def plan_module(state: ModuleState, saved: SavedValue) -> set[str]:
     return planner.owned
 
 
+class Prefixes(frozenset[str]):
+    """A set of submodules' key prefixes, and of whole keys."""
+
+    def above(self, key: str) -> frozenset[str]:
+        """Returns those that the key starts with."""
+        return self.intersection(["", key, *(key[: end + 1] for end, char in enumerate(key) if char == ".")])
+
+    def cover(self, key: str) -> bool:
+        return "" in self or bool(self.above(key))
+
+
 class _ModulePlanner:
     """Sorts a module's keys into those that are filled in place and those that are handed over."""
 
     def __init__(self, state: ModuleState, saved: SavedValue) -> None:
         self._state, self._saved, self._loader = state, saved, ModuleLoader(state)
         self._metadata = saved.module_metadata(state.metadata, self._loader.live_metadata)
-        self._converting = self._loader.owners_that_convert(self._metadata)
-        self._owners = (*self._loader.owners, *self._converting)
+        self._converting = Prefixes(self._loader.owners_that_convert(self._metadata))
+        self._owners = Prefixes((*self._loader.owners, *self._converting))
         self._handed: dict[str, Any] = {}
         self.owned: set[str] = set()
         extra_state = [key for key in state.entries if key.endswith(EXTRA_STATE_SUFFIX)]
@@ -58,40 +68,39 @@ class _ModulePlanner:
         self._in_place = {key: value for key, value in state.entries.items() if key not in left_out}
         saved.fill(self._in_place)
         for key in self._loader.omitted():
-            if not key.startswith(self._owners):
+            if not self._owners.cover(key):
                 saved.absent_child(key).report_missing()
 
     def _hand_to_owners(self) -> None:
-        entries, children = self._state.entries, self._children
-        live = [key for key in entries if key.startswith(self._owners) and not self._state.is_flattened(key)]
+        entries, children, saved = self._state.entries, self._children, self._saved
+        live = []
+        for key in filter(self._owners.cover, entries):
+            if not self._state.is_flattened(key):
+                live.append(key)
+            elif self._converting.cover(key):
+                saved.absent_child(key).reject(
+                    "is of another version, which FSDP1's flat form cannot convert"
+                )
+        for key in (key for key in live if key not in children):
+            saved.absent_child(key).report_left_alone()
         differing = [key for key in live if key not in children or not _agrees(entries[key], children[key])]
-        changed = (*self._converting, *self._owners_of(differing))
-        extra = [key for key in self._extra_keys(changed) if key.startswith(self._owners)]
-        changed += self._owners_of(extra)
-        self.owned = {key for key in live if key.startswith(changed)}
+        assert saved.branch
+        saved_keys = saved.branch.children if saved.is_own() else children
+        extra = [key for key in saved_keys if type(key) is str and key not in entries]
+        extra = [key for key in filter(self._owners.cover, extra) if children[key].is_for_this_rank()]
+        changed = Prefixes(self._converting.union(*map(self._owners.above, (*differing, *extra))))
+        self.owned = set(filter(changed.cover, live))
         unmatched = [entries[key] for key in differing if dtensors.is_dtensor(entries[key])]
         for key in (*filter(self.owned.__contains__, live), *extra):
+            saved.reserve(entries.get(key))
             if key in children:
                 self._handed[key] = self._take(key, entries.get(key), unmatched)
         room = _HANDED_BYTES
         agreeing = [key for key in live if key not in self.owned and tensors.is_dense(entries[key])]
         for key in sorted(agreeing, key=lambda key: entries[key].nbytes):
             if (room := room - entries[key].nbytes) >= 0:
+                children[key].reserve(entries[key], gets_this=True)
                 self._handed[key] = self._take(key, entries[key], [])
-
-    def _owners_of(self, keys: Iterable[str]) -> tuple[str, ...]:
-        """Returns the prefixes of all owners that are above any of these keys."""
-        above = {key[:end] for key in keys for end, before in enumerate(f".{key}") if before == "."}
-        return tuple(above.intersection(self._owners))
-
-    def _extra_keys(self, changed: tuple[str, ...]) -> list[str]:
-        """Returns the keys that only the save has, without those that may be another pipeline stage's."""
-        assert self._saved.branch
-        keys = self._saved.branch.children if self._saved.is_own() else self._children
-        extra = [key for key in keys if type(key) is str and key not in self._state.entries]
-        if self._saved.may_hold_other_stages:
-            return [key for key in extra if key.startswith(changed) or self._loader.has_parent_of(key)]
-        return extra
 
     def _take(self, key: str, live: Any, unmatched: list[torch.Tensor]) -> Any:
         """Returns a saved value as a new one. A tensor is sharded as the one that it is likely to go to."""
@@ -99,7 +108,7 @@ class _ModulePlanner:
         if kind is None:
             return saved.take(like=live if isinstance(live, torch.Tensor) else None)
         would_cast = _has_shape(live, kind.shape) and live.numel() and dtype_name(live.dtype) != kind.dtype
-        if would_cast and not key.startswith(self._converting):
+        if would_cast and not self._converting.cover(key):
             saved.refuse(f"{dtype_name(live.dtype)} {list(live.shape)}")
         like: Any = live if live is not None else next((t for t in unmatched if t.shape == kind.shape), None)
         if dtensors.is_dtensor(like):
@@ -110,16 +119,23 @@ class _ModulePlanner:
     def load(self) -> None:
         """Calls `load_state_dict`, and reports the keys that an owner has found missing or unexpected."""
         values, saved = self._in_place | self._handed, self._saved
-        names = {id(value): tree.dotted((*saved.path, key)) for key, value in self._handed.items()}
-        live = self._state.entries.values()
-        is_checked = names or any(resists_copy(value) for value in live if isinstance(value, torch.Tensor))
-        with CheckedCopies(names) if is_checked else nullcontext():
-            missing, unexpected = self._loader.load(values, self._metadata, self._owners, saved.strict)
+        copies, entries = CheckedCopies(), self._state.entries
+        copies.handed = {id(value): tree.dotted((*saved.path, key)) for key, value in self._handed.items()}
+        lent = {
+            key: copies.lend(value, is_filled=True)
+            for key, value in (self._in_place.items() if self._owners else ())
+            if value is entries[key] and tensors.is_dense(value) and self._owners.cover(key)
+        }
+        any_resists = any(
+            resists_copy(value) for value in entries.values() if isinstance(value, torch.Tensor)
+        )
+        with copies if copies.is_needed or any_resists else nullcontext():
+            missing, unexpected = self._loader.load(values | lent, self._metadata, saved.strict)
         # A module may list a tensor that its loader does not know. Then filling it is the way back.
         listed = [key for key in unexpected if key in self._state.entries and key in values]
         lost = self._loader.fill_and_find_lost({key: values[key] for key in listed}) if listed else []
         saved.report_after_load(
-            [key for key in missing if key.startswith(self._owners)],
+            list(filter(self._owners.cover, missing)),
             [*lost, *(key for key in unexpected if key in self._handed and key not in listed)],
         )
 

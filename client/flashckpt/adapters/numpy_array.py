@@ -11,6 +11,8 @@ from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
 from flashckpt.state.tensors import is_saved_as_tensor
 from flashckpt_proto.formats.tree import KeyPath, Node
 
+_CPU = torch.device("cpu")
+
 
 class NumpyArrayAdapter(TensorAdapter):
     """Saves a large array as a tensor and a small one as a plain value, and fills either in place."""
@@ -32,18 +34,18 @@ class NumpyArrayAdapter(TensorAdapter):
     def restore(self, saved: SavedValue) -> Any:
         live, kind = self.value, saved.tensor_type
         if saved.loose:  # an array that `state_dict()` returned may grow and shrink
-            return saved.take_whole(None)
+            return saved.take_whole(_CPU)
         if kind and (kind.dtype, kind.shape) != (live.dtype.name, live.shape):
             saved.claim()
             saved.refuse(f"{live.dtype.name} {list(live.shape)}")
             return live
         if kind and self._torch_can_view():
-            return live if saved.fill(self.contents) is self.contents else saved.take_whole(None)
-        new = np.asarray(saved.take_whole(None)) if kind else saved.take_whole(None)
+            return live if saved.fill(self.contents) is self.contents else saved.take_whole(_CPU)
+        new = np.asarray(saved.take_whole(None)) if kind else saved.take_whole(_CPU)
         if not kind and (type(new) is not np.ndarray or (new.shape, new.dtype) != (live.shape, live.dtype)):
             found = f"{new.dtype} {list(new.shape)}" if type(new) is np.ndarray else None
             saved.refuse(f"{live.dtype} {list(live.shape)}", found)
-        elif live.flags.writeable:
+        elif live.flags.writeable and saved.may_refill(live, new):
             saved.then(partial(np.copyto, live, new))
             return live
         return new

@@ -115,9 +115,7 @@ class _OptimizerPlanner:
             for key, field in fields.items()
             if key != PARAMS and not (key == _LABELS and key in live_settings)
         }
-        names, own_names = self._saved_names(
-            self._live.names(parameters), fields.get(PARAMS) or group.absent_child(PARAMS)
-        )
+        names, own_names = self._saved_names(parameters, fields.get(PARAMS) or group.absent_child(PARAMS))
         # If a pipeline stage has moved, the settings still stay with the rank.
         if own_names and not own_names.issuperset(names):
             for key in settings:
@@ -146,12 +144,13 @@ class _OptimizerPlanner:
                 check_parameter_shape(self._live, parameter, found[0])
             self.states[id(parameter)] = state.rebuild_flat(flat, found) if flat else state.rebuild(found[0])
 
-    def _saved_names(self, names: list[Name], saved: SavedValue) -> tuple[list[Name], set[Name]]:
+    def _saved_names(self, parameters: list[torch.Tensor], saved: SavedValue) -> tuple[list[Name], set[Name]]:
         """Returns what the checkpoint calls each parameter of a group, and the names in this rank's group."""
         with parsing(dotted(saved.path)):
             lists = [list(version) for version in saved.versions()] or [[]]
             known = {name for found in lists for name in found}
         self.saved_names |= known
+        names = self._live.names(parameters)
         own_names = set(lists[0]) if saved.is_own() else set()
         if not own_names.issuperset(names):
             saved.require_all_ranks()
@@ -164,7 +163,13 @@ class _OptimizerPlanner:
                 "state beside its optimizer, to save and to restore"
             )
         elif same_length and (own_names or len(lists) == 1):
-            names = [old if int in (type(old), type(new)) else new for old, new in zip(lists[0], names)]
+            # A parameter that its module's loader has renamed goes by position too, as it does in torch.
+            owned = set(self._live.names([p for p in parameters if id(p) in self._resizable])) - known
+            taken = set(names)
+            names = [
+                old if int in (type(old), type(new)) or (new in owned and old not in taken) else new
+                for old, new in zip(lists[0], names)
+            ]
         elif int in map(type, (*names, *lists[0])):
             theirs = f"{len(lists[0])} parameters"
             if len(lists) > 1:

@@ -34,6 +34,7 @@ Progress = Callable[[int], AbstractContextManager[Advance]]
 _BATCH_BYTES = 64 << 20
 # Narrower floats are quantized, and mean nothing without their scales.
 _CASTABLE = ("float16", "bfloat16", "float32", "float64")
+_BITSANDBYTES_SCALES = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", ".SCB")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class _Exporter:
         self._saved, self._options = saved, options
         self._chosen = select(saved, options.key)
         self._leaves = [leaf for chosen in self._chosen for leaf in leaves(saved, chosen)]
+        self._inner = {leaf.name for leaf in self._leaves if leaf.is_inner}
         self._overflowed: list[str] = []
 
     def write(self, out: Destination, notes: dict[str, str], progress: Progress) -> Summary:
@@ -177,7 +179,8 @@ class _Exporter:
 
     def _dtype(self, name: str, saved: str, shape: tuple[int, ...]) -> str:
         counts = not shape and name.rpartition(".")[2] == STEP  # an optimizer's: bf16 would round 257
-        return self._options.dtype if self._options.dtype and saved in _CASTABLE and not counts else saved
+        is_exact = counts or name in self._inner or name.endswith(_BITSANDBYTES_SCALES)
+        return self._options.dtype if self._options.dtype and saved in _CASTABLE and not is_exact else saved
 
     def _dtype_for(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self._dtype(name, dtype_name(tensor.dtype), tensor.shape))

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from flashckpt.adapters.base import COMPOSITE
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, tensor_at
+from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, notes_at, tensor_at
 from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.tree import KeyPath
 
@@ -15,6 +16,7 @@ class Chosen(NamedTuple):
     name: str  # what is left of its dotted path after the key; empty if the key names just this
     subtrees: SavedSubtrees
     path: KeyPath
+    is_inner: bool = False  # it is a part of one tensor, such as the scales of a quantized one
 
     @property
     def is_branch(self) -> bool:
@@ -51,7 +53,10 @@ def leaves(saved: CheckpointReader, chosen: Chosen) -> Iterator[Chosen]:
         return
     for key, subtrees in saved.children(chosen.subtrees).items():
         name = f"{chosen.name}.{key}" if chosen.name else str(key)
-        yield from leaves(saved, _chosen(saved, name, subtrees, (*chosen.path, key)))
+        is_inner = chosen.is_inner or COMPOSITE in notes_at(chosen.subtrees)
+        yield from leaves(
+            saved, _chosen(saved, name, subtrees, (*chosen.path, key))._replace(is_inner=is_inner)
+        )
 
 
 def _below(saved: CheckpointReader, subtrees: SavedSubtrees, path: KeyPath, key: str) -> Iterator[Chosen]:

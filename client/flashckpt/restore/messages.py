@@ -66,6 +66,8 @@ def key_mismatch(
         hint = " Only a live module loses a wrapper's prefix, so save the module and not its state_dict()."
     elif missing and ignored:
         hint = f" Its other top-level keys are {some_of(sorted(map(dotted, ignored)))}."
+    elif unexpected and not missing:
+        hint = " A dict or a list that grows must be empty when fresh, or be in an object with `state_dict`."
     return MismatchError(
         f"Step {step} {' and '.join(problems)}.{hint} Nothing was changed. "
         "To restore the rest, pass strict=False."

@@ -194,32 +194,23 @@ class Restorer:
     def _restore_from(self, copy: SaveCopy) -> Outcome:
         """Plan, read and apply one save on all ranks. Nothing is changed until every rank's plan fits."""
         candidate = copy.candidate
-        plans: list[Plan] = []
-
-        def make_plan() -> dict[str, list[Any]]:
-            # Only now that there is a save are the objects asked, since `state_dict` may step an optimizer.
-            if self.request.template and self._live is None:
-                with torch.no_grad():
-                    self._live = LiveState(self.request.state)
-            plans.append(plan := self._plan(copy))
-            if self._untouched_keys is not None and not self._untouched_keys.issuperset(plan.missing):
-                raise DamagedError("it lacks keys that a damaged save has partly overwritten")
-            unclaimed = plan.unclaimed(self.rank, self.world_size)
-            return {"missing": plan.missing, "unclaimed": unclaimed, "again": [*plan.objects_to_ask_again]}
+        # An owner gets a key that only the save has once it is clear that no other pipeline stage wants it.
+        plan, of_all_ranks, unexpected = self._plan_together(copy, None if self.group.size == 1 else set())
+        above = {key[:end] for key in unexpected for end, char in enumerate(f"{key}.") if char == "."}
+        if offered := above.intersection(of_all_ranks["held_back"]):
+            plan, of_all_ranks, unexpected = self._plan_together(copy, offered)
+        missing = of_all_ranks["missing"]
 
         def apply() -> dict[str, list[Any]]:
-            plans[0].apply()
-            return {"unexpected": plans[0].unexpected}
+            plan.apply()
+            return {"unexpected": plan.unexpected}
 
-        of_all_ranks = self.group.agree(self._call, make_plan, _merge_lists)
-        (plan,) = plans
-        missing, unexpected = of_all_ranks["missing"], self._unexpected_keys(plan, of_all_ranks["unclaimed"])
         if self.request.strict and (missing or unexpected):
             if self._untouched_keys is not None:  # a MismatchError would promise that nothing was changed
                 raise DamagedError(f"it and the state differ in {some_of(missing + unexpected)}")
             raise messages.key_mismatch(candidate.step, missing, unexpected, plan.ignored)
 
-        self._untouched_keys = set(plan.missing)
+        self._untouched_keys = {*plan.missing, *plan.left_alone}
         tiers = plan.saved.tiers_read
         read = partial(
             read_all, plan.targets.reads, self.threads, plan.targets.whole_reads, self.group.timeout
@@ -231,20 +222,45 @@ class Restorer:
         restored = Restored(candidate.step, slowest_tier(tiers), plan.missing, unexpected, candidate.home)
         return Outcome(restored, candidate, plan)
 
+    def _plan_together(
+        self, copy: SaveCopy, offered: set[str] | None
+    ) -> tuple[Plan, dict[str, list[Any]], list[str]]:
+        """Returns this rank's plan, the lists of all ranks' plans, and the keys that no rank asks for."""
+        plans: list[Plan] = []
+
+        def make_plan() -> dict[str, list[Any]]:
+            # Only now that there is a save are the objects asked, since `state_dict` may step an optimizer.
+            if self.request.template and self._live is None:
+                with torch.no_grad():
+                    self._live = LiveState(self.request.state)
+            plans.append(plan := self._plan(copy, offered))
+            unfilled = {*plan.missing, *plan.left_alone}
+            if self._untouched_keys is not None and not self._untouched_keys.issuperset(unfilled):
+                raise DamagedError("it lacks keys that a damaged save has partly overwritten")
+            return {
+                "missing": plan.missing,
+                "unclaimed": plan.unclaimed(self.rank, self.world_size),
+                "held_back": plan.held_back,
+                "again": [*plan.objects_to_ask_again],
+            }
+
+        of_all_ranks = self.group.agree(self._call, make_plan, _merge_lists)
+        return plans[0], of_all_ranks, self._unexpected_keys(plans[0], of_all_ranks["unclaimed"])
+
     @torch.inference_mode(False)  # or the optimizer could not step the state that is made here
     @torch.no_grad()
-    def _plan(self, copy: SaveCopy) -> Plan:
+    def _plan(self, copy: SaveCopy, offered: set[str] | None) -> Plan:
         """Matches one save to the state. The other ranks' indexes are opened only if they are needed."""
         if copy.candidate.foreign:
             saved = self._open_foreign(copy.candidate)
-            plan = self._match(saved)
+            plan = self._match(saved, offered)
             saved.finish(plan)
             return plan
         parts = self._parts(copy)
         try:
-            return self._match(self._open(parts, all_ranks=self.request.union))
+            return self._match(self._open(parts, all_ranks=self.request.union), offered)
         except NeedAllRanks:
-            return self._match(self._open(parts, all_ranks=True))
+            return self._match(self._open(parts, all_ranks=True), offered)
 
     def _parts(self, copy: SaveCopy) -> PartOpener:
         in_memory = self.memory.openers(copy.candidate.id) if self.memory and copy.from_memory else {}
@@ -262,9 +278,14 @@ class Restorer:
         options = ReadOptions(self.rank, self.world_size, self.request.allow_pickle)
         return ForeignCheckpointReader(candidate, self.run, options, self._live)
 
-    def _match(self, saved: CheckpointReader) -> Plan:
+    def _match(self, saved: CheckpointReader, offered: set[str] | None) -> Plan:
         request, read = self.request, partial(read_all, threads=self.threads, timeout=self.group.timeout)
-        plan = Plan(saved, self._live, read, union=request.union, strict=request.strict)
+        try:
+            plan = Plan(saved, self._live, read, union=request.union, strict=request.strict, offered=offered)
+        except DamagedError:
+            if saved.classes.unknown:  # plain data could not stand in for such a value, as in a set
+                raise messages.unknown_classes(saved.classes.unknown) from None
+            raise
         request.extend(plan)
         if request.template and saved.classes.unknown:
             raise messages.unknown_classes(saved.classes.unknown)

@@ -21,8 +21,8 @@ class ClassFinder:
     """Finds the classes that one restore needs.
 
     Attributes:
-        live: the classes that the live state has, by their bare names. They come first, so a class may have
-            moved to another module, or be defined inside a function.
+        live: the classes that the live state has, by `name_of`. They come first. One of them also stands in
+            for a class that is not found, if it alone has that bare name: the class may have moved.
         unknown: the names that were not found.
     """
 
@@ -35,12 +35,13 @@ class ClassFinder:
     def find(self, name: str, accepts: Callable[[type], bool]) -> Any:
         """Returns the class of this name if `accepts` it, or else notes the name and returns None."""
         module, _, qualified = name.partition(":")
-        if (kind := self.live.get(qualified.rpartition(".")[2])) and accepts(kind):
+        if (kind := self.live.get(name)) and accepts(kind):
             return kind
         if (name, accepts) not in self._found:
-            self._found[name, accepts] = next(filter(accepts, self._candidates(module, qualified)), None)
-            if self._found[name, accepts] is None:
-                self.unknown.append(name.replace(":", "."))
+            found = next(filter(accepts, self._candidates(module, qualified)), None)
+            self._found[name, accepts] = found
+            if found is None and (shown := name.replace(":", ".")) not in self.unknown:
+                self.unknown.append(shown)
         return self._found[name, accepts]
 
     def _candidates(self, module: str, qualified: str) -> Iterator[type]:
@@ -55,6 +56,9 @@ class ClassFinder:
         # It may be defined inside a function, which makes it anew at each call. The last one counts.
         named = [kind for kind in _all_classes() if kind.__qualname__ == qualified]
         yield from (kind for kind in reversed(named) if name_of(kind) == f"{module}:{qualified}")
+        moved = [kind for kind in self.live.values() if kind.__name__ == qualified.rpartition(".")[2]]
+        if len(moved) == 1:
+            yield moved[0]
 
 
 class NoClasses(ClassFinder):

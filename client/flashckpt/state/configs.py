@@ -8,16 +8,18 @@ import argparse
 import dataclasses
 import enum
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 from flashckpt.state.classes import ClassFinder, name_of
 from flashckpt.state.containers import MAPPINGS, SCALARS
+from flashckpt.torch_private import omegaconf as omegaconf_private
 
 TAGS = ("enum", "dataclass", "namedtuple", "omegaconf")
 NAMESPACES = (argparse.Namespace, SimpleNamespace)
 _OWN_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__del__")
-_MAX_DEPTH = 32
+_MAX_VISITED = 10_000
 
 
 def describe(value: Any) -> tuple[str, Any] | None:
@@ -32,15 +34,16 @@ def describe(value: Any) -> tuple[str, Any] | None:
     if is_omegaconf(value):
         library = sys.modules["omegaconf"].OmegaConf
         flags = [bool(library.is_struct(value)), bool(library.is_readonly(value))]
-        return "omegaconf", [library.to_container(value, resolve=False), *flags]
+        schema = _schema_of(value)
+        return "omegaconf", [omegaconf_container(value), flags, schema and name_of(schema)]
     return None
 
 
 def rebuild(tag: str, body: Any, classes: ClassFinder) -> Any:
     """Returns the value that `describe` gave this tag and body for."""
     if tag == "omegaconf":
-        data, is_struct, is_readonly = body
-        return _rebuild_omegaconf(data, is_struct, is_readonly, classes)
+        data, flags, schema = body
+        return _rebuild_omegaconf(data, flags, schema, classes)
     name, data = str.__str__(body[0]), body[1]
     if tag == "enum":
         kind = classes.find(name, _is_enum)
@@ -89,14 +92,24 @@ def is_omegaconf(value: Any) -> bool:
     return library is not None and isinstance(value, library.DictConfig | library.ListConfig)
 
 
-def collect_classes(value: Any, found: dict[str, type], depth: int = 0) -> None:
-    """Adds the enums, dataclasses and named tuples in a live value to `found`, by their bare names."""
-    kind = type(value)
-    if kind in SCALARS or depth > _MAX_DEPTH:
+def omegaconf_container(config: Any) -> Any:
+    """Returns a config as plain containers. Interpolations stay, unless they may point to its parents."""
+    library = sys.modules["omegaconf"]
+    if omegaconf_private.has_parent(config):
+        with suppress(library.errors.OmegaConfBaseException):
+            return library.OmegaConf.to_container(config, resolve=True)
+    return library.OmegaConf.to_container(config, resolve=False)
+
+
+def collect_classes(value: Any, found: dict[str, type], seen: dict[int, Any] | None = None) -> None:
+    """Adds the enums, dataclasses and named tuples in a live value to `found`, by their names in a save."""
+    kind, seen = type(value), {} if seen is None else seen
+    if kind in SCALARS or id(value) in seen or len(seen) > _MAX_VISITED:
         return
+    seen[id(value)] = value
     items: Any = ()
     if is_omegaconf(value):
-        items = [sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)]
+        items, kind = [omegaconf_container(value)], _schema_of(value) or kind
     elif is_record(value):
         items = fields_of(value).values()
     elif kind in MAPPINGS:
@@ -104,20 +117,37 @@ def collect_classes(value: Any, found: dict[str, type], depth: int = 0) -> None:
     elif isinstance(value, list | tuple | set | frozenset):
         items = value
     if _is_enum(kind) or dataclasses.is_dataclass(kind) or _is_named_tuple(kind):
-        found[kind.__name__] = kind
+        found[name_of(kind)] = kind
     if not SCALARS.issuperset(map(type, items)):
-        for item in items:
-            collect_classes(item, found, depth + 1)
+        with suppress(RecursionError):  # its classes are then looked for by name
+            for item in items:
+                collect_classes(item, found, seen)
 
 
-def _rebuild_omegaconf(data: Any, is_struct: bool, is_readonly: bool, classes: ClassFinder) -> Any:
+def _schema_of(config: Any) -> type | None:
+    """Returns the dataclass behind a structured config."""
+    kind = sys.modules["omegaconf"].OmegaConf.get_type(config)
+    return kind if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
+
+
+def _rebuild_omegaconf(data: Any, flags: Any, schema: Any, classes: ClassFinder) -> Any:
     if not classes.find("omegaconf:OmegaConf", callable):
         return data
-    library = sys.modules["omegaconf"].OmegaConf
-    # From a string, `create` would parse YAML.
-    config = library.create(data if type(data) is list else dict(data), flags={"allow_objects": True})
-    library.set_struct(config, is_struct or None)
-    library.set_readonly(config, is_readonly or None)
+    library = sys.modules["omegaconf"]
+    try:
+        # From a string, `create` would parse YAML.
+        config = library.OmegaConf.create(
+            data if type(data) is list else dict(data), flags={"allow_objects": True}
+        )
+    except library.errors.OmegaConfBaseException as error:
+        raise ValueError(str(error)) from error
+    # A schema runs its default factories, so only one that the live state has is used, and only if it fits.
+    if schema in classes.live:
+        with suppress(library.errors.OmegaConfBaseException):
+            config = library.OmegaConf.merge(classes.live[schema], data)
+    is_struct, is_readonly = flags
+    library.OmegaConf.set_struct(config, is_struct or None)
+    library.OmegaConf.set_readonly(config, is_readonly or None)
     return config
 
 

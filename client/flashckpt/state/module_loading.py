@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from flashckpt.state import bitsandbytes, module_metadata, tensors
-from flashckpt.state.checked_copies import copy_into, resists_copy
+from flashckpt.state.checked_copies import copy_into
 from flashckpt.state.module_metadata import Metadata
 from flashckpt.state.modules import ModuleState
 from flashckpt.torch_private import fsdp1 as fsdp1_private
@@ -74,16 +74,8 @@ class ModuleLoader:
         listed = {_memory(value) for value in entries.values()} if absent else ()
         return [key for key, tensor in absent if _memory(tensor) not in listed]
 
-    def load(
-        self, values: dict[str, Any], metadata: Metadata, owners: tuple[str, ...], strict: bool
-    ) -> tuple[list[str], list[str]]:
+    def load(self, values: dict[str, Any], metadata: Metadata, strict: bool) -> tuple[list[str], list[str]]:
         """Calls `load_state_dict`, and returns the missing and the unexpected keys that it reports."""
-        entries = self._state.entries
-        # An owner may give a parameter new memory, and must then still find the values in the state dict.
-        values = {
-            key: value.detach() if key.startswith(owners) and _is_ordinary(value, entries.get(key)) else value
-            for key, value in values.items()
-        }
         state_dict = self._state.to_state_dict(values)
         by_name = {name: dict(metadata.get(prefix[:-1], {})) for _, name, prefix in self._submodules}
         private.set_metadata(state_dict, OrderedDict(metadata | by_name))
@@ -117,11 +109,6 @@ class ModuleLoader:
 def _takes_strict(module: nn.Module) -> bool:
     parameters = inspect.signature(module.load_state_dict).parameters.values()
     return any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
-
-
-def _is_ordinary(value: Any, live: Any) -> bool:
-    """Returns whether the value is the live tensor itself, and torch can copy a view of that onto it."""
-    return value is live and tensors.is_dense(value) and not resists_copy(value)
 
 
 def _memory(value: Any) -> int:

@@ -48,7 +48,10 @@ def as_saved(live: Mapping[str, Any], saved: Metadata, *, is_complete: bool) -> 
     saved = OrderedDict((bare[name] if bare.get(name) in live else name, its) for name, its in saved.items())
     if is_complete:
         return saved
-    defaults = {name: {**found, "version": DEFAULT_VERSION} for name, found in live.items()}
+    defaults = {  # format 1 kept only the versions that are whole numbers
+        name: {**found, "version": DEFAULT_VERSION} if type(found.get("version")) is int else found
+        for name, found in live.items()
+    }
     return OrderedDict(defaults | {name: defaults.get(name, {}) | found for name, found in saved.items()})
 
 

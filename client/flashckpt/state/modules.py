@@ -46,17 +46,24 @@ class ModuleState:
         self._fsdp_wrappers = [inner for inner in submodules if isinstance(inner, self._fsdp_class)]
         self._units: list[fsdp1.Unit] = []
         self._flattened: dict[int, list[tuple[str, fsdp1.Member, Sharded]]] = {}  # by their module's `id`
-        self._flat_views: dict[str, tuple[Sharded, bool]] = {}  # with whether the module still lists that key
+        # Each with the parameter that the module still lists under that key, if any.
+        self._flat_views: dict[str, tuple[Sharded, nn.Parameter | None]] = {}
         self.unwrapped = module
         while child := self._wrapped_child(self.unwrapped):
             self.unwrapped = getattr(self.unwrapped, child)
 
         # This comes before the walk, because FSDP2 puts its sharded parameters back in a hook.
         is_stock = getattr(self.unwrapped.state_dict, "__func__", None) is nn.Module.state_dict
-        with fsdp1_private.without_gathering_hooks(self._fsdp_wrappers):
-            self._state_dict = (
-                self.unwrapped.state_dict(keep_vars=True) if is_stock else self.unwrapped.state_dict()
-            )
+        try:
+            with fsdp1_private.without_gathering_hooks(self._fsdp_wrappers):
+                self._state_dict = (
+                    self.unwrapped.state_dict(keep_vars=True) if is_stock else self.unwrapped.state_dict()
+                )
+        except KeyError as error:
+            if self._fsdp_wrappers:  # a hook has looked for a parameter that is flattened
+                raise _converts_flat_parameter(str(error)) from error
+            raise
+        self._keeps_parameters = is_stock
         self._visit(module, None, "")
         if submodules and fsdp1_private.any_managed(submodules):
             fsdp1.check_not_inside_wrapper(module, self._units)
@@ -118,7 +125,7 @@ class ModuleState:
             self._plain_prefixes[prefix] = plain
         parameters, children = private.parameters_of(module), private.children_of(module)
         for name, member, view in self._flattened.get(id(module), ()):
-            self._flat_views[plain + name] = view, name in parameters
+            self._flat_views[plain + name] = view, parameters.get(name)
             self.names.setdefault(id(member), plain + name)
             self.names.setdefault(id(view), plain + name)
         for name, parameter in parameters.items():
@@ -167,12 +174,26 @@ class ModuleState:
                 self.entries[key] = value.to(dtypes[id(value)])
                 self.copies.append((self.entries[key], value))
         for key, (view, listed) in self._flat_views.items():
-            if key in self.entries or not listed:  # otherwise a hook has left it out
+            if listed is not None and key in self.entries and not self._is_itself(self.entries[key], listed):
+                raise _converts_flat_parameter(key)
+            if key in self.entries or listed is None:  # otherwise a hook has left it out
                 self.entries[key] = view
+
+    def _is_itself(self, entry: Any, parameter: nn.Parameter) -> bool:
+        if self._keeps_parameters or not isinstance(entry, torch.Tensor):
+            return entry is parameter
+        return (entry.data_ptr(), entry.dtype) == (parameter.data_ptr(), parameter.dtype)
 
     def plain_key(self, key: str) -> str:
         """Returns a key of the state dict without the names of wrappers."""
         return _renamed(key, self._plain_prefixes)
+
+
+def _converts_flat_parameter(key: str) -> UnsupportedValueError:
+    return UnsupportedValueError(
+        f"The module's `state_dict` converts {key}, of which FSDP1 leaves each rank only a flat part. Use "
+        "`fully_shard`, or put an object in the state whose two methods call the wrapper's own."
+    )
 
 
 def _renamed(key: str, new_prefixes: dict[str, str]) -> str:

@@ -6,6 +6,7 @@ up, so reading them runs no code.
 
 import io
 import pickle
+from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 from flashckpt.state.containers import MAPPINGS, SEQUENCES
@@ -23,16 +24,22 @@ class Packed(NamedTuple):
 
 
 def is_large(value: Any) -> bool:
-    """Estimates whether a container holds many values, by taking all items to be like the first."""
+    """Estimates whether a container holds many values.
+
+    An optimizer's groups never count: they are matched.
+    """
     if type(value) not in _SIZED or len(value) < _MIN_OUTER_ITEMS:
         return False
-    count = 1
-    for _ in range(3):
-        if type(value) not in _SIZED or not value:
-            break
-        count *= len(value)
-        value = next(iter(value.values() if type(value) in MAPPINGS else value))
-    return count >= MIN_ITEMS
+    is_groups = type(value) is list and type(value[0]) is dict and "params" in value[0]
+    return not is_groups and _count(value, depth=3) >= MIN_ITEMS
+
+
+def _count(value: Any, depth: int) -> int:
+    """Estimates the number of values by taking all items to be like the smallest of the first few."""
+    if type(value) not in _SIZED or not value or not depth:
+        return 1
+    items = islice(value.values() if type(value) in MAPPINGS else value, 3)
+    return len(value) * min(_count(item, depth - 1) for item in items)
 
 
 def pack(value: Any) -> bytes | None:

@@ -228,14 +228,20 @@ class _Writer:
         if kind not in _TAG_OF and (described := configs.describe(value)):
             return self._tagged_config(value, *described, depth)
         try:
-            if self._config is not None and kind is torch.nn.Parameter:  # a copy would not be trained
-                _refuse(value)
-            tag, body = _parts(value)
+            tag, body = _parts(value) if self._config is None else self._part_of_config(value)
         except _UnknownTypeError:
             if self._config is not None:
                 raise
             tag, body = "pickle", self._pickled(value, value, depth)
         return {tag: self.simple(body, depth + 1)}
+
+    def _part_of_config(self, value: Any) -> tuple[str, Any]:
+        """Returns what `_parts` does, but keeps more of a tensor, or leaves it to pickle, which keeps all."""
+        if not isinstance(value, torch.Tensor):
+            return _parts(value)
+        if self._allow_pickle or type(value) is torch.nn.Parameter:  # a parameter's copy would not be trained
+            _refuse(value)
+        return "field tensor", [*_parts(value)[1], value.requires_grad, not value.is_cpu]
 
     def _packed(self, value: Any, depth: int) -> Any:
         """Returns a large container as packed bytes, or None if more than built-in values are in it."""
@@ -362,6 +368,12 @@ class _Reader:
 
 def _array(tag: str, body: Any) -> Any:
     """Rebuilds a tensor, or a NumPy array, scalar or dtype."""
+    if tag == "field tensor":
+        *fields, requires_grad, on_accelerator = body
+        tensor = _array("tensor", fields)
+        if on_accelerator and torch.accelerator.is_available():
+            tensor = tensor.to(torch.accelerator.current_stream().device)
+        return tensor.detach().requires_grad_(bool(requires_grad))
     if tag == "tensor":
         dtype, shape, data = _dtype(body[0]), body[1], bytearray(memoryview(body[2]))
         flat = (

@@ -56,6 +56,7 @@ class TensorHint(NamedTuple):
     on_accelerator: bool = False
     sharded_dims: tuple[int | None, ...] | None = None  # of a DTensor, for each dimension of its mesh
     wrapper: str | None = None  # a plain value in hex, which describes the subclass around its bytes
+    requires_grad: bool = False  # although it is no parameter
 
 
 NO_HINT = TensorHint()
@@ -121,7 +122,9 @@ class Schema:
         return cls(root, tensors, aliases, values, hints, version)
 
 
-def _tensor_hint(ndims: set[int], order: Any, on_accelerator: Any, dims: Any, wrapper: Any) -> TensorHint:
+def _tensor_hint(
+    ndims: set[int], order: Any, on_accelerator: Any, dims: Any, wrapper: Any, requires_grad: Any
+) -> TensorHint:
     """Checks one hint against the numbers of dimensions of the tensors that have it."""
     numbers = [*(order or ()), *(dim for dim in dims or () if dim is not None)]
     if not all(type(dim) is int and 0 <= dim < min(ndims) for dim in numbers):
@@ -133,6 +136,7 @@ def _tensor_hint(ndims: set[int], order: Any, on_accelerator: Any, dims: Any, wr
         bool(on_accelerator),
         None if dims is None else tuple(dims),
         None if wrapper is None else str.__str__(wrapper),
+        bool(requires_grad),
     )
 
 

@@ -175,6 +175,10 @@ def tensor_at(subtrees: SavedSubtrees) -> TensorType | None:
     return rank_group.schema.tensors[node] if isinstance(node, int) and node >= 0 else None
 
 
+def has_tensors(node: Node) -> bool:
+    return node >= 0 if isinstance(node, int) else any(map(has_tensors, node.children.values()))
+
+
 def hint_at(subtrees: SavedSubtrees) -> TensorHint:
     """Returns the hint of the tensor that the first rank group saved here."""
     rank_group, node = subtrees[0]

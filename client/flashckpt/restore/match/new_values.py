@@ -1,6 +1,8 @@
 """Makes what was saved at a path as new objects, where there is no live one to fill."""
 
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ import torch
 from flashckpt.adapters.base import COMPOSITE, NESTED_OBJECT, composite_adapter
 from flashckpt.restore.find.rank_groups import SavedSubtrees, hint_at, notes_at, tensor_at
 from flashckpt.restore.match.saved_node import Matcher, SavedNode
+from flashckpt.restore.match.targets import device_for
 from flashckpt.state import module_metadata, subclasses, tensors, values
 from flashckpt.state.classes import ClassFinder
 from flashckpt.state.containers import MAPPINGS, SEQUENCES
@@ -50,23 +53,26 @@ class NewValues:
         notes = notes_at(subtrees)
         if COMPOSITE in notes:
             return self._composite(subtrees, path, to)
-        if to.for_owner and NESTED_OBJECT in notes:
-            reason = (
-                "was saved from an object that is not there yet. Have its owner return its `state_dict()`"
-            )
-            self._plan.targets.reject(path, reason)
         children = self._saved.children(subtrees)
         of_all_ranks = self._union or notes.get(PARTIAL)
         if not self._saved.is_own(subtrees) and not of_all_ranks and len(children) > len(node.children):
             self._saved.differing.append(tree.dotted(path))
         if STATE in children and GROUPS in children:  # it is on its way to an optimizer's `load_state_dict`
             to = to._replace(keeps_strides=True)
+        for key, child in children.items() if to.for_owner else ():
+            self.reject_if_object(child, (*path, key))
         reusable = _items_of(reuse)
         items = {
             key: self.take(children[key], (*path, key), to, reusable.get(key))
             for key in (children if of_all_ranks else node.children)
         }
         return self.container(node, items, subtrees, path)
+
+    def reject_if_object(self, subtrees: SavedSubtrees, path: KeyPath) -> None:
+        """Refuses to give an owner a plain state where it had an object."""
+        if NESTED_OBJECT in notes_at(subtrees):
+            advice = "Make it before the restore, or have its owner return its `state_dict()`"
+            self._plan.targets.reject(path, f"was saved from an object that is not there yet. {advice}")
 
     def container(self, node: Branch, items: dict[Any, Any], subtrees: SavedSubtrees, path: KeyPath) -> Any:
         """Returns a container of the saved kind, with these items under their stored keys."""
@@ -88,12 +94,15 @@ class NewValues:
         if to.for_owner and hint.sharded_dims is not None and (like := self._mesh_source(subtrees, path, to)):
             made = dtensors.empty(like[0], kind.shape, tensors.dtype_of(kind), list(hint.sharded_dims))
             return plan.fill(made, subtrees, path)
-        device = to.device
-        if device is None and to.for_owner and hint.on_accelerator and torch.accelerator.is_available():
-            device = torch.accelerator.current_stream().device
+        device = to.device or (device_for(hint) if to.for_owner else None)
         order = hint.order if to.keeps_strides else None
         if not (to.for_owner and hint.wrapper):
-            return plan.targets.new(subtrees, path, device, reuse, order)
+            made = plan.targets.new(subtrees, path, device, reuse, order)
+            return (
+                made.requires_grad_()
+                if to.for_owner and hint.requires_grad and made.dtype.is_floating_point
+                else made
+            )
         with parsing(tree.dotted(path)):
             data = bytes.fromhex(hint.wrapper)
         with plan.reading_now():  # its class may look at the values as it is made
@@ -102,7 +111,8 @@ class NewValues:
         description = values.decode(
             tree.dotted(path), data, allow_pickle=self._saved.allow_pickle, classes=classes
         )
-        return plain if classes.unknown else subclasses.wrap(plain, description, classes)
+        with _rebuilding(path):
+            return plain if classes.unknown else subclasses.wrap(plain, description, classes)
 
     def _mesh_source(self, subtrees: SavedSubtrees, path: KeyPath, to: Destination) -> list[torch.Tensor]:
         """Returns, in a list, the live DTensor on whose mesh a saved one is made.
@@ -125,16 +135,23 @@ class NewValues:
 
     def _composite(self, subtrees: SavedSubtrees, path: KeyPath, to: Destination) -> Any:
         """Has the adapter that saved a tensor in parts put it together again."""
-        name, like = tree.dotted(path), to.like
+        like = to.like
         if like is None and to.for_owner:
             like = next(iter(self._plan.live.dtensors), None)
-        try:
+        with _rebuilding(path):
             adapter = composite_adapter(notes_at(subtrees)[COMPOSITE])
             return adapter.rebuild(SavedNode(self._plan, subtrees, path), to.device, like)
-        except CheckpointError:
-            raise
-        except (*MALFORMED, RuntimeError, AssertionError) as error:
-            raise DamagedError(f"{name} cannot be made from its saved parts: {error!r:.200}") from error
+
+
+@contextmanager
+def _rebuilding(path: KeyPath) -> Iterator[None]:
+    """Turns what a tensor's class raises over its saved parts into a DamagedError."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (*MALFORMED, RuntimeError, AssertionError) as error:
+        raise DamagedError(f"{tree.dotted(path)} cannot be made from its parts: {error!r:.200}") from error
 
 
 def _items_of(container: Any) -> dict[Any, Any]:

@@ -1,7 +1,7 @@
 """Gives an object back what its `state_dict()` gave, however little the fresh object resembles that.
 
 The save is the schema here. A tensor that the fresh object has in the saved shape is filled in place, and all
-else is made anew. Afterwards two checks make up for what filling in place could hide.
+else is made anew. Afterwards a check finds the tensors that the object's loader has ignored.
 """
 
 import copy
@@ -16,7 +16,7 @@ from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, describ
 from flashckpt.restore.match.new_values import Destination, NewValues
 from flashckpt.restore.match.saved_node import Matcher, SavedNode
 from flashckpt.state import configs, module_metadata, rng, tensors
-from flashckpt.state.checked_copies import CheckedCopies, copy_into, resists_copy
+from flashckpt.state.checked_copies import CheckedCopies, resists_copy
 from flashckpt.state.containers import MAPPINGS, SEQUENCES
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.sharding.shard_spec import Sharded
@@ -26,7 +26,6 @@ from flashckpt_proto.errors import MismatchError, some_of
 from flashckpt_proto.formats import tree
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath
 
-_BACKUP_BYTES = 16 << 20  # of one object's tensors, for `_load_twice_if_overwritten`
 _SAMPLED_ELEMENTS = 256
 
 
@@ -39,17 +38,15 @@ class _Unfilled(NamedTuple):
 
 
 class ObjectState:
-    """Matches what one object's `state_dict()` returned, and later loads the result."""
+    """Matches what one object's `state_dict()` returned. If it `is_loaded`, `load` must get the result."""
 
-    def __init__(self, plan: Matcher, new_values: NewValues, path: KeyPath) -> None:
+    def __init__(self, plan: Matcher, new_values: NewValues, path: KeyPath, *, is_loaded: bool) -> None:
+        self._is_loaded = is_loaded
         self._plan, self._new_values, self._path = plan, new_values, path
-        self._handed: dict[int, str] = {}  # the new tensors that stand for live ones, by `id`
+        self._copies = CheckedCopies()
         self._unfilled: list[_Unfilled] = []
-        self._backups: list[
-            tuple[torch.Tensor, torch.Tensor]
-        ] = []  # a filled tensor, and what it held before
-        self._room = _BACKUP_BYTES
-        self._needs_checked_copies = False
+        self._tied: dict[object, Any] = {}  # what was returned for each saved tensor with several keys
+        self._any_resists_copy = False
 
     def match(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any:
         """Returns what was saved, with the tensors of `live` in it where they fit.
@@ -73,23 +70,28 @@ class ObjectState:
     def _take(self, subtrees: SavedSubtrees, path: KeyPath, live: torch.Tensor | None = None) -> Any:
         device = None if live is None or live.is_cpu or live.is_meta else live.device
         like = live if dtensors.is_dtensor(live) else None
+        if path != self._path:
+            self._new_values.reject_if_object(subtrees, path)
         return self._new_values.take(subtrees, path, Destination(device, like, True, True))
 
     def _tensor(self, live: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> Any:
         saved = SavedNode(self._plan, subtrees, path, loose=True)
         is_dense = tensors.is_dense(live)
         if saved.fits(live) or (saved.composite and not is_dense):
-            self._needs_checked_copies |= resists_copy(live)
-            if is_dense and live.nbytes <= self._room:
-                self._room -= live.nbytes
-                self._backups.append((live, live.clone()))
-            return self._plan.match(live, subtrees, path, loose=True)
-        new, kind = self._take(subtrees, path, live), saved.tensor_type
-        if kind and live.numel():  # an empty tensor stands for "none yet"
-            self._handed[id(new)] = tree.dotted(path)
-            if (kind.shape, kind.dtype) != (live.shape, dtype_name(live.dtype)):
-                self._note_unfilled(path, live, describe(subtrees))
-        return new
+            self._any_resists_copy |= resists_copy(live)
+            result = self._plan.match(live, subtrees, path, loose=True)
+            # A tensor that is trained stays itself, because an optimizer may have it too.
+            if is_dense and self._is_loaded and not live.requires_grad:
+                result = self._copies.lend(live, is_filled=False)
+        else:
+            result, kind = self._take(subtrees, path, live), saved.tensor_type
+            if kind and live.numel():  # an empty tensor stands for "none yet"
+                self._copies.handed[id(result)] = tree.dotted(path)
+                if (kind.shape, kind.dtype) != (live.shape, dtype_name(live.dtype)):
+                    self._note_unfilled(path, live, describe(subtrees))
+        if is_dense and saved.is_tied:
+            return self._tied.setdefault(self._plan.saved.tensor(subtrees, path).identity, result)
+        return result
 
     def _container(self, live: Any, node: Branch, subtrees: SavedSubtrees, path: KeyPath) -> Any:
         plan, is_mapping = self._plan, type(live) in MAPPINGS
@@ -105,7 +107,7 @@ class ObjectState:
         for key in (*node.children, *(key for key in stored if key in children and key not in node.children)):
             item, below = stored.get(key), (*path, key)
             if key not in stored:
-                if not self._holds_back(key, live_metadata, saved):
+                if not self._holds_back(SavedNode(plan, children[key], below), live_metadata):
                     items[key] = self._take(children[key], below)
             elif converts and tensors.is_dense(item):
                 items[key] = self._take(children[key], below, item)
@@ -131,13 +133,14 @@ class ObjectState:
             set_metadata(result, metadata)
         return result
 
-    def _holds_back(self, key: Key, live_metadata: Any, saved: SavedNode) -> bool:
+    def _holds_back(self, saved: SavedNode, live_metadata: Any) -> bool:
         """Returns whether a key that only the save has is left unclaimed, and so to the check of all ranks.
 
         That is for a parameter's name, which may be another pipeline stage's or, without `strict`, unwanted.
         """
-        is_parameter_name = bool(live_metadata) or (type(key) is str and "." in key)
-        return is_parameter_name and (not self._plan.strict or saved.may_hold_other_stages)
+        key = saved.path[-1]
+        is_parameter = (live_metadata or (type(key) is str and "." in key)) and saved.has_tensors
+        return bool(is_parameter) and not (self._plan.strict and saved.is_for_this_rank())
 
     def _refuse_other_dtype(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> None:
         """Refuses what a module's loader would cast, while nothing has changed yet."""
@@ -147,7 +150,7 @@ class ObjectState:
 
     def _note_absent(self, path: KeyPath, live: Any) -> None:
         if isinstance(live, torch.Tensor):
-            self._plan.saved.require_all_ranks()
+            self._plan.report_left_alone(path)
             self._note_unfilled(path, live, None)
         elif type(live) in MAPPINGS or type(live) in SEQUENCES:
             for key, item in live.items() if type(live) in MAPPINGS else enumerate(live):
@@ -163,9 +166,8 @@ class ObjectState:
     def load(self, contents: Any, load: Callable[[Any], object], read: Callable[[], Any]) -> None:
         """Calls `load` with the result of `match`. `read` asks the object for its state anew."""
         samples = [_sample(each.tensor) for each in self._unfilled]
-        is_checked = self._handed or self._needs_checked_copies
-        with CheckedCopies(self._handed) if is_checked else nullcontext():
-            self._load_twice_if_overwritten(contents, load)
+        with self._copies if self._copies.is_needed or self._any_resists_copy else nullcontext():
+            load(contents)
         # `state_dict` may be collective, so it is called on all ranks if any has a tensor to look for.
         if tree.dotted(self._path) in self._plan.objects_to_ask_again:
             with rng.unchanged():
@@ -173,26 +175,6 @@ class ObjectState:
             self._report(
                 [each for each, its in zip(self._unfilled, samples) if self._is_left(each, its, now)]
             )
-
-    def _load_twice_if_overwritten(self, contents: Any, load: Callable[[Any], object]) -> None:
-        """Loads again from copies if the loader has written to its own tensors before reading them.
-
-        One that resets itself first, or adds what it is given, does not expect to be given those very
-        tensors.
-        """
-        copies = {id(live): _clone(live) for live, _ in self._backups}
-        addresses = [live.data_ptr() for live, _ in self._backups]
-        spare = _with_replacements(contents, copies) if copies else None
-        load(contents)
-        kept = [
-            (live, before)
-            for (live, before), address in zip(self._backups, addresses)
-            if (live.data_ptr(), live.shape, live.dtype) == (address, before.shape, before.dtype)
-        ]
-        if not all(tensors.same_bytes(live, copies[id(live)]) for live, _ in kept):
-            for live, before in kept:
-                copy_into(live, before)
-            load(spare)
 
     def _is_left(self, unfilled: _Unfilled, sample: torch.Tensor, now: Any) -> bool:
         """Returns whether the object still has this tensor, as it was before the load."""
@@ -228,20 +210,3 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.ndim
         else tensor.clone()
     )
-
-
-def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    is_parameter = type(tensor) is torch.nn.Parameter
-    return torch.nn.Parameter(tensor.clone(), tensor.requires_grad) if is_parameter else tensor.clone()
-
-
-def _with_replacements(value: Any, replacements: dict[int, torch.Tensor]) -> Any:
-    """Returns a copy of the containers in `value`, with other tensors in place of those with these ids."""
-    if type(value) in SEQUENCES:
-        return type(value)(_with_replacements(item, replacements) for item in value)
-    if type(value) not in MAPPINGS:
-        return replacements.get(id(value), value)
-    result = copy.copy(value)
-    for key, item in value.items():
-        result[key] = _with_replacements(item, replacements)
-    return result

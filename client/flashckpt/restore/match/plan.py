@@ -11,7 +11,14 @@ import torch
 from flashckpt.adapters.base import COMPOSITE
 from flashckpt.adapters.live_state import LiveState, not_a_state
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, describe, notes_at, tensor_at
+from flashckpt.restore.find.rank_groups import (
+    SavedSubtrees,
+    branch_at,
+    describe,
+    has_tensors,
+    notes_at,
+    tensor_at,
+)
 from flashckpt.restore.match.new_values import Destination, NewValues
 from flashckpt.restore.match.object_state import ObjectState
 from flashckpt.restore.match.refilling import Refiller, hides_trained
@@ -35,6 +42,9 @@ class Plan:
 
     Attributes:
         missing: the keys that only the state has.
+        left_alone: the keys that only the state has, and that their owner decides about.
+        offered: the keys that only the save has and that no rank wants, which owners get. None for all.
+        held_back: those of the others that an owner would take.
         unexpected: the keys that only the save has, and that their owner has turned down in `apply`.
         claimed: the saved paths that the state asks for, each with all that is below it.
         ignored: the save's top-level keys that the state lacks.
@@ -54,11 +64,15 @@ class Plan:
         *,
         union: bool = False,
         strict: bool = True,
+        offered: set[str] | None = None,
     ) -> None:
         self.saved, self.live, self.strict = saved, live or LiveState(None), strict
         self.targets = Targets(saved)
         self.missing: list[str] = []
+        self.left_alone: list[str] = []
         self.unexpected: list[str] = []
+        self.offered = offered
+        self.held_back: list[str] = []
         self.claimed: set[KeyPath] = set()
         self.ignored: set[KeyPath] = set()
         self.objects_to_ask_again: set[str] = set()
@@ -72,6 +86,7 @@ class Plan:
         self.new_values = NewValues(self, union)
         self._claimed_keys: dict[KeyPath, Collection[Key]] = {}  # of the dicts that were matched at once
         self._read = read
+        self.refiller = Refiller(self.actions, self.kept)
         self.tree = self.take(saved.root, ()) if live is None else self._match_root(live.state)
 
     def apply(self) -> None:
@@ -113,9 +128,8 @@ class Plan:
         for_owner: bool = False,
     ) -> Any:
         """Returns what was saved as new objects. `Destination` says what the arguments mean."""
-        return self.new_values.take(
-            subtrees, path, Destination(device, like, keeps_strides, for_owner), reuse
-        )
+        to = Destination(device, like, keeps_strides, for_owner)
+        return self.new_values.take(subtrees, path, to, reuse)
 
     @contextmanager
     def reading_now(self) -> Iterator[None]:
@@ -148,7 +162,7 @@ class Plan:
             return adapter.restore(SavedNode(self, subtrees, path, loose))
         if kind in tensors.PLAIN:  # it has a layout that no adapter knows, which `fill` explains
             return self.targets.fill(live, subtrees, path)
-        if _is_fresh_optimizer_dict(live) and _has_tensors(subtrees[0][1]):
+        if _is_fresh_optimizer_dict(live) and has_tensors(subtrees[0][1]):
             self.bare_optimizers.append(tree.dotted(path))
         configs.collect_classes(live, self.saved.classes.live)
         if kind in MAPPINGS or kind in SEQUENCES:
@@ -161,10 +175,15 @@ class Plan:
         if self.saved.allow_pickle and hides_trained(live):
             self.replaced.append(tree.dotted(path))
         value = self.take(subtrees, path, keeps_strides=path[-1:] == (STATE,))
-        return Refiller(self.actions, self.kept).refill(live, value, path)
+        return self.refiller.refill(live, value, path)
 
-    def object_state(self, path: KeyPath) -> ObjectState:
-        return ObjectState(self, self.new_values, path)
+    def object_state(self, path: KeyPath, *, is_loaded: bool) -> ObjectState:
+        return ObjectState(self, self.new_values, path, is_loaded=is_loaded)
+
+    def report_left_alone(self, path: KeyPath) -> None:
+        """Records a key that an owner has and the save lacks, as `report_missing` does any other."""
+        self.saved.require_all_ranks()
+        self.left_alone.append(tree.dotted(path))
 
     def report_missing(self, path: KeyPath) -> None:
         """Records a key that only the state has. Another rank may have saved it, so all are opened first."""
@@ -188,7 +207,7 @@ class Plan:
         value = self.take(subtrees, path)
         if type(value) not in MAPPINGS:
             self.targets.refuse(path, describe(subtrees), f"a {type(live).__name__}")
-        return Refiller(self.actions, self.kept).refill(live, value, path)
+        return self.refiller.refill(live, value, path)
 
     def _match_container(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any:
         """Matches a dict, list or tuple item by item."""
@@ -211,6 +230,10 @@ class Plan:
         if type(live) is tuple:
             return tuple(changes.get(n, item) for n, item in enumerate(live)) if changes else live
         self.actions += [partial(operator.setitem, live, key, new) for key, new in changes.items()]
+        # The order of a dict of plain values may be its meaning, as in a cache. DCP does not keep it.
+        if is_mapping and path and self.saved.origin != "dcp" and not self.live.holds_live_parts(live):
+            order = [key for key in map(self.saved.live_key, node.children) if key in live]
+            self.actions.append(lambda: [operator.setitem(live, key, live.pop(key)) for key in order])
         return live
 
     def _unclaimed(self, branch: Branch, path: KeyPath) -> list[KeyPath]:
@@ -226,7 +249,3 @@ class Plan:
 
 def _is_fresh_optimizer_dict(live: Any) -> bool:
     return type(live) is dict and GROUPS in live and type(live.get(STATE)) is dict and not live[STATE]
-
-
-def _has_tensors(node: tree.Node) -> bool:
-    return node >= 0 if isinstance(node, int) else any(map(_has_tensors, node.children.values()))

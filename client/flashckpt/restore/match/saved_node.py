@@ -13,11 +13,13 @@ from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find import rank_groups
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import SavedSubtrees
-from flashckpt.restore.match.targets import Targets
-from flashckpt.state import module_metadata, values
+from flashckpt.restore.match.refilling import Refiller
+from flashckpt.restore.match.refusals import run_for
+from flashckpt.restore.match.targets import Targets, device_for
+from flashckpt.state import module_metadata, tensors, values
 from flashckpt.state.classes import ClassFinder
 from flashckpt.state.module_metadata import Metadata
-from flashckpt_proto.errors import CheckpointError, MismatchError, some_of
+from flashckpt_proto.errors import MismatchError, some_of
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.schema import TensorHint, TensorType
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, dotted, merged_children
@@ -41,6 +43,9 @@ class Matcher(Protocol):
     claimed: set[KeyPath]
     missing: list[str]
     unexpected: list[str]
+    offered: set[str] | None
+    held_back: list[str]
+    refiller: Refiller
     objects_to_ask_again: set[str]
     kept: list[str]
     unsharded: list[str]
@@ -62,7 +67,9 @@ class Matcher(Protocol):
 
     def reading_now(self) -> AbstractContextManager[None]: ...
 
-    def object_state(self, path: KeyPath) -> ObjectMatcher: ...
+    def object_state(self, path: KeyPath, *, is_loaded: bool) -> ObjectMatcher: ...
+
+    def report_left_alone(self, path: KeyPath) -> None: ...
 
     def fill(self, live: Any, subtrees: SavedSubtrees, path: KeyPath) -> Any: ...
 
@@ -104,6 +111,10 @@ class SavedNode:
         return self.notes.get(COMPOSITE)
 
     @property
+    def has_tensors(self) -> bool:
+        return rank_groups.has_tensors(self._subtrees[0][1])
+
+    @property
     def is_tied(self) -> bool:
         rank_group, node = self._subtrees[0]
         return isinstance(node, int) and node in rank_group.tied
@@ -127,11 +138,11 @@ class SavedNode:
     def module_metadata(self, recorded: Mapping[str, Any], live: Metadata) -> Metadata:
         with parsing(dotted(self.path)):
             found = module_metadata.from_notes(rank_groups.notes_at([each]) for each in self._subtrees)
-        # DCP and a plain dict drop the metadata, so there its absence says nothing of the module's age.
-        was_dropped = self.origin == "dcp" or not (
-            recorded and self.branch and self.branch.kind == "OrderedDict"
-        )
-        if was_dropped and not found and self.origin != "torch":
+        # DCP and a copied dict drop the metadata, so there its absence says nothing of the module's age.
+        # But format 1 left it out of a module's state dict if every version was 1.
+        is_format_1 = self._subtrees[0][0].schema.version == 1 and self.origin == "own"
+        all_were_1 = is_format_1 and recorded and self.branch and self.branch.kind == "OrderedDict"
+        if not (found or all_were_1 or self.origin == "torch"):
             return dict(live)
         return module_metadata.as_saved(live, found, is_complete=self.origin == "torch")
 
@@ -171,15 +182,18 @@ class SavedNode:
         return self._plan.fill(live, self._subtrees, self.path)
 
     def match(self, contents: Any) -> Any:
-        return self._plan.object_state(self.path).match(contents, self._subtrees, self.path)
+        return self._plan.object_state(self.path, is_loaded=False).match(contents, self._subtrees, self.path)
 
-    def give_back(
-        self, contents: Any, load: Callable[[Any], object], read: Callable[[], Any], *, last: bool = False
-    ) -> None:
-        state = self._plan.object_state(self.path)
-        self.then(
-            partial(state.load, state.match(contents, self._subtrees, self.path), load, read), last=last
-        )
+    def give_back(self, contents: Any, load: Callable[[Any], object], read: Callable[[], Any]) -> None:
+        state = self._plan.object_state(self.path, is_loaded=True)
+        self.then(partial(state.load, state.match(contents, self._subtrees, self.path), load, read))
+
+    def reserve(self, live: Any, *, gets_this: bool = False) -> None:
+        if tensors.is_dense(live):
+            self._plan.targets.reserve(live, self._subtrees if gets_this else None, self.path)
+
+    def may_refill(self, live: Any, value: Any) -> bool:
+        return self._plan.refiller.may_refill(live, value)
 
     def take(
         self, device: torch.device | None = None, reuse: Any = None, like: torch.Tensor | None = None
@@ -188,6 +202,7 @@ class SavedNode:
         return plan.take(self._subtrees, self.path, device, reuse, like, keeps_strides=True, for_owner=True)
 
     def take_whole(self, device: torch.device | None) -> Any:
+        device = device or device_for(self.hint)
         return self._plan.take(self._subtrees, self.path, device, keeps_strides=True)
 
     def read_now(self, device: torch.device | None) -> Any:
@@ -195,7 +210,7 @@ class SavedNode:
             return self.take(device)
 
     def then(self, action: Callable[[], object], *, last: bool = False) -> None:
-        (self._plan.last_actions if last else self._plan.actions).append(partial(_run, action, self.path))
+        (self._plan.last_actions if last else self._plan.actions).append(partial(run_for, self.path, action))
 
     def warn(self, message: str) -> None:
         self._plan.warnings.append(f"{dotted(self.path)} {message}.")
@@ -218,6 +233,9 @@ class SavedNode:
     def reject(self, reason: str) -> None:
         self._plan.targets.reject(self.path, reason)
 
+    def report_left_alone(self) -> None:
+        self._plan.report_left_alone(self.path)
+
     def report_missing(self) -> None:
         self._plan.report_missing(self.path)
 
@@ -225,9 +243,15 @@ class SavedNode:
     def in_first_rank_group(self) -> bool:
         return self._subtrees[0][0] is self._plan.saved.rank_groups[0]
 
-    @property
-    def may_hold_other_stages(self) -> bool:
-        return self._plan.saved.world_size > 1 and not self.is_own()
+    def is_for_this_rank(self) -> bool:
+        plan, name = self._plan, dotted(self.path)
+        if plan.offered is None or name in plan.offered:
+            return True
+        plan.saved.require_all_ranks()
+        if plan.saved.same_world and len(self._subtrees) == len(plan.saved.rank_groups):  # all ranks had it
+            return True
+        plan.held_back.append(name)
+        return False
 
     def is_own(self) -> bool:
         return self._plan.saved.is_own(self._subtrees)
@@ -245,30 +269,3 @@ class SavedNode:
 
     def digest(self) -> object:
         return self._plan.saved.tensor(self._subtrees, self.path).fingerprint()
-
-
-def _run(action: Callable[[], object], path: KeyPath) -> None:
-    """Runs an adapter's action. What an object's own loader raises is that object's refusal."""
-    try:
-        action()
-    except (CheckpointError, Warning, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        reason = " ".join(str(error).split())[:1000].rstrip(".")
-        message = f"{dotted(path)} refused what was saved: {type(error).__name__}: {reason}."
-        raise _also_of_type(MismatchError(message), error) from error
-
-
-def _also_of_type(mismatch: MismatchError, cause: Exception) -> MismatchError:
-    """Returns the error in a class that derives from its cause's too, since scripts may catch that one."""
-    if isinstance(mismatch, type(cause)):
-        return mismatch
-    methods = {"__str__": BaseException.__str__, "__reduce__": lambda error: (MismatchError, error.args)}
-    try:
-        kind: Any = type(MismatchError.__name__, (MismatchError, type(cause)), methods)
-        both: MismatchError = kind.__new__(kind)
-    except TypeError:  # the two classes cannot be joined
-        return mismatch
-    both.args = mismatch.args
-    vars(both).update(vars(cause))
-    return both

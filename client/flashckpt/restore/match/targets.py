@@ -23,6 +23,7 @@ from flashckpt.state.sharding.shard_spec import Sharded
 from flashckpt.state.tensors import dtype_of
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import MismatchError, some_of
+from flashckpt_proto.formats.schema import TensorHint
 from flashckpt_proto.formats.tree import Branch, KeyPath, dotted
 
 
@@ -32,6 +33,12 @@ class Read(NamedTuple):
     piece: StoredPiece
     box: Box  # of the whole tensor
     target: torch.Tensor  # has the box's sizes
+
+
+def device_for(hint: TensorHint) -> torch.device | None:
+    """Returns this rank's accelerator for a tensor that was on one, and else None."""
+    is_wanted = hint.on_accelerator and torch.accelerator.is_available()
+    return torch.accelerator.current_stream().device if is_wanted else None
 
 
 class _TensorDict(NamedTuple):
@@ -55,6 +62,7 @@ class Targets:
         self._by_address: dict[int, tuple[torch.Tensor, SavedSubtrees, KeyPath]] = {}  # the live ones
         self._tensor_dicts: list[_TensorDict] = []
         self._in_tensor_dicts: set[int] = set()  # the addresses of their tensors
+        self._reserved: set[int] = set()  # the addresses of the live tensors that a module's loader writes
         self._own_group = saved.rank_groups[0] if saved.same_world else None
 
     @property
@@ -140,6 +148,13 @@ class Targets:
                     self.reads.append(Read(piece, taken, target))
         return live
 
+    def reserve(self, live: torch.Tensor, subtrees: SavedSubtrees | None, path: KeyPath) -> None:
+        """Notes a tensor that a loader will write. With `subtrees`, it is known to get that saved tensor."""
+        if subtrees is None:
+            self._reserved.add(live.data_ptr())
+        elif live.numel():
+            self._is_filled_already(live, subtrees, path)
+
     def can_fill(self, live: torch.Tensor, subtrees: SavedSubtrees, path: KeyPath) -> bool:
         """Returns whether the tensor is like the saved one, and no other saved tensor goes to its memory."""
         kind, order = tensor_at(subtrees), hint_at(subtrees).order
@@ -149,7 +164,7 @@ class Targets:
             return type(live) not in tensors.PLAIN
         if tensors.why_unsupported(live) or tensors.elements_overlap(live):
             return False
-        if order and order != tensors.order_of(live):
+        if live.data_ptr() in self._reserved or (order and order != tensors.order_of(live)):
             return False
         if not live.numel() or not self._is_target(live.data_ptr()):
             return True

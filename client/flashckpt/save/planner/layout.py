@@ -122,7 +122,8 @@ class Layout:
                 hint = TensorHint(sharded_dims=entry.spec.dims, wrapper=entry.wrapper)
             else:
                 order = None if self.contiguous[first] else tensors.order_of(snapshot.tensors[first])
-                hint = TensorHint(order, self.accelerators[first] is not None, None, entry.wrapper)
+                learns = not entry.trained and snapshot.tensors[first].requires_grad
+                hint = TensorHint(order, self.accelerators[first] is not None, None, entry.wrapper, learns)
             if hint != NO_HINT:
                 hints[number] = hint
         return hints

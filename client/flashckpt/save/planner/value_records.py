@@ -15,6 +15,7 @@ from flashckpt.state import packing, values
 from flashckpt.state.classes import NoClasses
 from flashckpt.state.containers import SCALARS
 from flashckpt.state.flat import planner_bytes
+from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats.frames import value_frame
 from flashckpt_proto.formats.index import VALUE_COLUMNS, Table
 from flashckpt_proto.formats.schema import SMALL_BYTES
@@ -87,7 +88,11 @@ def _pickle_for_stock(value: Any, own: bytes) -> bytes:
     try:
         return pickle.dumps(value, protocol)
     except (pickle.PicklingError, AttributeError):  # a config's class is local, so its fields must do
-        return pickle.dumps(values.decode("A value", own, allow_pickle=True, classes=NoClasses()), protocol)
+        try:
+            plain = values.decode("A value", own, allow_pickle=True, classes=NoClasses())
+        except DamagedError:  # a dict of its fields cannot stand in a set
+            plain = repr(value)
+        return pickle.dumps(plain, protocol)
 
 
 def _pickle_if_cheap(value: Any) -> bytes | None:
