@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from flashckpt.adapters.base import Adapter, ObjectAdapter, object_adapter, tensor_adapter
-from flashckpt.state import packing, rng, values
+from flashckpt.state import packing, remedies, rng
 from flashckpt.state.containers import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt.state.sharding.dtensors import is_dtensor
 from flashckpt.state.sharding.shard_spec import Ranks, Sharded
@@ -114,7 +114,7 @@ class LiveState:
 
 def not_a_state(state: Any) -> UsageError:
     """Returns the error for a state whose root is neither a container nor an object with a state."""
-    advice = values.plain_form(state) or "Put it in a dict"
+    advice = remedies.plain_form(state) or "Put it in a dict"
     return UsageError(
         f"A state must be a plain dict, a list or a module, not {type(state).__name__}. {advice}."
     )

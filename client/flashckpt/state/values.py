@@ -5,7 +5,6 @@ that the JSON points into. docs/format.md lists the tags.
 """
 
 import argparse
-import dataclasses
 import datetime
 import decimal
 import fractions
@@ -18,7 +17,7 @@ import struct
 import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -26,7 +25,7 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from flashckpt.state import configs, generators, packing
+from flashckpt.state import configs, generators, packing, remedies
 from flashckpt.state.classes import ClassFinder
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats.parsing import parsing
@@ -148,20 +147,6 @@ def factory_name(mapping: "defaultdict[Any, Any]") -> str | None:
     return next((name for name, kind in FACTORIES.items() if kind is mapping.default_factory), None)
 
 
-def plain_form(value: Any) -> str | None:
-    """Returns advice on how to save a value of the user's own class without pickle, if there is any."""
-    if isinstance(value, type):
-        return f"Pass an instance, `{value.__name__}()`"
-    if isinstance(value, Mapping):
-        return "Pass `dict(it)`"
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return "Pass `it._asdict()`"
-    if isinstance(value, torch.utils.data.DataLoader):
-        return "Use torchdata's StatefulDataLoader"
-    record = dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | types.SimpleNamespace)
-    return "Pass `vars(it)`" if record and hasattr(value, "__dict__") else None
-
-
 def encode(value: Any, *, allow_pickle: bool) -> bytes:
     """Returns a value's bytes. Raises ValueError, with the reason, if it could not be read back."""
     writer = _Writer(allow_pickle)
@@ -281,27 +266,15 @@ class _Writer:
         what = f"a {type(unknown).__module__}.{type(unknown).__qualname__}"
         if unknown is not value:
             what += f" inside a {type(value).__name__}"
-        remedies = _remedies(value, unknown, depth)
+        ways = remedies.without_pickle(value, unknown, depth)
         try:
             data = pickle.dumps(value, 4)
         except Exception as error:
-            raise ValueError(f"{what} cannot be pickled ({error}). {', or '.join(remedies)}") from error
+            raise ValueError(f"{what} cannot be pickled ({error}). {', or '.join(ways)}") from error
         if not self._allow_pickle:
-            advice = f"{', '.join(remedies)}, or pass allow_pickle=True"
+            advice = f"{', '.join(ways)}, or pass allow_pickle=True"
             raise ValueError(f"{what} can be read back only by running code. {advice}")
         return data
-
-
-def _remedies(value: Any, unknown: Any, depth: int) -> list[str]:
-    """Returns the ways to save a value without pickle. Only those that work at its place are given."""
-    if unknown is not value:
-        is_live = isinstance(unknown, torch.Tensor) or hasattr(unknown, "state_dict")
-        advice = plain_form(value) if is_live and not isinstance(unknown, type) and not depth else None
-        return [advice or "Make that plain data"]
-    remedies = [(None if depth else plain_form(value)) or "Make it plain data"]
-    if not depth and not callable(value) and not isinstance(value, torch.Tensor):
-        remedies.append("give it `state_dict` and `load_state_dict`")
-    return remedies
 
 
 def _parts(value: Any) -> tuple[str, Any]:

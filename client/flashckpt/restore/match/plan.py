@@ -164,14 +164,13 @@ class Plan:
             return self.targets.fill(live, subtrees, path)
         if _is_fresh_optimizer_dict(live) and has_tensors(subtrees[0][1]):
             self.bare_optimizers.append(tree.dotted(path))
+        if (kind in MAPPINGS or kind in SEQUENCES) and self.live.holds_live_parts(live, generators.KINDS):
+            return self._match_container(live, subtrees, path)
         configs.collect_classes(live, self.saved.classes.live)
-        if kind in MAPPINGS or kind in SEQUENCES:
-            if self.live.holds_live_parts(live, generators.KINDS):
+        if kind in MAPPINGS and live:
+            if branch_at(subtrees) or tensor_at(subtrees):
                 return self._match_container(live, subtrees, path)
-            if kind in MAPPINGS and live:
-                if branch_at(subtrees) or tensor_at(subtrees):
-                    return self._match_container(live, subtrees, path)
-                return self._match_large_dict(live, subtrees, path)
+            return self._match_large_dict(live, subtrees, path)
         if self.saved.allow_pickle and hides_trained(live):
             self.replaced.append(tree.dotted(path))
         value = self.take(subtrees, path, keeps_strides=path[-1:] == (STATE,))
