@@ -160,6 +160,7 @@ class Run:
             committed=save.disk is Disk.COMMITTED and save.requested,
             error=save.error,
             disk_error=save.disk_error,
+            prune_error=self.persister.prune_error if save.disk is Disk.COMMITTED else "",
             delivered=save.delivered,
             peer_error=save.peer_error,
             replicated=save.peers is Peers.REPLICATED,

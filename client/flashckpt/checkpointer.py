@@ -205,8 +205,8 @@ class Checkpointer:
         )
 
     def _report_failures(self, *, but: SaveHandle | None = None) -> None:
-        """Warns of the saves that were not replicated, and raises for those that failed, once for each."""
-        self._tracker.replication.warn()
+        """Warns of what went wrong in the background, and raises for the saves that failed, once for each."""
+        self._tracker.warn()
         self._outcomes.raise_unreported(but=but)
 
     def _persist_newest(self) -> None:

@@ -30,7 +30,7 @@ from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, compared_fields, find_conflict
 from flashckpt_proto.storage import Folder
-from flashckpt_proto.storage.local import LocalFolder
+from flashckpt_proto.storage.local import LocalFolder, is_link, remove_link
 
 
 class FolderGoneError(CheckpointError):
@@ -80,14 +80,21 @@ class Commit:
             raise CheckpointError(f"it cannot have the folder {self.seal.folder!r}: {problem}")
         step = StepFolder.list(self.folder)
         if step.committed and step.committed >= self.save:
-            # A run's attempts start above those of its step folders, but any folder may be named.
-            if self.seal.folder and read_manifest(self.folder, step.committed).run_id != self.seal.run_id:
+            # A run's attempts start above those of its step folders, but one may be copied in or named later.
+            if self._is_of_another_run(step.committed):
                 raise CheckpointError(f"{self.folder.location} holds a save of another run. Move it away.")
             return None
         if step.has_metadata and not step.files:
             raise CheckpointError(
                 f"{self.folder.location} holds a checkpoint that flashckpt did not write. Move it away."
             )
+        # A link in a step's place leads to an archived save, which this one would replace.
+        if (
+            not self.seal.folder
+            and is_link(self.folder)
+            and (step.committed or not os.path.exists(self.folder.location))
+        ):
+            remove_link(self.folder)
         self._register()
         for parent in reversed(PurePosixPath(self.seal.folder).parents[:-1]):
             self.run.child(str(parent)).make()
@@ -190,6 +197,14 @@ class Commit:
             spent |= file.save == step.committed and f".{names.DATA}.tmp-" in name
             if file.save < step.committed or spent:
                 folder.remove(name)
+
+    def _is_of_another_run(self, save: SaveId) -> bool:
+        try:
+            return read_manifest(self.folder, save).run_id != self.seal.run_id
+        except DamagedError:
+            if self.seal.folder or StepFolder.list(self.folder).committed == save:
+                raise
+            return False  # it was pruned or replaced this instant
 
     def _write_aside(self, name: str, data: memoryview) -> None:
         """Writes a data file under a temporary name, and renames it.

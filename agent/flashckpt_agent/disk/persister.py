@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.commit import Commit, CommitStatus
+from flashckpt_agent.disk.fencing import Fence
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_agent.disk.pruning import Pruner
 from flashckpt_agent.disk.retention import RetentionPolicy
@@ -31,9 +32,7 @@ _LEADER_SECONDS = 3.0  # seconds that the other nodes leave to rank 0's, so that
 _RANKS_PER_DELAY = 256
 _POLL = (0.01, 1.0)
 _WAIT_FOR_OTHER_NODES = 15.0
-_OWNER_SECONDS = (
-    2.0  # seconds, beyond the length of a write, before a replica stands in for a node's own slot
-)
+_STAND_IN_SECONDS = 2.0  # beyond the length of a write, before a replica stands in for a node's own slot
 
 
 @dataclass
@@ -62,6 +61,7 @@ class Persister:
     ) -> None:
         self.folder = folder
         self.last_error = ""
+        self.prune_error = ""  # of the last commit, which its trainers are warned of
         self.newest: Save | None = None  # of the committed saves
         self.running = False
         self._slots = slots
@@ -70,16 +70,19 @@ class Persister:
         self._pending: dict[SaveId, _PendingCommit] = {}
         self._metadata = MetadataWriter()
         self._pruner = Pruner(folder)
+        self._fence = Fence(slots, folder)
 
     def wake(self) -> None:
-        """Starts the thread if there is a save to write."""
+        """Starts the thread if there is a save to write. Without one, the fence is looked after apart."""
         if not self.running and self._slots.ledger.next_write():
             self.running = True
             threading.Thread(target=self._work, name="persist", daemon=True).start()
+        elif not self.running:
+            self._fence.wake()
 
     def behind(self) -> bool:
         """Returns whether a write or a commit is worth waiting for. A rescue's other parts may never come."""
-        if self._slots.ledger.disk_needs_slots():
+        if self._slots.ledger.disk_needs_slots() or self._fence.is_busy:
             return True
         now = time.monotonic()
         return any(
@@ -125,6 +128,7 @@ class Persister:
         first_try = save.seal.storage == pb.DISK and not save.disk_failed
         self._pending.pop(save.id, None)
         self._slots.ledger.start_write(save)
+        self._fence.check(save)
         with self._slots.unlocked():
             written = commit.prepare_folder()
         for slot in self._slots.ledger.slots_of(save.id):
@@ -170,7 +174,7 @@ class Persister:
         due = [
             slot
             for slot in self._slots.ledger.slots_of(save.id, replicas=True)
-            if pending.replica_write_at.setdefault(slot.rank, now + _OWNER_SECONDS + pending.took) <= now
+            if pending.replica_write_at.setdefault(slot.rank, now + _STAND_IN_SECONDS + pending.took) <= now
         ]
         if not due or save.disk is not Disk.WRITTEN:
             return
@@ -201,10 +205,13 @@ class Persister:
         ]
         with self._slots.unlocked():
             status = self._advance(pending, requested)
-            if status in (CommitStatus.COMMITTED, CommitStatus.OVERTAKEN):
-                self._clean_up(pending.commit, policy, under_way)
         waited = time.monotonic() - pending.since
         if status in (CommitStatus.COMMITTED, CommitStatus.OVERTAKEN):
+            self._fence.check(save)
+            # A newer job on other nodes has its own policy, and saves of its own under way.
+            may_prune = self._slots.ledger.owner <= self._slots.ledger.attempt
+            with self._slots.unlocked():
+                self._clean_up(pending.commit, policy, under_way, may_prune=may_prune)
             self._finish(save, promoted_meanwhile=save.requested != requested)
         elif status is CommitStatus.WAITING and not save.requested and self._outdated(save, waited):
             del self._pending[save.id]
@@ -240,14 +247,18 @@ class Persister:
                 commit.promote()
         return status
 
-    def _clean_up(self, commit: Commit, policy: pb.Run, under_way: list[SaveId]) -> None:
+    def _clean_up(self, commit: Commit, policy: pb.Run, under_way: list[SaveId], *, may_prune: bool) -> None:
         """Prunes after a commit. The save is safe whatever happens here, and the next commit tries again."""
         try:
             if commit.folder.list():
                 commit.remove_superseded(self._metadata)
-            self._pruner.prune(RetentionPolicy(policy.keep_last, policy.keep_every), commit.seal, under_way)
+            if may_prune:
+                retention = RetentionPolicy(policy.keep_last, policy.keep_every)
+                self._pruner.prune(retention, commit.seal, under_way)
+            self.prune_error = ""
         except (OSError, CheckpointError) as error:
             self.last_error = f"Old saves in {self.folder.location} were not removed: {error}"
+            self.prune_error = self.last_error
             log.warning("%s", self.last_error)
             with self._slots.changed:
                 self._counters.failures["prune"] += 1

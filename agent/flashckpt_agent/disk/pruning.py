@@ -4,7 +4,8 @@ The persister prunes after each commit, before it reports that commit. So prunin
 `wait()` or `close()` returns. Every node prunes, and only files that flashckpt wrote are ever removed.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 from flashckpt_agent.disk.retention import RetentionPolicy, plan_retention
 from flashckpt_proto import catalog
@@ -14,6 +15,7 @@ from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import is_link, remove_link
 
 
 class Pruner:
@@ -37,26 +39,42 @@ class Pruner:
 
         listing = catalog.list_run(self._run, skip=self._permanent)
         folder_of: dict[Manifest, str] = {}
+        removals: list[Callable[[], None]] = []
         for stored in listing.saves():
             if stored.manifest and stored.manifest.run_id == committed.run_id:
                 folder_of[stored.manifest] = stored.name
-            else:
-                _remove_failed_saves(stored.listing, newest, in_progress)
+            elif not is_link(stored.listing.folder):
+                removals.append(partial(_remove_failed_saves, stored.listing, newest, in_progress))
         for name, saves in listing.stale_records.items():
-            self._remove_records(name, {save for save in saves if save < newest})
+            removals.append(partial(self._remove_records, name, {save for save in saves if save < newest}))
 
         plan = plan_retention(folder_of, policy)
         self._permanent.update(folder_of[manifest] for manifest in plan.permanent)
         for manifest in plan.expired:
             folder = self._run.child(folder_of[manifest])
-            remove_committed_save(folder, manifest.id)
-            # A later save to the same folder may have failed.
-            _remove_failed_saves(StepFolder.list(folder), newest, in_progress)
+            removals.append(partial(_remove_expired, folder, manifest.id, newest, in_progress))
+        errors: list[OSError] = []
+        for remove in removals:  # one that fails must not keep the others on the disk
+            try:
+                remove()
+            except OSError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def _remove_records(self, name: str, saves: set[SaveId]) -> None:
         """Removes the records that `saves` named this folder, unless a slow node has written there since."""
         for save in saves - StepFolder.list(self._run.child(name)).save_ids:
             folder_records(self._run).remove(names.folder_record(save, name))
+
+
+def _remove_expired(folder: Folder, save: SaveId, newest: SaveId, in_progress: Collection[SaveId]) -> None:
+    """Removes a save that retention no longer keeps. Of one that was moved away and linked back, the link."""
+    if is_link(folder):
+        remove_link(folder)
+        return
+    remove_committed_save(folder, save)
+    _remove_failed_saves(StepFolder.list(folder), newest, in_progress)  # a later save here may have failed
 
 
 def remove_committed_save(folder: Folder, save: SaveId) -> None:

@@ -12,7 +12,7 @@ The rules:
 1. A sealed slot is reused only if its save has failed or a newer save is complete on all ranks.
 2. Nor is it reused while a reader or the disk needs it.
 3. A complete save never fails, and a failed one never completes.
-4. Once an attempt has reserved a slot, no older attempt reserves or seals.
+4. Once an attempt has reserved a slot, or is known to have saved elsewhere, no older one reserves or seals.
 5. A rank has two slots, and a third only while a reader, the disk or an earlier attempt holds one back.
 6. A rank has a ticket, which lets it take a slot without a call, only for the slot that a reservation would
    get. A ticket erases nothing until it is claimed, and it is revoked before anyone reads that slot.
@@ -27,6 +27,6 @@ With replicas, a complete save gets a second verdict, the same on all nodes: rep
 from flashckpt_agent.ledger import slot_choice
 from flashckpt_agent.ledger.records import Disk, Peers, Save, Slot
 from flashckpt_agent.ledger.slot_choice import SLOTS
-from flashckpt_agent.ledger.transitions import Ledger
+from flashckpt_agent.ledger.transitions import OUSTED, Ledger
 
-__all__ = ["SLOTS", "Disk", "Ledger", "Peers", "Save", "Slot", "slot_choice"]
+__all__ = ["OUSTED", "SLOTS", "Disk", "Ledger", "Peers", "Save", "Slot", "slot_choice"]

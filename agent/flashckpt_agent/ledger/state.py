@@ -17,6 +17,7 @@ class LedgerState:
         self.newest_committed = NO_SAVE
         self.replication_problem = ""  # while it is set, no save waits for the peers
 
+        self.owner = 0  # the highest attempt that the run's folder has shown to have saved, on any node
         # These describe the attempt that is saving.
         self.attempt = 0
         self.node_ranks: frozenset[int] | None = None  # None until one of its trainers has been admitted
@@ -51,6 +52,14 @@ class LedgerState:
         """Returns the saves of which at least one of this node's ranks has a sealed slot."""
         saves = (self.save_in(slot) for slot in self.slots if not slot.replica)
         return list(dict.fromkeys(save for save in saves if save))
+
+    def has_trainer(self, attempt: int) -> bool:
+        return any(trainer.attempt == attempt for trainer in self.trainers.values())
+
+    def is_ousted_from_elsewhere(self, attempt: int) -> bool:
+        """Returns whether a job that lives here has lost the run to one that this node knows nothing of."""
+        is_elsewhere = self.owner > self.attempt and not self.has_trainer(self.owner)
+        return is_elsewhere and self.has_trainer(attempt)
 
     def in_memory(self, save: Save) -> bool:
         """Returns whether this node's whole part of a save can be read from its slots."""

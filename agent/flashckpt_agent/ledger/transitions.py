@@ -15,6 +15,11 @@ from flashckpt_proto.saves import NO_SAVE, SAME_SAVES, SaveId, compared_fields, 
 
 _MAX_RECORDS = 256  # records outlast their slots, for trainers that ask late about a save
 
+OUSTED = (
+    "A newer job has started to save into {}, so this one no longer may. Give each job its own folder, with "
+    "more than a number for its name. The ranks of one job make their Checkpointer after init_process_group."
+)
+
 
 class Ledger(LedgerState):
     """One run's trainers, slots and saves on this node."""
@@ -41,18 +46,17 @@ class Ledger(LedgerState):
 
     def admit(self, trainer: pb.Trainer) -> None:
         """A trainer's job writes to this node. The first of a new attempt ousts the older ones (rule 4)."""
-        if trainer.attempt < self.attempt:
-            raise CheckpointError(
-                f"A newer job has started to save into {trainer.run.directory}, so this one no longer may. "
-                "Give each job its own folder, with more than a number for its name. "
-                "The ranks of one job make their Checkpointer after "
-                "init_process_group."
-            )
+        if trainer.attempt < max(self.attempt, self.owner):
+            raise CheckpointError(OUSTED.format(trainer.run.directory))
         self.node_ranks = frozenset(trainer.node_ranks)
         self.replicated_ranks = frozenset(trainer.peering.wards)
         self.restorable = SaveId.of(trainer.newest_whole) if trainer.HasField("newest_whole") else None
         if trainer.attempt > self.attempt:
             self._start_attempt(trainer)
+
+    def note_owner(self, attempt: int) -> None:
+        """The run's folder shows that this attempt has saved, perhaps on other nodes only (rule 4)."""
+        self.owner = max(self.owner, attempt)
 
     def depart(self, attempt: int, rank: int) -> None:
         """A trainer will write and seal nothing more, so the saves that still lack its part fail."""

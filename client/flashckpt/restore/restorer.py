@@ -141,7 +141,9 @@ class Restorer:
         while copy := self._fallback.next(candidates):
             step = copy.candidate.step
             try:
-                return use(copy)
+                result = use(copy)
+                self._fallback.note_outranked(copy.candidate)
+                return result
             except UnavailableError as error:
                 if self.memory and not flushed:  # its other parts may be in other nodes' memory
                     flushed = True

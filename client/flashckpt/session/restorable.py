@@ -36,6 +36,7 @@ class Candidate(NamedTuple):
     named: str = ""  # the folder that it named, whether or not it is committed
     was_committed: bool = False  # as an agent remembers
     foreign: str = ""  # its format, if another tool wrote it; then `folder` may be a file
+    is_copied_in: bool = False  # another run made it, so its id says nothing of its age here
 
     @property
     def home(self) -> str:
@@ -102,11 +103,11 @@ def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
     try:
         if folder:
             saves = [catalog.examine(StepFolder.list(run.child(folder)), folder)]
-        else:
-            saves = catalog.list_run(run).saves()
+            return _from_stored(saves)
+        found, own_ids = _from_stored(catalog.list_run(run).saves()), ("", *run_ids(run))
     except OSError as error:
         raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
-    return _from_stored(saves)
+    return [save._replace(is_copied_in=save.run_id not in own_ids) for save in found]
 
 
 def in_save_folder(listing: StepFolder) -> list[Candidate]:
@@ -120,7 +121,10 @@ def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
     found = []
     for stored in disk:
         held = only_in_memory.get((stored.id, stored.step))
-        if held and (not held.named or (held.named, held.run_id) == (stored.folder, stored.run_id)):
+        is_same_folder = held and (
+            not held.named or (held.named, held.run_id) == (stored.folder, stored.run_id)
+        )
+        if held and is_same_folder and not stored.is_copied_in:
             del only_in_memory[stored.id, stored.step]
             stored = stored._replace(in_memory=True, whole=held.whole, world_size=held.world_size)
         found.append(stored)
@@ -128,9 +132,15 @@ def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
     deleted = (held.id for held in only_in_memory.values() if held.named and held.was_committed)
     newest_deleted = max(deleted, default=NO_SAVE)
     found += [held for held in only_in_memory.values() if held.complete and held.id > newest_deleted]
-    return sorted(
-        found, key=lambda candidate: (candidate.id, not candidate.problem, candidate.step), reverse=True
-    )
+    return sorted(found, key=_age, reverse=True)
+
+
+def _age(save: Candidate) -> tuple[bool, SaveId, bool, int]:
+    """Orders saves from the oldest.
+
+    The run's own come after those of other runs, and those after other tools'.
+    """
+    return save.id != NOT_OURS and not save.is_copied_in, save.id, not save.problem, save.step
 
 
 def children_where(parent: Folder, wanted: Callable[[Folder], object]) -> list[str]:

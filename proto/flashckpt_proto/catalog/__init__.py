@@ -1,7 +1,7 @@
 """The catalog tells which saves a run has on disk, which run a path belongs to, and which step a name tells.
 
 Trainers, the agent and the command line all ask here, so they judge a folder alike. The catalog works on any
-`Folder`, and does not know which storage back end holds the bytes. Only `claim_attempt` writes.
+`Folder`, and does not know which storage back end holds the bytes. Only the two claims write.
 """
 
 from flashckpt_proto.catalog.attempts import claim_attempt
@@ -13,6 +13,7 @@ from flashckpt_proto.catalog.listing import (
     newest_committed,
     newest_manifest,
 )
+from flashckpt_proto.catalog.ownership import newest_owner
 from flashckpt_proto.catalog.paths import SavePath, is_run, locate, name_in_run, split, split_by_name
 from flashckpt_proto.catalog.step_names import is_numbered, step_in
 
@@ -29,6 +30,7 @@ __all__ = [
     "name_in_run",
     "newest_committed",
     "newest_manifest",
+    "newest_owner",
     "split",
     "split_by_name",
     "step_in",

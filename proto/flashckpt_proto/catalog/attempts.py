@@ -5,7 +5,7 @@ from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import attempts
 from flashckpt_proto.storage import Folder
 
-_MARKERS_KEPT = 8  # so that jobs which start together still collide on them
+MARKERS_KEPT = 8  # so that jobs which start together still collide on them
 
 
 def claim_attempt(run: Folder, above: int) -> int:
@@ -16,6 +16,6 @@ def claim_attempt(run: Folder, above: int) -> int:
     markers = run.child(names.RUN_FOLDER)
     while not markers.claim(f"attempt-{attempt}"):
         attempt += 1
-    for old in claimed[:-_MARKERS_KEPT]:
+    for old in claimed[:-MARKERS_KEPT]:
         markers.remove(f"attempt-{old}")
     return attempt

@@ -4,6 +4,7 @@ A restore, retention, the agent's reports and the command line all use this one 
 """
 
 import enum
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from flashckpt_proto.formats.folder import StepFolder, named_folders, read_manif
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.saves import NO_SAVE, SaveId
 from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import is_link
 
 _MAX_METADATA_BYTES = 1 << 31
 
@@ -27,7 +29,7 @@ class State(enum.Enum):
     DAMAGED = enum.auto()  # a save that was committed, and whose manifest is lost or unreadable
     INCOMPLETE = enum.auto()  # no checkpoint: it is being written or pruned, or its save failed
     FOREIGN = enum.auto()  # a checkpoint that stock `torch.distributed.checkpoint` wrote
-    DISPLACED = enum.auto()  # a save that was renamed to another step, or overwritten by another program
+    DISPLACED = enum.auto()  # a save that was renamed to another step or overwritten, or a dead link to one
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,10 @@ def examine(listing: StepFolder, name: str = "") -> StoredSave:
     step = step_in(listing.folder.location.rpartition("/")[2])
     if not listing.files and names.dcp_metadata_files(listing.others):
         return StoredSave(name, listing, State.FOREIGN, step)
+    location = listing.folder.location
+    if not listing.files and is_link(listing.folder) and not os.path.exists(location):
+        problem = f"{location} is a link to something that is not there. Mount that, or remove the link"
+        return StoredSave(name, listing, State.DISPLACED, step, problem=problem)
     if listing.committed is None and (listing.has_pending or not listing.has_metadata):
         return StoredSave(name, listing, State.INCOMPLETE, step)
     # `.metadata` with neither a manifest nor a pending file means that the manifest has been lost.
@@ -106,7 +112,6 @@ def examine(listing: StepFolder, name: str = "") -> StoredSave:
         if (again := StepFolder.list(listing.folder)) != listing:  # it was pruned or replaced this instant
             return examine(again, name)
         return StoredSave(name, listing, State.DAMAGED, step, save, problem=str(error))
-    location = listing.folder.location
     if names.parse_step(name) not in (None, manifest.step):
         advice = f"Name it {names.step_folder(manifest.step)}, or use flashckpt.load"
         problem = f"{location} holds step {manifest.step}. {advice}"

@@ -1,5 +1,6 @@
 """The small file whose presence commits a save. It names no file: all names follow from the save's id."""
 
+import codecs
 import json
 from dataclasses import asdict, dataclass, fields
 
@@ -40,7 +41,10 @@ class Manifest:
             document = json.loads(data)
             check_version(name, document["version"])
             del document["checksum"]
-            if _dump(document) != data:
+            # Git, an editor or a transfer in text mode may have changed the line's end, or added a mark.
+            if _dump(document) == data + b"\n":
+                raise ValueError("it has lost the newline at its end, and is whole otherwise. Append one")
+            if _dump(document) != data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"):
                 raise ValueError("it fails its checksum")
             for field in fields(cls):
                 if type(document[field.name]) is not field.type:

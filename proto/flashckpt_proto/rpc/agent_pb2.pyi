@@ -229,7 +229,7 @@ class PersistRequest(_message.Message):
     def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., save: _Optional[_Union[SaveId, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("save", "known", "node_sealed", "claims", "complete", "committed", "error", "disk_error", "delivered", "peer_error", "replicated", "unreplicated", "replicated_step")
+    __slots__ = ("save", "known", "node_sealed", "claims", "complete", "committed", "error", "disk_error", "delivered", "peer_error", "replicated", "unreplicated", "replicated_step", "prune_error")
     class ClaimsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +250,7 @@ class Progress(_message.Message):
     REPLICATED_FIELD_NUMBER: _ClassVar[int]
     UNREPLICATED_FIELD_NUMBER: _ClassVar[int]
     REPLICATED_STEP_FIELD_NUMBER: _ClassVar[int]
+    PRUNE_ERROR_FIELD_NUMBER: _ClassVar[int]
     save: SaveId
     known: bool
     node_sealed: bool
@@ -263,7 +264,8 @@ class Progress(_message.Message):
     replicated: bool
     unreplicated: str
     replicated_step: int
-    def __init__(self, save: _Optional[_Union[SaveId, _Mapping]] = ..., known: bool = ..., node_sealed: bool = ..., claims: _Optional[_Mapping[str, str]] = ..., complete: bool = ..., committed: bool = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ..., delivered: bool = ..., peer_error: _Optional[str] = ..., replicated: bool = ..., unreplicated: _Optional[str] = ..., replicated_step: _Optional[int] = ...) -> None: ...
+    prune_error: str
+    def __init__(self, save: _Optional[_Union[SaveId, _Mapping]] = ..., known: bool = ..., node_sealed: bool = ..., claims: _Optional[_Mapping[str, str]] = ..., complete: bool = ..., committed: bool = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ..., delivered: bool = ..., peer_error: _Optional[str] = ..., replicated: bool = ..., unreplicated: _Optional[str] = ..., replicated_step: _Optional[int] = ..., prune_error: _Optional[str] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run_key", "saves", "version", "wait")

@@ -5,17 +5,20 @@ import errno
 import os
 import secrets
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from flashckpt_proto.storage.direct import DirectReader
+from flashckpt_proto.storage.interface import Folder
 
 _PAGE = 4096
 _WRITE_BYTES = 16 << 20
 _WRITERS = 4
 _IOV_MAX = 1024
+_CACHED_LOOKUP_SECONDS = 70  # NFS keeps a failed look-up for up to a minute
 _DIRECT_READ_BYTES = 1 << 20  # shorter reads gain more from the kernel's reading ahead
 _NO_DIRECT_IO = (errno.EINVAL, errno.EOPNOTSUPP, errno.EFAULT)
 
@@ -91,7 +94,7 @@ class LocalFolder:
         try:
             os.mkdir(self.location)
         except FileExistsError:
-            if not os.path.isdir(self.location):
+            if not _is_folder_once_visible(self.location):
                 raise NotADirectoryError(errno.ENOTDIR, "it is a file, not a folder", self.location) from None
         parent.sync()  # also if it was there: its maker may not have synced yet
 
@@ -185,6 +188,28 @@ class LocalFolder:
     def remove_if_empty(self) -> None:
         with suppress(OSError):
             os.rmdir(self.location)
+
+
+def is_link(folder: Folder) -> bool:
+    """Returns whether the folder's own name is a symbolic link."""
+    return isinstance(folder, LocalFolder) and os.path.islink(folder.location)
+
+
+def remove_link(folder: Folder) -> None:
+    """Removes the link, unless another node has done so, and perhaps made a folder in its place."""
+    with suppress(FileNotFoundError, IsADirectoryError):
+        os.unlink(folder.location)
+
+
+def _is_folder_once_visible(path: str) -> bool:
+    """Returns whether a name that exists is a folder's. A share may still remember that it was not there."""
+    deadline = time.monotonic() + _CACHED_LOOKUP_SECONDS
+    while not os.path.lexists(path) and time.monotonic() < deadline:
+        os.listdir(os.path.dirname(path))  # which makes NFS look again
+        time.sleep(0.05)
+        with suppress(FileExistsError):  # retention may also have removed it meanwhile
+            os.mkdir(path)
+    return os.path.isdir(path)
 
 
 def _lower_priority() -> None:

@@ -6,7 +6,7 @@ the same failures, so all ranks decide alike.
 
 from typing import NamedTuple
 
-from flashckpt.session.restorable import Candidate
+from flashckpt.session.restorable import NOT_OURS, Candidate
 from flashckpt_proto.errors import AbsentError, DamagedError, some_of
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
@@ -30,12 +30,14 @@ class FallbackOrder:
     def __init__(self, step: int | None, folder: str | None) -> None:
         """`step` and `folder` are what the caller has asked for, if anything."""
         self._step, self._folder = step, folder
+        self._candidates: list[Candidate] = []
         self._passed_over: dict[tuple[SaveId, int, bool], str] = {}
 
     def next(self, candidates: list[Candidate]) -> SaveCopy | None:
         """Returns the first copy that has not been passed over. `candidates` are sorted newest first."""
         if self._step is not None:  # an older save of that step is not what was asked for
             candidates = [candidate for candidate in candidates if candidate.step == self._step][:1]
+        self._candidates = candidates
         for candidate in candidates:
             in_memory, on_disk = SaveCopy(candidate, True), SaveCopy(candidate, False)
             if candidate.in_memory and in_memory.key not in self._passed_over:
@@ -48,6 +50,15 @@ class FallbackOrder:
 
     def pass_over(self, copy: SaveCopy, reason: str) -> None:
         self._passed_over[copy.key] = reason.rstrip(".")
+
+    def note_outranked(self, chosen: Candidate) -> None:
+        """Passes over what ranks below the chosen save, and yet may be newer to the user."""
+        for other in self._candidates[self._candidates.index(chosen) + 1 :]:
+            if other.problem and other.id == NOT_OURS and other.step > chosen.step:
+                self.pass_over(SaveCopy(other, False), other.problem)
+            elif other.is_copied_in and not chosen.is_copied_in and other.id > chosen.id:
+                reason = f"{other.home}, which another run wrote. To restore that, pass it as folder="
+                self.pass_over(SaveCopy(other, False), reason)
 
     def reasons(self) -> list[str]:
         """Returns what was wrong with the copies that were passed over, each reason once."""

@@ -4,6 +4,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+from flashckpt import user_warnings
 from flashckpt.options import DISK, StorageType
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.outcomes import Outcomes
@@ -44,6 +45,8 @@ class Tracker:
         self._changed = threading.Condition()
         self._tracked: list[_TrackedSave] = []
         self._thread_runs = False
+        self._prune_error, self._failed_prunings = "", 0  # in a row
+        self._warned_of_pruning = False
         self._stopping = False
         nodes, rank = len(set(session.node_of)), session.group.rank
         votes = nodes > 1 and rank == session.trainer.node_ranks[0]
@@ -77,6 +80,16 @@ class Tracker:
                 threading.Thread(target=self._run, name="flashckpt-tracker", daemon=True).start()
             self._changed.notify()
         return handle
+
+    def warn(self) -> None:
+        """Warns of saves that were not replicated, and once of old saves that could not be removed.
+
+        One failed pruning is worth a warning only at the end, since the next commit tries again.
+        """
+        self.replication.warn()
+        if self._failed_prunings > (0 if self._stopping else 1) and not self._warned_of_pruning:
+            self._warned_of_pruning = True
+            user_warnings.warn(f"{self._prune_error}. `flashckpt status` shows whether this goes on.")
 
     def abandon(self, save: SaveId, error: BaseException) -> None:
         """Tells the other nodes that this rank will not seal `save`."""
@@ -183,6 +196,9 @@ class Tracker:
             finished = progress.committed or _left_memory(progress)
         else:
             finished = progress.complete and not save.replication.pending
+        if progress.committed and not handle.done():
+            self._prune_error = progress.prune_error
+            self._failed_prunings = self._failed_prunings + 1 if progress.prune_error else 0
         if finished:
             self.outcomes.resolve(handle, None if handle.storage is DISK else save.replication.error)
         return finished
