@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import resource
 import sys
 from contextlib import suppress
 
@@ -55,12 +56,23 @@ def _memory_limit(flag: str | None) -> int | None:
     return parse_size(text, setting) if text else None
 
 
+def _shed_the_starters_limits() -> None:
+    """Undoes what the job that started this agent has set for itself, because other jobs will use it too."""
+    with suppress(OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    for limit in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_NOFILE):
+        with suppress(OSError, ValueError):
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+
+
 def main() -> None:
     arguments = _parser().parse_args()
     level = logging.INFO if arguments.verbose else logging.WARNING
     logging.basicConfig(level=level, format="%(asctime)s flashckpt agent %(levelname)s: %(message)s")
     # Before the imports below start threads: those must not take the signals, and BLAS needs none.
     stop = StopSignals()
+    if arguments.on_demand:
+        _shed_the_starters_limits()
     os.environ.update(OPENBLAS_NUM_THREADS="1", GRPC_ENABLE_FORK_SUPPORT="0")
     sys.setswitchinterval(0.0005)  # a trainer's call must not queue behind a checksum loop
     from flashckpt_agent.daemon import Settings, serve

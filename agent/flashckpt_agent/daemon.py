@@ -1,15 +1,19 @@
 """The agent's process: its lock, its socket, its signals, and its end."""
 
+import importlib
 import logging
 import os
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
 
+from flashckpt_agent import leases
 from flashckpt_agent.health import Health
 from flashckpt_agent.lock import take_lock
 from flashckpt_agent.memory.segments import Segments
@@ -24,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _TICK = 0.25
 _LINGER = 5.0  # seconds that an agent started on demand stays with nothing to do
+_IMPORTED_LATE, _PRELOAD_AFTER = "flashckpt_agent.peers.replication_service", 1.0
 _CALLS = 512  # at once; most of them wait
 
 
@@ -49,7 +54,7 @@ def serve(settings: Settings, stop: StopSignals) -> int:
         if settings.on_demand:
             return 0
         raise UsageError(f"An agent already runs in {settings.runtime}. See `flashckpt status`.")
-    store = Segments(settings.shm, settings.runtime, settings.memory_limit, allows_sparse=settings.on_demand)
+    store = Segments(settings.shm, settings.runtime, settings.memory_limit, on_demand=settings.on_demand)
     node = Node(settings.runtime, store)
     try:
         node.store.budget.room()
@@ -71,6 +76,8 @@ def serve(settings: Settings, stop: StopSignals) -> int:
     server.add_insecure_port(runtime.socket_address(folder))
     server.start()
     log.info("Serving at %s", socket)
+    if settings.on_demand:  # the install of the job that started it may be deleted while other jobs use it
+        threading.Timer(_PRELOAD_AFTER, importlib.import_module, [_IMPORTED_LATE]).start()
 
     while not stop.after(_TICK):
         if not _is_named(lock, settings.runtime / runtime.LOCK):
@@ -78,9 +85,11 @@ def serve(settings: Settings, stop: StopSignals) -> int:
         node.relink()
         if not socket.exists():
             log.warning("%s was removed. Starting again.", socket)
-            with node.lock:
+            with node.lock, suppress(OSError):
                 os.execv(sys.executable, sys.orig_argv)
+            return runtime.EXIT_UNFINISHED  # its install is gone, and the next call starts another agent
         node.expire(settings.idle_timeout)
+        leases.sweep(settings.runtime)
         with node.lock:
             if settings.on_demand and not node.runs and time.monotonic() - service.last_call > _LINGER:
                 socket.unlink(missing_ok=True)
@@ -102,6 +111,7 @@ def _is_named(fd: int, path: Path) -> bool:
 def _yield_to_successor(node: Node) -> int:
     """Ends an agent that has lost its lock. The next one may already be waiting for the segments."""
     log.warning("The runtime folder was removed, or another agent is taking over. Ending.")
+    node.promise_all()
     with node.lock:
         has_trainers = any(run.trainers for run in node.runs.values())
     if has_trainers:

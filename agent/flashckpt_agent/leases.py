@@ -6,6 +6,7 @@ namespaces. Neither a connection nor a pid has all three.
 
 import fcntl
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,9 @@ from google.protobuf.message import DecodeError
 
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.runtime import LEASE_SUFFIX
+from flashckpt_proto.runtime import LEASE_DRAFT_SUFFIX, LEASE_SUFFIX
+
+_DRAFT_SECONDS = 2.0  # in which a trainer has long since locked the draft of its lease
 
 
 def watch(runtime: Path, token: str, ended: Callable[[], None]) -> None:
@@ -34,6 +37,15 @@ def watch(runtime: Path, token: str, ended: Callable[[], None]) -> None:
         ended()
 
     threading.Thread(target=wait, name="lease", daemon=True).start()
+
+
+def sweep(runtime: Path) -> None:
+    """Removes the leases and drafts of trainers that died before they could call Open."""
+    for path in (*runtime.glob(f"*{LEASE_SUFFIX}"), *runtime.glob(f"*{LEASE_DRAFT_SUFFIX}")):
+        with suppress(OSError), path.open("rb") as file:
+            if path.suffix == LEASE_SUFFIX or path.stat().st_mtime < time.time() - _DRAFT_SECONDS:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                path.unlink()
 
 
 def living(runtime: Path) -> Iterator[pb.Trainer]:

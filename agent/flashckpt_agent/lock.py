@@ -6,21 +6,26 @@ import secrets
 import time
 from contextlib import suppress
 
-from flashckpt_proto.runtime import LOCK
-
-_ON_DEMAND = b"on demand\n"
+from flashckpt_proto.runtime import LOCK, ON_DEMAND
 
 
 def take_lock(folder: int, *, on_demand: bool, take_over: bool) -> int | None:
     """Returns the locked descriptor, or None if another agent has the folder and keeps it."""
     lock = os.open(LOCK, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=folder)
     if _take(lock):
+        _show_pid(lock)
         os.ftruncate(lock, 0)
-        os.write(lock, _ON_DEMAND if on_demand else b"")
+        os.write(lock, ON_DEMAND if on_demand else b"")
         return lock
-    if take_over and os.read(lock, 64) == _ON_DEMAND:
+    if take_over and os.read(lock, 64) == ON_DEMAND:
         return _replace_lock(folder, lock)
     return None
+
+
+def _show_pid(lock: int) -> None:
+    """Adds a record lock, through which a trainer learns our pid as its own namespace counts it."""
+    with suppress(OSError):
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _take(lock: int) -> bool:
@@ -41,6 +46,7 @@ def _replace_lock(folder: int, theirs: int) -> int:
     draft = f"{LOCK}.{secrets.token_hex(6)}"
     ours = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
     fcntl.flock(ours, fcntl.LOCK_EX)
+    _show_pid(ours)
     os.rename(draft, LOCK, src_dir_fd=folder, dst_dir_fd=folder)
     fcntl.flock(theirs, fcntl.LOCK_EX)  # returns once its process has ended
     os.close(theirs)

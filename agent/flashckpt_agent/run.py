@@ -4,18 +4,21 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.persister import Persister
-from flashckpt_agent.ledger import Disk, Ledger, Peers, Slot, slot_choice
+from flashckpt_agent.ledger import Disk, Ledger, Peers, Save, Slot, slot_choice
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_agent.memory.slots import Slots
+from flashckpt_proto import slot_files
 from flashckpt_proto.catalog import newest_manifest
 from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import NO_SAVE, SaveId, compared_fields
 from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import LocalFolder
 
 if TYPE_CHECKING:
     from flashckpt_agent.peers.replication_service import ReplicationService
@@ -37,7 +40,14 @@ class Run:
     ) -> None:
         self.ledger = Ledger(policy)
         self.slots = Slots(self.ledger, store, lock)
+        if isinstance(folder, LocalFolder):
+            folder = replace(
+                folder, umask=lambda: self.policy.umask if self.policy.HasField("umask") else None
+            )
         self.persister = Persister(self.slots, folder, lambda: self.policy, counters)
+        self.is_promised = False  # to another process that has asked for its slots
+        self.was_opened = False
+        self._newest_attempt = 0  # that has opened it
         self.replication: ReplicationService | None = None
         self.jobs = {policy.job}  # the launchers that may flush it
         self.idle_since = time.monotonic()
@@ -66,6 +76,11 @@ class Run:
         newest = self.persister.newest
         written = DurableSave(newest.id, newest.seal.step, newest.seal.time) if newest else None
         return max(filter(None, (written, self._found_on_disk)), default=None)
+
+    @property
+    def has_unwritten_save(self) -> bool:
+        """Whether freeing the memory would lose a save that can still be written."""
+        return not self.ledger.all_written() and not self._is_beyond_rescue(self.ledger.failed_newest_write())
 
     def note_failure(self, save: SaveId, error: str) -> None:
         """Counts a save that failed before the disk: once, however many ranks hear of it."""
@@ -98,6 +113,7 @@ class Run:
     def join(self, trainer: pb.Trainer) -> None:
         self.ledger.join(trainer)
         self.jobs.add(trainer.run.job)
+        self.was_opened, self._newest_attempt = True, max(self._newest_attempt, trainer.attempt)
 
     def leave(self, token: str, *, clean: bool) -> bool:
         """Removes a trainer that has closed or died. Returns whether its job has ended well."""
@@ -134,13 +150,31 @@ class Run:
             if time.monotonic() > deadline:
                 raise DeadlineError(f"The agent is still writing to {self.policy.directory}.")
             self.slots.changed.wait(0.25)
-        if failed := self.ledger.failed_newest_write():
+        if (failed := self.ledger.failed_newest_write()) and not self._is_beyond_rescue(failed):
             raise CheckpointError(failed.disk_error)
 
     def free(self) -> None:
         """Gives the memory back, unless someone is using it."""
         for slot in slot_choice.slots_to_free(self.ledger):
             self.slots.discard(slot)
+
+    def promise(self, promised: bool) -> None:
+        """Tells whoever asks for the slots whether it is worth waiting for them."""
+        self.is_promised = promised
+        for segment in self.slots.segments.values():
+            slot_files.promise(segment.fd, promised)
+
+    def let_go(self) -> bool:
+        """Leaves the slots' files to another process. Returns False while they are still in use here."""
+        for slot in slot_choice.slots_to_free(self.ledger):
+            if slot.sealed:
+                self.ledger.remove(slot)
+                self.slots.segments.pop(slot).close()
+            else:
+                self.slots.discard(slot)
+        if self.replication:
+            self.replication.maintain()
+        return not self.ledger.slots
 
     def progress(self, save_id: SaveId) -> pb.Progress:
         """Tells a trainer how far a save has come. Of an unknown save, it says whether a newer one has."""
@@ -183,6 +217,7 @@ class Run:
         replicated = self.ledger.newest_replicated()
         return pb.RunStatus(
             directory=self.policy.directory,
+            policy=self.policy,
             trainers=len(self.trainers),
             slots=[
                 self._slot_status(slot) for slot in sorted(self.slots.segments, key=lambda slot: slot.rank)
@@ -193,6 +228,12 @@ class Run:
             last_error=self.persister.last_error,
             peer_step=replicated.step if replicated else None,
             peer_problems=self.replication.problems() if self.replication else [],
+        )
+
+    def _is_beyond_rescue(self, save: Save | None) -> bool:
+        """Returns whether a save's slots are damaged, and a later job has had the chance to hear of that."""
+        return (
+            save is not None and save.id in self.persister.rotten and save.id.attempt < self._newest_attempt
         )
 
     def _slot_status(self, slot: Slot) -> pb.SlotStatus:

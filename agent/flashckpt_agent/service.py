@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,12 +13,14 @@ import grpc
 from flashckpt_agent.disk.commit import check_run
 from flashckpt_agent.memory import reservations
 from flashckpt_agent.node import Node
+from flashckpt_agent.retirement import dead_runs, retire
 from flashckpt_agent.run import Run
-from flashckpt_proto.errors import CheckpointError, NoSpaceError, UnavailableError, UsageError
+from flashckpt_proto.errors import CheckpointError, DeadlineError, NoSpaceError, UnavailableError, UsageError
+from flashckpt_proto.helper_threads import within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.rpc.agent_pb2_grpc import AgentServicer
 from flashckpt_proto.runtime import ERROR_KIND
-from flashckpt_proto.saves import SaveId
+from flashckpt_proto.saves import SaveId, run_key
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -56,7 +59,7 @@ class Service(AgentServicer):
     @_rpc
     def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
         store = self._node.store
-        budget = store.budget.total()
+        budget = min(store.budget.total(), max(store.default_job_limit or sys.maxsize, store.budget.used))
         with self._node.lock:
             runs = [run.status() for run in self._node.runs.values() if run.trainers or run.ledger.slots]
         return pb.StatusReply(
@@ -68,10 +71,12 @@ class Service(AgentServicer):
         folder = self._node.object_stores.folder(request.run, request.access)
         if request.attempt:
             try:
-                check_run(folder, request.run.id)
+                within(request.run.timeout, folder.location, lambda: check_run(folder, request.run.id))
+            except DeadlineError:
+                raise
             except OSError as error:
                 raise UsageError(f"The agent cannot read {folder.location}: {error.strerror}.") from error
-        with self._node.lock:
+        with self._node.holding(run_key(request.run), for_open=True):
             return pb.OpenReply(peer_address=self._node.join(request))
 
     @_rpc
@@ -84,12 +89,7 @@ class Service(AgentServicer):
     @_rpc
     def Reserve(self, request: pb.ReserveRequest) -> pb.SlotFile:
         try:
-            try:
-                return self._reserve(request)
-            except NoSpaceError:
-                if not self._node.reclaim():
-                    raise
-            return self._reserve(request)
+            return self._reserve_and_reclaim(request)
         except CheckpointError as error:
             with self._node.lock, suppress(_UnknownTrainerError):
                 run, trainer = self._trainer(request.trainer)
@@ -140,7 +140,7 @@ class Service(AgentServicer):
 
     @_rpc
     def Offer(self, request: pb.OfferRequest) -> pb.OfferReply:
-        with self._node.lock:
+        with self._node.holding(request.run_key):
             if request.reader:
                 self._trainer(pb.TrainerRef(run_key=request.run_key, token=request.reader))
             if (run := self._node.runs.get(request.run_key)) is None:
@@ -191,9 +191,25 @@ class Service(AgentServicer):
             if run is None or (trainer := run.trainers.get(request.token)) is None:
                 return pb.Empty()
             job_has_ended = run.leave(trainer.token, clean=True)
-        if job_has_ended and (failure := self._node.retire(run)):
-            raise failure
+        if job_has_ended:
+            if failure := retire(run):
+                raise failure
+            self._node.free_leftovers()
         return pb.Empty()
+
+    def _reserve_and_reclaim(self, request: pb.ReserveRequest) -> pb.SlotFile:
+        """Reserves a slot. If memory is short, it frees what it can, and else names what a user could."""
+        with self._node.lock:
+            deadline = time.monotonic() + self._trainer(request.trainer)[1].run.timeout
+        is_worth_a_try = True
+        while is_worth_a_try:
+            with suppress(NoSpaceError):
+                return self._reserve(request)
+            is_worth_a_try = self._node.reclaim(deadline - time.monotonic())
+        try:
+            return self._reserve(request)  # another rank's call may have freed some
+        except NoSpaceError as error:
+            raise NoSpaceError(f"{error}{dead_runs(self._node.store.folder)}") from None
 
     def _reserve(self, request: pb.ReserveRequest) -> pb.SlotFile:
         with self._node.lock:

@@ -1,23 +1,36 @@
 """Admits one call at a time into a Checkpointer, and none after it has closed or from a forked child."""
 
+import gc
 import os
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import TypeVar
+
+import torch
 
 from flashckpt import liveness
 from flashckpt_proto.errors import UsageError
+from flashckpt_proto.helper_threads import Task
+
+Result = TypeVar("Result")
 
 
 class CallGuard:
-    """The lock of one Checkpointer. `directory` names that Checkpointer in errors."""
+    """The lock of one Checkpointer. `directory` names that Checkpointer in errors.
+
+    An interrupt may land anywhere, even in a `finally`. So the lock is released twice over, and it is
+    reentrant, so that a thread which has leaked it all the same gets in again.
+    """
 
     def __init__(self, directory: str) -> None:
         self.closed = False
         self._directory = directory
         self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self._owner_thread: int | None = None
+        self._lock = threading.RLock()
         self._cleanup: Callable[[], None] | None = None  # waits for the call in progress to end
 
     @property
@@ -33,30 +46,23 @@ class CallGuard:
 
     def check_not_nested(self) -> None:
         """Raises if this thread is inside a call already. A signal handler there would wait for itself."""
-        if self._owner_thread == threading.get_ident():
-            raise UsageError(
-                "A Checkpointer was called from inside its own call. In a signal handler, set a flag."
-            )
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_code is CallGuard._locked.__code__ and frame.f_locals["self"] is self:
+                raise UsageError(
+                    "A Checkpointer was called from inside its own call. In a signal handler, set a flag."
+                )
+            frame = frame.f_back
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Keeps other threads out for the block, and sends the launcher a heartbeat at each end of it."""
+    def exclusive(self, work: Callable[[], Result]) -> Result:
+        """Returns `work()`. It keeps other threads out meanwhile, and sends a heartbeat at each end."""
         self.check_process()
         self.check_not_nested()
         try:
-            with self._lock:
-                if self.closed:
-                    raise UsageError(f"The Checkpointer of {self._directory} is closed.")
-                self._owner_thread = threading.get_ident()
-                liveness.heartbeat()
-                try:
-                    yield
-                finally:
-                    self._owner_thread = None
-                    liveness.heartbeat()
-        finally:
-            if self._cleanup:
-                self._try_cleanup()
+            return self._locked(work)
+        except BaseException:
+            self._release()
+            raise
 
     def when_idle(self, cleanup: Callable[[], None]) -> None:
         """Runs `cleanup` now, or leaves it to the thread that is inside a call, for when that call ends.
@@ -66,6 +72,24 @@ class CallGuard:
         self._cleanup = cleanup
         self._try_cleanup()
 
+    def _locked(self, work: Callable[[], Result]) -> Result:
+        self._lock.acquire()
+        if self.closed:
+            raise UsageError(f"The Checkpointer of {self._directory} is closed.")
+        liveness.heartbeat()
+        result = keeping_modes(work)
+        self._release()
+        return result
+
+    def _release(self) -> None:
+        """Lets go of the lock, if this thread has it."""
+        liveness.heartbeat()
+        with suppress(RuntimeError):
+            while True:
+                self._lock.release()
+        if self._cleanup:
+            Task(self._try_cleanup).start().result()
+
     def _try_cleanup(self) -> None:
         if self._lock.acquire(blocking=False):
             try:
@@ -74,3 +98,17 @@ class CallGuard:
                     cleanup()
             finally:
                 self._lock.release()
+
+
+def keeping_modes(work: Callable[[], Result]) -> Result:
+    """Returns `work()`, and puts back the mode of a `with` block that is interrupted as it begins or ends."""
+    collects, grad, inference = gc.isenabled(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    try:
+        return work()
+    except BaseException as error:
+        if torch.is_inference_mode_enabled() != inference:
+            traceback.clear_frames(error.__traceback__)  # the mode ends with the object that a frame holds
+        torch.set_grad_enabled(grad)
+        if collects:
+            gc.enable()
+        raise

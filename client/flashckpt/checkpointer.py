@@ -1,29 +1,51 @@
 """`Checkpointer`, through which a training script saves and restores one run."""
 
+import functools
 import os
+import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Concatenate, Literal, ParamSpec
 
 import torch.distributed as dist
 
 from flashckpt import exit_hooks, gc_pause, options
-from flashckpt.call_guard import CallGuard
+from flashckpt.call_guard import CallGuard, Result, keeping_modes
 from flashckpt.internals import CheckpointerInternals
 from flashckpt.options import DISK, MEMORY, Local, StorageType
-from flashckpt.restore.restorer import LatestSave, Request, Restored
+from flashckpt.restore.restorer import LatestSave, Request, Restored, Restorer
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
 from flashckpt.session import restorable
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
-from flashckpt_proto.catalog import name_in_run
 from flashckpt_proto.errors import CheckpointError, UnavailableError, UsageError
+from flashckpt_proto.helper_threads import Task, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
-from flashckpt_proto.storage import open_folder
+from flashckpt_proto.storage import open_folder, urls
 
 _Path = str | os.PathLike[str]
+_Arguments = ParamSpec("_Arguments")
+
+
+def _collective(
+    method: Callable[Concatenate["Checkpointer", _Arguments], Result],
+) -> Callable[Concatenate["Checkpointer", _Arguments], Result]:
+    """Makes a call count from its first line, so that the other ranks hear of an interrupt anywhere in it."""
+
+    @functools.wraps(method)
+    def call(self: "Checkpointer", /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Result:
+        before = self._session.group.phase
+        try:
+            return keeping_modes(lambda: method(self, *arguments, **keywords))
+        except BaseException as error:
+            if not isinstance(error, CheckpointError | TypeError):
+                self._session.group.leave_call(before, error)
+            raise
+
+    return call
 
 
 class Checkpointer:
@@ -60,7 +82,11 @@ class Checkpointer:
     ) -> None:
         if replicated not in ("auto", "all", "none"):
             raise UsageError(f'replicated must be "auto", "all" or "none", not {replicated!r}.')
-        folder = open_folder(directory)
+        timeout = options.seconds("timeout", timeout)
+        if urls.is_url(urls.clean(str(directory))):
+            folder = open_folder(directory)
+        else:
+            folder = within(timeout, str(directory), lambda: open_folder(directory))
         if folder.location != folder.location.encode(errors="replace").decode():
             raise UsageError(f"The folder's name {folder.location!a} is not valid UTF-8. Rename it.")
         policy = pb.Run(
@@ -68,7 +94,7 @@ class Checkpointer:
             keep_last=0 if keep_last is None else options.whole_number("keep_last", keep_last, 1),
             keep_every=0 if keep_every is None else options.whole_number("keep_every", keep_every, 1),
             rescue=options.switch("rescue", rescue),
-            timeout=options.seconds("timeout", timeout),
+            timeout=timeout,
             job=os.environ.get("FLASHCKPT_JOB", ""),
         )
         options.copy_threads(1)  # a bad FLASHCKPT_THREADS should raise before any rank waits for this one
@@ -78,23 +104,30 @@ class Checkpointer:
         self.directory = folder.location
         self._guard = CallGuard(self.directory)
         self._session = RunSession(folder, policy, Group(process_group, policy.timeout), replicas)
-        self._tracker = Tracker(self._session)
-        self._outcomes = self._tracker.outcomes
-        self._saver = Saver(
-            self._session, self._tracker, replicated, allow_pickle=allow_pickle, overlap=overlap
-        )
-        self.internals = CheckpointerInternals(
-            self._session, self._guard, self._outcomes, self._saver, allow_pickle
-        )
-        exit_hooks.register(self._wait_at_exit, self._stop_at_exit)
+        try:
+            self._tracker = Tracker(self._session)
+            self._outcomes = self._tracker.outcomes
+            self._saver = Saver(
+                self._session, self._tracker, replicated, allow_pickle=allow_pickle, overlap=overlap
+            )
+            self.internals = CheckpointerInternals(
+                self._session, self._guard, self._outcomes, self._saver, allow_pickle
+            )
+            self._closing = threading.Lock()  # held by the helper thread that carries `close` out
+            self._close_errors: list[Exception] = []  # for the call of `close` that is not interrupted
+            exit_hooks.register(self._wait_at_exit, self._stop_at_exit)
+        except BaseException:
+            self._session.leave()
+            raise
 
     def __enter__(self) -> "Checkpointer":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
-        else:
+        try:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self.close()
+        finally:
             self._leave()
 
     def save_checkpoint(
@@ -105,17 +138,19 @@ class Checkpointer:
         `folder` takes the place of `step-N`: a path relative to the run's folder, or a full one inside it.
         If an earlier save has failed in the background, this raises its error, after making this save.
         """
-        session = self._session
-        step, storage = options.whole_number("step", step, 0), options.storage_type(storage)
-        name = "" if folder is None else name_in_run(session.folder, folder, step)
-        with self._guard.exclusive():
-            if session.read_only:
-                raise CheckpointError(f"Cannot save to {self.directory}: {session.read_only}.")
-            session.last_sequence += 1
-            handle = self._saver.save(state, session.last_sequence, step, storage, name)
+        sequence = self._session.last_sequence + 1
+        try:
+            handle = self._save(options.whole_number("step", step, 0), state, storage, folder)
+        except BaseException as error:
+            # The other ranks count this save, so it counts here too, wherever the interrupt has landed.
+            if not isinstance(error, CheckpointError) and self._session.last_sequence <= sequence:
+                self._session.last_sequence = sequence
+                self._saver.abandon(sequence, error)
+            raise
         self._report_failures(but=handle)
         return handle
 
+    @_collective
     @gc_pause.paused()  # until the plan has been dropped, or a collection would walk all its objects
     def restore(
         self, state: Any, step: int | None = None, *, strict: bool = True, folder: _Path | None = None
@@ -128,27 +163,28 @@ class Checkpointer:
         outcome = self.internals.resume(request)
         return outcome.restored if outcome else None
 
+    @_collective
     def load_checkpoint(self, step: int | None = None, *, folder: _Path | None = None) -> Any:
         """Returns this rank's saved tree as new CPU tensors, or `{}` if nothing was saved. Collective."""
         outcome = self.internals.resume(self._request(step, folder, template=False))
         return outcome.plan.tree if outcome else {}
 
+    @_collective
     def latest(self) -> LatestSave | None:
         """Returns the save that `restore` would pick, or None if nothing was ever saved. Collective.
 
         It reads no tensor, so a restore may still find damage in one and fall back to an older save.
         """
-        with self.internals.restorer(self._request(None, None, template=False)) as restorer:
-            return restorer.latest()
+        return self.internals.with_restorer(self._request(None, None, template=False), Restorer.latest)
 
     def prepare(self, state: Any) -> None:
         """Allocates the slots for `state` in the background, so that the first save is as fast as any."""
-        with self._guard.exclusive():
-            self._saver.prepare(state)
+        self._guard.exclusive(lambda: self._saver.prepare(state))
 
     def wait(self) -> None:
         """Waits for all pending saves, their callbacks and `prepare`. Raises if a save has failed."""
         self._guard.check_process()
+        self._saver.wait_settled()
         self._outcomes.wait_for_all()
         self._saver.wait()
         self._report_failures()
@@ -156,9 +192,7 @@ class Checkpointer:
     def steps(self) -> list[int]:
         """Returns the steps on disk and the newest in this node's memory, in ascending order."""
         self._guard.check_process()
-        steps = {
-            candidate.step for candidate in restorable.on_disk(self._session.folder) if not candidate.problem
-        }
+        steps = {save.step for save in self._session.with_deadline(restorable.on_disk) if not save.problem}
         if not self._guard.closed:
             self._saver.wait_sealed()
             complete = [slot.seal for slot in self._session.offer(hold=False).slots if slot.complete]
@@ -169,21 +203,21 @@ class Checkpointer:
     def close(self) -> None:
         """Waits for pending saves, puts the newest on disk (unless `rescue=False`), and frees the memory.
 
-        If that save cannot be written, this raises and the memory stays.
+        If that save cannot be written, this raises and the memory stays. After an interrupt, call it again.
         """
-        if self._guard.closed:
+        if self._guard.closed and not (self._closing.locked() or self._close_errors):
             return
         self._guard.check_process()
+        self._guard.check_not_nested()
         try:
+            self._saver.wait_settled()
             self._outcomes.wait_for_all()
-            with self._guard.exclusive():
-                self._tracker.end_at(self._session.last_sequence)
-                self._persist_newest()
-                self._saver.close()
-                self._tracker.close()
-                self._session.agent.close_trainer(self._session.reference)
-        finally:
+        except CheckpointError:
             self._leave()
+            raise
+        Task(self._close).start().result()
+        if self._close_errors:
+            raise self._close_errors.pop()
         self._report_failures()
 
     def abort(self) -> None:
@@ -194,6 +228,38 @@ class Checkpointer:
         """
         self._guard.check_not_nested()
         self._leave()
+
+    def _save(self, step: int, state: Any, storage: StorageType, folder: _Path | None) -> SaveHandle:
+        session, storage = self._session, options.storage_type(storage)
+        name = self.internals.folder_name(folder, step) or ""
+
+        def save() -> SaveHandle:
+            if session.read_only:
+                raise CheckpointError(f"Cannot save to {self.directory}: {session.read_only}.")
+            session.last_sequence += 1
+            return self._saver.save(state, session.last_sequence, step, storage, name)
+
+        return self._guard.exclusive(save)
+
+    def _close(self) -> None:
+        """The part of `close` that cannot be undone. It runs on a helper thread, and so to its end."""
+
+        def sign_off() -> None:
+            self._tracker.end_at(self._session.last_sequence)
+            self._persist_newest()
+            self._saver.close()
+            self._tracker.close()
+            self._session.agent.close_trainer(self._session.reference)
+            self._leave_here()
+
+        with self._closing:
+            try:
+                self._saver.bind_thread()
+                if not self._guard.closed:
+                    self._guard.exclusive(sign_off)
+            except Exception as error:
+                self._close_errors.append(error)
+                self._leave_here()
 
     def _request(self, step: int | None, folder: _Path | None, **fields: Any) -> Request:
         """Checks the arguments that choose a save, and returns the request for a restore of it."""
@@ -229,14 +295,23 @@ class Checkpointer:
 
     def _leave(self) -> None:
         """Stops the background threads and gives up the lease. It is the end of `close` and of `abort`."""
-        if self._guard.closed or self._guard.in_forked_child:
+        if not (self._guard.closed or self._guard.in_forked_child):
+            Task(self._leave_here).start().result()
+
+    def _leave_here(self) -> None:
+        if self._guard.closed:
             return
         self._guard.closed = True
+        self._saver.bind_thread()
         exit_hooks.unregister(self._wait_at_exit)
         self._tracker.stop()
         self._saver.finish_briefly()  # an overlapped save whose call has returned should still be sealed
         self._session.leave()
-        self._guard.when_idle(self._saver.close)
+        self._guard.when_idle(self._close_saver)
+
+    def _close_saver(self) -> None:
+        self._saver.bind_thread()
+        self._saver.close()
 
     def _wait_at_exit(self) -> None:
         """Waits for the DISK saves of a script that ends without `close`, and raises if one has failed."""

@@ -9,6 +9,7 @@ in Python code. Here each step that the caller takes is one atomic call.
 """
 
 import _thread
+import math
 import os
 import threading
 import time
@@ -21,6 +22,7 @@ from flashckpt_proto.errors import DeadlineError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+LEAST_PATIENCE = 2.0  # seconds that any storage gets, however short the `timeout`
 _IDLE_SECONDS = 10.0  # after which a helper ends
 _SIGNAL_POLL = 0.1  # a signal that another thread has caught does not end the main thread's wait
 
@@ -28,62 +30,81 @@ _tasks: "SimpleQueue[Task[Any]]" = SimpleQueue()
 _idle: list[None] = []  # one item for each helper that no task is counting on
 
 
+class Latch:
+    """A `threading.Event` that is set once, and that an interrupt of a waiting thread cannot leave locked."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._wakeups.put(None)
+
+    def wait(self, timeout: float = math.inf) -> bool:
+        """Returns whether it was set within `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            with suppress(Empty):
+                self._wakeups.get(timeout=min(left, _SIGNAL_POLL))
+                self._wakeups.put(None)  # for the next thread that waits
+        return self.is_set
+
+
 class Task(Generic[Result]):
-    """A call of `work`, which starts at once. Where Python is exiting and starts no thread, it runs here."""
+    """One call of `work` on a helper."""
 
     def __init__(self, work: Callable[[], Result]) -> None:
-        self.done = False
+        self.ended = Latch()
         self._work: Callable[[], Result] | None = work
         self._error: BaseException | None = None
-        self._running = threading.Lock()
-        self._running.acquire()
+        self._decision: dict[str, bool] = {}  # whether it runs: the first `setdefault` decides
+
+    def start(self) -> "Task[Result]":
+        """Hands it to a helper. If no thread can be started, as when Python exits, it runs here and now."""
         if _find_helper():
             _tasks.put(self)
         else:
             self.run()
-            self.finish()
+            self.ended.set()
+        return self
 
-    def wait(self, timeout: float = threading.TIMEOUT_MAX) -> bool:
-        """Returns whether the work has ended within `timeout` seconds."""
-        deadline = time.monotonic() + timeout
-        while not self.done and (left := deadline - time.monotonic()) > 0:
-            self._running.acquire(timeout=min(left, _SIGNAL_POLL))
-        return self.done
+    def cancel(self) -> bool:
+        """Keeps it from running unless it has begun. Returns whether it will never run."""
+        return not self._decision.setdefault("runs", False)
 
     def result(self) -> Result:
         """Waits for the work, and returns or raises what it did."""
-        self.wait()
+        self.ended.wait()
         if self._error is None:
             return self._result
         try:
             raise self._error
         finally:
-            del self  # or the error and this frame would keep each other, and the caller's tensors, alive
+            self._error = None  # or the error and this frame would keep each other, and tensors, alive
 
     def run(self) -> None:
-        assert self._work is not None
         try:
-            self._result = self._work()
+            if self._work and self._decision.setdefault("runs", True):
+                self._result = self._work()
         except BaseException as error:
             self._error = error
         self._work = None
-        del self
-
-    def finish(self) -> None:
-        self.done = True
-        self._running.release()
 
 
 def shielded(work: Callable[[], Result]) -> Result:
     """Returns `work()`, which runs to its end even if this call is interrupted. It must end by itself."""
-    return Task(work).result()
+    if threading.get_ident() != threading.main_thread().ident:
+        return work()
+    return Task(work).start().result()
 
 
 def within(timeout: float, what: str, work: Callable[[], Result]) -> Result:
     """Returns `work()`, which uses the storage that `what` names, or raises DeadlineError if that hangs."""
-    if not (tasks := [Task(work)])[0].wait(timeout):
+    task, timeout = Task(work).start(), max(timeout, LEAST_PATIENCE)
+    if not task.ended.wait(timeout):
         raise storage_hangs(timeout, what)
-    return tasks.pop().result()
+    return task.result()
 
 
 def storage_hangs(timeout: float, what: str) -> DeadlineError:
@@ -111,12 +132,12 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], threa
             failed.append(None)
             raise
 
-    helpers = [Task(work) for _ in range(min(threads, len(numbered)) - 1)]
+    helpers = [Task(work).start() for _ in range(min(threads, len(numbered)) - 1)]
     try:
         work()
     finally:
         for helper in helpers:
-            helper.wait()
+            helper.ended.wait()
     for helper in helpers:
         helper.result()
     return [results[number] for number, _ in numbered]
@@ -144,7 +165,7 @@ def _serve() -> None:
         else:
             task.run()
             _idle.append(None)  # first, so that a caller's next task starts no thread
-            task.finish()
+            task.ended.set()
             del task
 
 

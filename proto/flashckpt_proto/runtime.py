@@ -8,8 +8,10 @@ from flashckpt_proto.errors import UsageError
 
 SOCKET = "agent-v1.sock"
 LOCK = "agent-v1.lock"
+ON_DEMAND = b"on demand\n"  # in the lock file of an agent that a job has started
 LOG = "agent-v1.log"
 LEASE_SUFFIX = ".lease-v1"
+LEASE_DRAFT_SUFFIX = ".draft"
 EXIT_UNFINISHED = 3  # the agent served, but left work to the next one
 ERROR_KIND = "flashckpt-error"  # trailing gRPC metadata: the class name of the error
 

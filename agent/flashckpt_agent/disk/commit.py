@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import PurePosixPath
 
 import xxhash
@@ -27,10 +28,13 @@ from flashckpt_proto.formats.folder import (
 )
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.helper_threads import in_parallel
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, compared_fields, find_conflict
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import LocalFolder, is_link, remove_link
+
+_READERS, _INDEXES_PER_READER = 64, 4
 
 
 class FolderGoneError(CheckpointError):
@@ -95,7 +99,8 @@ class Commit:
             and (step.committed or not os.path.exists(self.folder.location))
         ):
             remove_link(self.folder)
-        self._register()
+        if self.seal.folder:
+            self._register()
         for parent in reversed(PurePosixPath(self.seal.folder).parents[:-1]):
             self.run.child(str(parent)).make()
         self.folder.make()
@@ -164,9 +169,12 @@ class Commit:
             nbytes=sum(index.seal.size for index in indexes),
             metadata_checksum=_checksum(metadata),
         )
-        self._register()  # again: retention may have removed the entry before any file was there
+        if self.seal.folder:
+            self._register()  # again: retention may have removed the entry before any file was there
         if not folder.claim(names.save_file(save, names.PENDING)):
             folder.sync()  # the indexes too must be durable, and their writer may have died before its sync
+        if not self.seal.folder:
+            self._register()  # after the pending file, so that a record without either shows a lost manifest
         folder.publish(names.METADATA, metadata)
         folder.publish(names.save_file(save, names.MANIFEST), [manifest.encode()])
 
@@ -192,11 +200,14 @@ class Commit:
         if not self._describes(top):
             with suppress(DamagedError):  # it is being pruned
                 folder.publish(names.METADATA, writer.chunks(top, self._indexes(top)))
-        for name, file in sorted(step.files.items(), key=lambda entry: entry[1].kind != names.MANIFEST):
+        superseded = []
+        for name, file in step.files.items():
             spent = file.save == step.committed and file.kind in (names.PENDING, names.FAILED)
             spent |= file.save == step.committed and f".{names.DATA}.tmp-" in name
             if file.save < step.committed or spent:
-                folder.remove(name)
+                superseded.append(name)
+        folder.remove_all([name for name in superseded if step.files[name].kind == names.MANIFEST])
+        folder.remove_all([name for name in superseded if step.files[name].kind != names.MANIFEST])
 
     def _is_of_another_run(self, save: SaveId) -> bool:
         try:
@@ -224,17 +235,17 @@ class Commit:
                 raise
 
     def _register(self) -> None:
-        """Records in the run's folder that this save has named a folder of its own."""
-        if self.seal.folder:
-            folder_records(self.run).make()
-            if not folder_records(self.run).claim(names.folder_record(self.save, self.seal.folder)):
-                folder_records(self.run).sync()  # its writer may have died before its sync
+        """Records in the run's folder which folder this save has."""
+        records, name = folder_records(self.run), self.seal.folder or names.step_folder(self.seal.step)
+        records.make()
+        if not records.claim(names.folder_record(self.save, name)):
+            records.sync()  # its writer may have died before its sync
 
     def _indexes(self, save: SaveId) -> list[Index]:
         """Reads all ranks' indexes, and raises if they are not of one save."""
-        first = read_index(self.folder, self.seal.run_id, save, 0)
-        rest = (read_index(self.folder, self.seal.run_id, save, r) for r in range(1, first.seal.world_size))
-        indexes = [first, *rest]
+        read = partial(read_index, self.folder, self.seal.run_id, save)
+        size = (first := read(0)).seal.world_size
+        indexes = [first, *in_parallel(read, range(1, size), min(_READERS, 1 + size // _INDEXES_PER_READER))]
         if conflict := find_conflict(compared_fields(index.seal) for index in indexes):
             raise CheckpointError(conflict)
         return indexes

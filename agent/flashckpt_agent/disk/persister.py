@@ -19,7 +19,7 @@ from flashckpt_agent.disk.retention import RetentionPolicy
 from flashckpt_agent.ledger import Disk, Save, Slot
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.scheduling import lower_priority
+from flashckpt_agent.scheduling import lower_priority, running_on
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -47,6 +47,7 @@ class _PendingCommit:
     next_poll: float = 0.0  # 0 while a look at the folder is owed
     passed_over: bool = False  # by the nodes whose parts are missing
     ready_since: float | None = None
+    published: bool = False  # by this node
     replica_write_at: dict[int, float] = field(default_factory=dict)  # by rank
 
 
@@ -64,6 +65,7 @@ class Persister:
         self.prune_error = ""  # of the last commit, which its trainers are warned of
         self.newest: Save | None = None  # of the committed saves
         self.running = False
+        self.rotten: set[SaveId] = set()  # the saves whose slots have failed their checksums
         self._slots = slots
         self._policy = policy
         self._counters = counters
@@ -95,7 +97,7 @@ class Persister:
     def _work(self) -> None:
         """Writes each wanted save and polls the pending commits, until there are none of either."""
         lower_priority()
-        with self._slots.changed:
+        with running_on(self._slots.job_cpus), self._slots.changed:
             while (save := self._slots.ledger.next_write()) or self._pending:
                 if save:
                     self._run_guarded(save, self._write)
@@ -153,8 +155,10 @@ class Persister:
             segment = self._slots.segments[slot]
             with self._slots.unlocked():
                 commit.write_index(slot.rank, Index(str(segment.path), segment.index(seal)).data)
-        except Exception:
+        except Exception as error:
             if not slot.replica:
+                if isinstance(error, DamagedError):
+                    self.rotten.add(commit.save)
                 with self._slots.unlocked():
                     commit.give_up(slot.rank)
             raise
@@ -210,8 +214,10 @@ class Persister:
             self._fence.check(save)
             # A newer job on other nodes has its own policy, and saves of its own under way.
             may_prune = self._slots.ledger.owner <= self._slots.ledger.attempt
-            with self._slots.unlocked():
-                self._clean_up(pending.commit, policy, under_way, may_prune=may_prune)
+            # Rank 0's node is the committer unless it is late, and then it finishes what a dead one has left.
+            if pending.published or 0 in pending.commit.seal.node_ranks:
+                with self._slots.unlocked():
+                    self._clean_up(pending.commit, policy, under_way, may_prune=may_prune)
             self._finish(save, promoted_meanwhile=save.requested != requested)
         elif status is CommitStatus.WAITING and not save.requested and self._outdated(save, waited):
             del self._pending[save.id]
@@ -240,6 +246,7 @@ class Persister:
                 if commit.status(heed_failures=False) is not CommitStatus.OVERTAKEN:
                     raise
                 return CommitStatus.OVERTAKEN
+            pending.published = True
             return CommitStatus.COMMITTED
         if status is CommitStatus.COMMITTED:
             commit.folder.sync()  # its committer may not have yet

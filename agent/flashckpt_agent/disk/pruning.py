@@ -1,31 +1,36 @@
 """Removes saves from a run's folder: those that `retention.py` says go, and the files of failed saves.
 
 The persister prunes after each commit, before it reports that commit. So pruning has ended when a trainer's
-`wait()` or `close()` returns. Every node prunes, and only files that flashckpt wrote are ever removed.
+`wait()` or `close()` returns. One node prunes, and only files that this run wrote are ever removed.
 """
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 
 from flashckpt_agent.disk.retention import RetentionPolicy, plan_retention
 from flashckpt_proto import catalog
+from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder, folder_records
+from flashckpt_proto.formats.folder import StepFolder, folder_records, is_of_another_run, read_manifest
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import is_link, remove_link
 
+_SAVES_LISTED_AGAIN = 8  # the newest, so that a damaged one does not count as kept
+_STALE_STEP_RECORDS = 16  # they do no harm, and go in one batch
+
 
 class Pruner:
-    """Prunes one run."""
+    """Prunes one run. Old folders are not listed again, so a commit stays cheap late in a long run."""
 
     def __init__(self, run: Folder) -> None:
         self._run = run
         self._policy = RetentionPolicy()
-        # Folders that are kept for good are not listed again, so a commit costs the same late in a long run.
-        self._permanent: set[str] = set()
+        self._permanent: dict[str, SaveId] = {}  # by folder: the saves that are kept for good
+        self._kept: dict[str, Manifest] = {}  # and those that will expire some day
 
     def prune(self, policy: RetentionPolicy, committed: pb.Seal, in_progress: Collection[SaveId]) -> None:
         """Prunes after the save `committed`.
@@ -33,26 +38,31 @@ class Pruner:
         The saves `in_progress` are still on their way to this folder.
         """
         if policy != self._policy:
-            self._policy, self._permanent = policy, set()
-        self._permanent.discard(committed.folder or names.step_folder(committed.step))
-        newest = SaveId.of(committed)
+            self._policy, self._permanent, self._kept = policy, {}, {}
+        folders = catalog.RunFolders.of(self._run)
+        self._forget_changed(folders)
+        listing = folders.list(folders.names.difference(self._permanent, self._kept))
+        remove_failed = partial(_remove_failed_saves, committed=committed, in_progress=in_progress)
 
-        listing = catalog.list_run(self._run, skip=self._permanent)
-        folder_of: dict[Manifest, str] = {}
+        folder_of = {manifest: name for name, manifest in self._kept.items()}
         removals: list[Callable[[], None]] = []
         for stored in listing.saves():
             if stored.manifest and stored.manifest.run_id == committed.run_id:
                 folder_of[stored.manifest] = stored.name
             elif not is_link(stored.listing.folder):
-                removals.append(partial(_remove_failed_saves, stored.listing, newest, in_progress))
-        for name, saves in listing.stale_records.items():
-            removals.append(partial(self._remove_records, name, {save for save in saves if save < newest}))
+                removals.append(partial(remove_failed, stored.listing))
+        removals.append(partial(self._remove_records, listing.stale_records, SaveId.of(committed)))
 
         plan = plan_retention(folder_of, policy)
-        self._permanent.update(folder_of[manifest] for manifest in plan.permanent)
         for manifest in plan.expired:
-            folder = self._run.child(folder_of[manifest])
-            removals.append(partial(_remove_expired, folder, manifest.id, newest, in_progress))
+            removals.append(
+                partial(_remove_expired, self._run.child(folder_of.pop(manifest)), manifest, remove_failed)
+            )
+        self._permanent.update({folder_of.pop(manifest): manifest.id for manifest in plan.permanent})
+        older = sorted(folder_of, key=lambda manifest: manifest.id)[:-_SAVES_LISTED_AGAIN]
+        self._kept = {
+            folder_of[save]: save for save in older if not save.rescued and names.parse_step(folder_of[save])
+        }
         errors: list[OSError] = []
         for remove in removals:  # one that fails must not keep the others on the disk
             try:
@@ -62,19 +72,40 @@ class Pruner:
         if errors:
             raise errors[0]
 
-    def _remove_records(self, name: str, saves: set[SaveId]) -> None:
-        """Removes the records that `saves` named this folder, unless a slow node has written there since."""
-        for save in saves - StepFolder.list(self._run.child(name)).save_ids:
-            folder_records(self._run).remove(names.folder_record(save, name))
+    def _forget_changed(self, folders: catalog.RunFolders) -> None:
+        """Forgets what it knows of the folders that are gone, or that a later save has been written to."""
+
+        def holds(name: str, save: SaveId) -> bool:
+            return name in folders.names and folders.newest_records.get(name, save) == save
+
+        self._permanent = {name: save for name, save in self._permanent.items() if holds(name, save)}
+        self._kept = {name: manifest for name, manifest in self._kept.items() if holds(name, manifest.id)}
+
+    def _remove_records(self, stale: dict[str, set[SaveId]], newest: SaveId) -> None:
+        """Removes the records of saves that are gone, unless a slow node has written there since."""
+        of_steps: list[str] = []
+        of_named: list[str] = []
+        for name, saves in stale.items():
+            gone = {save for save in saves if save < newest}
+            if names.parse_step(name) is not None:
+                of_steps += (names.folder_record(save, name) for save in gone)
+            elif gone:
+                gone -= StepFolder.list(self._run.child(name)).save_ids
+                of_named += (names.folder_record(save, name) for save in gone)
+        folder_records(self._run).remove_all(
+            of_named + (of_steps if len(of_steps) > _STALE_STEP_RECORDS else [])
+        )
 
 
-def _remove_expired(folder: Folder, save: SaveId, newest: SaveId, in_progress: Collection[SaveId]) -> None:
+def _remove_expired(folder: Folder, save: Manifest, remove_failed: Callable[[StepFolder], None]) -> None:
     """Removes a save that retention no longer keeps. Of one that was moved away and linked back, the link."""
     if is_link(folder):
         remove_link(folder)
         return
-    remove_committed_save(folder, save)
-    _remove_failed_saves(StepFolder.list(folder), newest, in_progress)  # a later save here may have failed
+    with suppress(DamagedError):  # another job on this node has removed it, or the user has replaced it
+        if read_manifest(folder, save.id).run_id == save.run_id:
+            remove_committed_save(folder, save.id)
+    remove_failed(StepFolder.list(folder))  # a later save here may have failed
 
 
 def remove_committed_save(folder: Folder, save: SaveId) -> None:
@@ -94,13 +125,14 @@ def remove_committed_save(folder: Folder, save: SaveId) -> None:
     _remove_files(listing, {other for other in listing.save_ids if other <= save})
 
 
-def _remove_failed_saves(listing: StepFolder, newest: SaveId, in_progress: Collection[SaveId]) -> None:
+def _remove_failed_saves(listing: StepFolder, committed: pb.Seal, in_progress: Collection[SaveId]) -> None:
     """Removes, from a folder with no committed save, the files of saves that can no longer be committed."""
     if listing.committed is not None:
         return
     if listing.has_metadata and not listing.has_pending:
         return  # This is another program's checkpoint, or one of ours that has lost its manifest.
-    if failed := {save for save in listing.save_ids if save < newest and save not in in_progress}:
+    failed = {save for save in listing.save_ids if save < SaveId.of(committed) and save not in in_progress}
+    if failed and not is_of_another_run(listing, [committed.run_id]):  # that one is being copied in
         _remove_files(listing, failed)
 
 
@@ -115,7 +147,9 @@ def _remove_files(listing: StepFolder, saves: set[SaveId]) -> None:
         folder.sync()  # Stock PyTorch must never find `.metadata` without its data.
     # Indexes go before the data that they vouch for, and the pending file goes last.
     order = {names.INDEX: 0, names.PENDING: 2}
-    for name, file in sorted(listing.files.items(), key=lambda item: order.get(item[1].kind, 1)):
-        if file.save in saves:
-            folder.remove(name)
+    for turn in range(3):
+        files = listing.files.items()
+        folder.remove_all(
+            [name for name, file in files if file.save in saves and order.get(file.kind, 1) == turn]
+        )
     folder.remove_if_empty()

@@ -139,6 +139,8 @@ class Ledger(LedgerState):
     def begin_save(self, trainer: pb.Trainer, save: SaveId) -> None:
         """A trainer asks for a slot. Its policy now applies, and the saves that it has skipped fail."""
         self.admit(trainer)
+        if save < self._last_begun.get(trainer.rank, NO_SAVE):  # its caller was interrupted, and has gone on
+            raise CheckpointError(f"Rank {trainer.rank} has begun a later save.")
         self.policy = trainer.run
         self._last_begun[trainer.rank] = save
         self.tickets_wanted.pop(trainer.rank, None)

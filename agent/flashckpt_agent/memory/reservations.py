@@ -19,7 +19,7 @@ def reserve(slots: Slots, trainer: pb.Trainer, request: pb.ReserveRequest) -> pb
     """Returns the slot that the trainer is to fill. Whatever save it held is gone."""
     ledger, rank, save = slots.ledger, trainer.rank, SaveId(trainer.attempt, request.sequence)
     deadline = time.monotonic() + trainer.run.timeout
-    extra_slot_refused = False
+    extra_slot_refused, slots.needed_bytes[rank] = False, request.needed
     while True:
         ledger.begin_save(trainer, save)
         slots.publish()
@@ -28,6 +28,7 @@ def reserve(slots: Slots, trainer: pb.Trainer, request: pb.ReserveRequest) -> pb
         if slot and not slots.segments[slot].linked:
             slots.discard(slot)
         elif slot and _is_ready(slots, slot, request):
+            _check_room_for_second_slots(slots, trainer)
             ledger.reserve(slot, save)
             seal = pb.Seal(attempt=save.attempt, sequence=save.sequence, rank=rank)
             record = pb.SlotRecord(run=trainer.run, seal=seal)
@@ -70,6 +71,16 @@ def preallocate(slots: Slots, trainer: pb.Trainer, capacity: int) -> list[pb.Slo
             else:
                 break
     return [slots.segments[slot].file() for slot in ledger.slots_of_rank(rank) if slot in slots.segments]
+
+
+def _check_room_for_second_slots(slots: Slots, trainer: pb.Trainer) -> None:
+    """Raises at a rank's first save if its second would not fit, which may be hours of training later."""
+    lacking = [rank for rank in trainer.node_ranks if len(slots.ledger.slots_of_rank(rank)) == 1]
+    if trainer.rank in lacking:
+        needed = sum(slots.needed_bytes.get(rank, 0) for rank in lacking)
+        room = min(filter(None, (slots.budget.room(), slots.job_room())))
+        if room.free < needed:
+            raise room.refusal(needed)
 
 
 def _is_ready(slots: Slots, slot: Slot, request: pb.ReserveRequest) -> bool:

@@ -5,17 +5,21 @@ import fcntl
 import mmap
 import os
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
 
 from flashckpt_agent.memory.budget import Budget
-from flashckpt_proto.errors import CheckpointError, DamagedError
+from flashckpt_proto import slot_files
+from flashckpt_proto.errors import CheckpointError, DamagedError, DeadlineError
 from flashckpt_proto.formats import index, slot
 from flashckpt_proto.formats.parsing import VERSION
 from flashckpt_proto.rpc import agent_pb2 as pb
+
+_EXIT_SECONDS = 0.1  # a process that ends lets go of its files one after another
 
 
 class Segment:
@@ -32,7 +36,7 @@ class Segment:
         self.sparse = False
         self._budget = budget
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX)  # an agent that has lost its socket may still be leaving
+            fcntl.flock(fd, fcntl.LOCK_EX)  # nobody else holds it for more than an instant
             self._map()
         except OSError:
             os.close(fd)
@@ -105,6 +109,7 @@ class Segment:
         """Lets go of it, and leaves the file for another agent."""
         self._budget.untrack_holes(self._hole_bytes)
         self._budget.count(-self.capacity)
+        slot_files.promise(self.fd, False)  # the mapping has a copy of the descriptor
         fcntl.flock(self.fd, fcntl.LOCK_UN)
         os.close(self.fd)
 
@@ -136,20 +141,22 @@ class Segments:
     """Creates and finds this agent's segments, whose names carry the user, the runtime folder and the format.
 
     A page counts against the cgroup of the process that allocates it. So only an agent that a job has started
-    `allows_sparse` segments, whose pages the trainer allocates. A service has a memory limit of its own.
+    `on_demand` makes sparse segments, whose pages the trainer allocates. A service has a memory limit of its
+    own, where the `limit` of such an agent is only that job's.
     """
 
-    def __init__(
-        self, folder: Path, runtime: Path, limit: int | None, *, allows_sparse: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, runtime: Path, limit: int | None, *, on_demand: bool = False) -> None:
         self.folder = folder
-        self._allows_sparse = allows_sparse
-        self.budget = Budget(folder, limit)
-        self._prefix = f"flashckpt-{os.getuid()}-{xxhash.xxh3_64_hexdigest(os.fsencode(runtime))}-v{VERSION}-"
+        self.on_demand = on_demand
+        self.default_job_limit = limit if on_demand else None
+        self.budget = Budget(folder, None if on_demand else limit)
+        self.prefix = (
+            f"{slot_files.users_prefix()}{xxhash.xxh3_64_hexdigest(os.fsencode(runtime))}-v{VERSION}-"
+        )
 
     def create(self, capacity: int, *, sparse: bool = False) -> Segment:
         """Makes a segment of `capacity` bytes, or raises and leaves no file."""
-        path = self.folder / f"{self._prefix}{secrets.token_hex(8)}"
+        path = self.folder / f"{self.prefix}{secrets.token_hex(8)}"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             segment = Segment(path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), self.budget)
@@ -158,23 +165,56 @@ class Segments:
                 f"Cannot make a slot in {self.folder}: {error.strerror}. Set FLASHCKPT_SHM_DIR to a tmpfs."
             ) from error
         try:
-            segment.grow(capacity, sparse=sparse and self._allows_sparse)
+            segment.grow(capacity, sparse=sparse and self.on_demand)
         except BaseException:
             segment.remove()
             raise
         return segment
 
-    def relink(self, lost: Segment) -> Segment:
-        """Replaces a segment that has lost its name with a copy. The header goes last, in case of a kill."""
-        copy = self.create(lost.capacity)
-        copy.view[slot.HEADER_BYTES :] = lost.view[slot.HEADER_BYTES :]
-        copy.view[: slot.HEADER_BYTES] = lost.view[: slot.HEADER_BYTES]
-        lost.remove()
+    def copy_of(self, lost: Segment) -> Segment:
+        """Returns a new segment with all the bytes of another but its header. It does not hold the GIL."""
+        copy, position = self.create(lost.capacity), slot.HEADER_BYTES
+        while position < lost.capacity:
+            position += os.pwrite(copy.fd, lost.view[position:], position)
         return copy
 
-    def left_behind(self) -> Iterator[Segment]:
-        """Yields the segments of an earlier agent in the same runtime folder."""
-        for path in sorted(self.folder.glob(f"{self._prefix}*")):
-            with suppress(OSError):
-                if path.lstat().st_uid == os.getuid():
-                    yield Segment(path, os.open(path, os.O_RDWR | os.O_NOFOLLOW), self.budget)
+    def left_behind(self) -> list[Segment]:
+        """Returns the segments that have this runtime folder's prefix, and that no living agent holds."""
+        paths = sorted(self.folder.glob(f"{self.prefix}*"))
+        segments = self.hold(paths)
+        if rest := set(paths).difference(segment.path for segment in segments):
+            time.sleep(_EXIT_SECONDS)
+            segments += self.hold(sorted(rest))
+        return segments
+
+    def hold(self, paths: Sequence[Path]) -> list[Segment]:
+        """Returns the segments among `paths` that no other agent holds."""
+        return self._open(paths, lambda fds: list(filter(slot_files.try_to_hold, fds)))
+
+    def ask_for(self, paths: Sequence[Path], timeout: float) -> list[Segment]:
+        """Returns the segments among `paths` that no other agent holds, or that theirs lets go of."""
+
+        def ask(fds: list[int]) -> list[int]:
+            held = slot_files.ask_for(fds, timeout)
+            if any(slot_files.is_promised(fd) for fd in fds if fd not in held):
+                raise DeadlineError(f"After {timeout:g} s, another agent is still writing from {paths[0]}.")
+            return held
+
+        return self._open(paths, ask)
+
+    def _open(self, paths: Sequence[Path], choose: Callable[[list[int]], list[int]]) -> list[Segment]:
+        """Opens the files, and returns a segment for each that `choose` holds and that still has its name."""
+        opened: dict[int, Path] = {}
+        segments = []
+        try:
+            for path in paths:
+                with suppress(OSError):
+                    opened[slot_files.open_slot(path)] = path
+            for fd in choose(list(opened)):
+                if os.fstat(fd).st_nlink:
+                    with suppress(OSError):
+                        segments.append(Segment(opened.pop(fd), fd, self.budget))
+        finally:
+            for fd in opened:
+                os.close(fd)
+        return segments

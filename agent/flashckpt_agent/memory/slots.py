@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from flashckpt_agent.ledger import Disk, Ledger, Peers, Save, Slot, slot_choice
+from flashckpt_agent.memory.budget import Room
 from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.segments import Segment, Segments
 from flashckpt_agent.memory.tickets import Tickets
@@ -34,8 +35,19 @@ class Slots:
         self.version = time.time_ns()  # counts changes; it starts so that no two agents show the same one
         self.budget = store.budget
         self.near_cpus: dict[int, list[int]] = {}  # by rank: the CPUs on whose NUMA node its pages belong
+        self.job_cpus: list[int] = []  # on which the work for this run is done; empty for any
+        self.job_room: Callable[[], Room | None] = lambda: None
+        self.needed_bytes: dict[int, int] = {}  # by rank: what its last reservation asked for
+        self._growing_to: dict[Slot, int] = {}
         self._store = store
         self._checksumming: dict[tuple[Slot, SaveId | None], bool] = {}  # whether anyone waits for it
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the slots have, or are being given."""
+        return sum(
+            ({slot: segment.capacity for slot, segment in self.segments.items()} | self._growing_to).values()
+        )
 
     @contextmanager
     def unlocked(self) -> Iterator[None]:
@@ -72,7 +84,13 @@ class Slots:
         With `sparse`, a new slot gets no pages but its header's. A new slot that gets no memory is removed.
         """
         segment = self.segments.get(slot)
+        present = segment.capacity if segment else 0
         try:
+            if (room := self.job_room()) and room.free < capacity - present:
+                if room.free < needed - present:
+                    raise room.refusal(needed - present)
+                capacity = needed
+            self._growing_to[slot] = max(capacity, present)
             with self._allocating(slot):
                 try:
                     segment = self._create_or_grow(segment, capacity, sparse)
@@ -80,6 +98,7 @@ class Slots:
                     segment = self._create_or_grow(segment, needed, sparse)
             self.segments[slot] = segment
         finally:
+            self._growing_to.pop(slot, None)
             if slot not in self.segments:
                 self.ledger.remove(slot)
             self.publish()
@@ -100,9 +119,24 @@ class Slots:
             segment.remove()
 
     def relink(self, slot: Slot) -> None:
-        """Copies a slot to a new file if someone has deleted its own."""
-        if not self.segments[slot].linked and not slot.growing:
-            self.segments[slot] = self._store.relink(self.segments[slot])
+        """Copies a slot to a new file if someone has deleted its own. That releases the lock."""
+        if self.segments[slot].linked or slot.growing:
+            return
+        self.tickets.revoke(slot)
+        if (lost := self.segments.get(slot)) is None:
+            return
+        try:
+            with self._allocating(slot):
+                copy = self._store.copy_of(lost)
+            if slot.sealed:  # its checksums may have come meanwhile
+                seal = self.seal_of(slot)
+                with suppress(DamagedError):
+                    copy.view[seal.origin + seal.size :][: len(lost.index(seal))] = lost.index(seal)
+            copy.view[: header.HEADER_BYTES] = lost.view[: header.HEADER_BYTES]  # last, in case of a kill
+            self.segments[slot] = copy
+            lost.remove()
+        finally:
+            self.publish()
 
     def adopt(self, segment: Segment, found: header.Header) -> Slot:
         """Takes over a segment that an earlier agent left."""
@@ -130,10 +164,11 @@ class Slots:
             else:
                 break
         self.segments[slot].index(seal)  # raises if the index does not fit
-        self.relink(slot)
         header.write(self.segments[slot].view, State.SEALED, pb.SlotRecord(run=trainer.run, seal=seal))
         self.ledger.seal(slot, seal, wants_ticket=request.wants_ticket)
         self.publish()
+        if slot in self.segments:
+            self.relink(slot)
         return slot
 
     def seal_of(self, slot: Slot) -> pb.Seal:
@@ -210,6 +245,8 @@ class Slots:
             for slot, save in sealed.items():
                 with suppress(DamagedError):  # the reader finds that too, and falls back with a warning
                     self.finish_index(slot, save.id)
+                while slot.growing:  # it is being relinked
+                    self.changed.wait()
                 if slot in self.segments:
                     self.relink(slot)
         return [
@@ -260,7 +297,7 @@ class Slots:
         """Releases the lock while a slot gets pages, and runs on its rank's NUMA node meanwhile."""
         self.ledger.start_growing(slot)
         try:
-            with self.unlocked(), running_on(self.near_cpus.get(slot.rank, ())):
+            with self.unlocked(), running_on(self.near_cpus.get(slot.rank) or self.job_cpus):
                 yield
         finally:
             self.ledger.finish_growing(slot)

@@ -10,7 +10,8 @@ from pathlib import Path
 from flashckpt_agent.object_store_worker.client import WorkerClient
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import run_key
-from flashckpt_proto.storage import Folder, open_folder, urls
+from flashckpt_proto.storage import Folder, urls
+from flashckpt_proto.storage.local import LocalFolder
 from flashckpt_proto.storage.objects import ObjectFolder
 
 SUFFIX = ".access-v1"
@@ -31,7 +32,7 @@ class WorkerRegistry:
     def folder(self, policy: pb.Run, access: str = "") -> Folder:
         """Returns a run's folder. With `access`, all who hold that folder use those settings from now on."""
         if not urls.is_url(policy.directory):
-            return open_folder(policy.directory)
+            return LocalFolder(policy.directory)  # the trainer has resolved it, and its share may hang
         key = run_key(policy)
         with self._lock:
             client = self._clients.setdefault(key, WorkerClient(policy.directory))

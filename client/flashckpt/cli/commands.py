@@ -93,6 +93,18 @@ def status(
 
 
 @app.command()
+def free(
+    run: Annotated[str | None, typer.Argument(help="A run folder. Without one, list the dead runs.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Drop a save even if it is not on disk.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Drop the shared memory of a run whose job has ended."""
+    from flashckpt.cli import free
+
+    raise typer.Exit(free.list_dead(as_json) if run is None else free.drop(run, force, as_json))
+
+
+@app.command()
 def ls(source: Source, as_json: AsJson = False) -> None:
     """List the steps on disk."""
     from flashckpt.cli import ls

@@ -10,7 +10,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from flashckpt.cli import output
+from flashckpt.cli import free, output
 from flashckpt.cli.output import Exit, counted
 from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto.errors import DeadlineError
@@ -24,7 +24,7 @@ def report(as_json: bool) -> Exit:
     if as_json:
         output.show_json(_document(reply))
     else:
-        output.show(*_lines(reply))
+        output.show(*_lines(reply), *free.hint())
     return Exit.ABSENT if reply is None else Exit.OK
 
 

@@ -115,8 +115,7 @@ class FlashWriter(StorageWriter, AsyncStager):
         checkpointer, internals = self._checkpointer, self._checkpointer.internals
         try:
             with self._on_the_callers_stream(), torch.no_grad():
-                with internals.exclusive():
-                    state = planned_state(plan, planner, self._group, self.save_id)
+                state = internals.collective(lambda: planned_state(plan, planner, self._group, self.save_id))
                 self.handle = checkpointer.save_checkpoint(
                     self.step, state, self.storage, folder=self._folder
                 )

@@ -6,7 +6,6 @@ The ranks agree after each of those steps. So if one rank finds damage, all fall
 import json
 import re
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from flashckpt import gc_pause
+from flashckpt import gc_pause, user_warnings
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore import messages
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader, NeedAllRanks
@@ -29,8 +28,11 @@ from flashckpt.session import restorable
 from flashckpt.session.group import Group
 from flashckpt.session.restorable import Candidate
 from flashckpt.state.flat import FLATTENED
-from flashckpt_proto.errors import CheckpointWarning, DamagedError, UnavailableError, some_of
+from flashckpt_proto.catalog import LostSave
+from flashckpt_proto.errors import DamagedError, UnavailableError, some_of
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
+from flashckpt_proto.helper_threads import within
+from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
@@ -101,12 +103,13 @@ class Restorer:
     world_size: int
     threads: int
     memory: "PinnedSaves | None" = None  # without it, only the disk is read
-    list_on_disk: Callable[[Folder], list[Candidate]] = restorable.on_disk
+    fixed_saves: list[Candidate] | None = None  # in place of a run's, for one folder or file
 
     def __post_init__(self) -> None:
         folder = f", folder={self.request.folder!r}" if self.request.folder else ""
         self._call = f"restore(step={self.request.step}{folder})"  # the ranks check that all are in this call
         self._live: LiveState | None = None
+        self._lost: list[LostSave] = []
         self._fallback = FallbackOrder(self.request.step, self.request.folder)
         # Once a read has begun, only the keys that its save lacked still have their values from before.
         self._untouched_keys: set[str] | None = None
@@ -115,9 +118,12 @@ class Restorer:
     def restore(self) -> Outcome | None:
         """Restores the newest save that can be read. Returns None if the run has none. Collective."""
         outcome = self._try_newest_first(self._restore_from)
+        if not outcome and self.memory and self._lost:
+            lost = some_of([save.reason for save in self._lost], "; ")
+            user_warnings.warn(f"This is a fresh start, after passing over {lost}.")
         if outcome:
             for message in self._warnings(outcome):
-                warnings.warn(message, CheckpointWarning, stacklevel=4)
+                user_warnings.warn(message)
         return outcome
 
     @gc_pause.paused()
@@ -131,27 +137,28 @@ class Restorer:
         latest = self._try_newest_first(self._inspect)
         if latest and (reasons := self._fallback.reasons()):
             message = f"A restore would pick step {latest.step} after passing over {some_of(reasons, '; ')}."
-            warnings.warn(message, CheckpointWarning, stacklevel=4)
+            user_warnings.warn(message)
         return latest
 
     def _try_newest_first(self, use: Callable[[SaveCopy], Result]) -> Result | None:
         """Calls `use` on one save after another, until it finds one that is within reach and undamaged."""
         deadline, flushed = time.monotonic() + self.group.timeout, False
-        candidates = self._list_saves()
+        candidates = self._list_saves(only_newest=self.request.step is None)
         while copy := self._fallback.next(candidates):
             step = copy.candidate.step
             try:
                 result = use(copy)
-                self._fallback.note_outranked(copy.candidate)
+                self._fallback.note_outranked(copy.candidate, self._lost)
                 return result
             except UnavailableError as error:
                 if self.memory and not flushed:  # its other parts may be in other nodes' memory
                     flushed = True
                     self.group.agree(self._call, self.memory.flush)
-                    candidates = self._list_saves()
+                    candidates = self._list_saves(only_newest=self.request.step is None)
                 else:
                     reason = re.sub(r"^On rank \d+: ", "", str(error))
                     self._fallback.pass_over(copy, f"step {step} is complete, but {reason}")
+                    candidates = self._list_saves()
             except DamagedError as error:
                 # A save that was pruned while it was read is no damage: the run has a newer one by now.
                 candidates = self._list_saves()
@@ -164,20 +171,36 @@ class Restorer:
         self._fallback.raise_unless_fresh(self.run, candidates, overwritten=self._untouched_keys is not None)
         return None
 
-    def _list_saves(self) -> list[Candidate]:
-        """Returns the saves in the job's memory and on disk, newest first and the same on all ranks."""
+    def _list_saves(self, *, only_newest: bool = False) -> list[Candidate]:
+        """Returns the saves in the job's memory and on disk, newest first and the same on all ranks.
+
+        With `only_newest`, the list is reliable only down to its first sound save on disk.
+        """
 
         def report() -> list[restorable.SlotReport]:
             return self.memory.report() if self.memory else []
 
-        def merge(reports: list[Any]) -> list[Candidate]:
+        def merge(reports: list[Any]) -> tuple[list[Candidate], list[LostSave]]:
             in_memory = restorable.in_memory(reports, self.run)
             if folder := self.request.folder:
                 in_memory = [candidate for candidate in in_memory if candidate.home == folder]
-                return restorable.combine(in_memory, restorable.on_disk(self.run, folder))[:1]
-            return restorable.combine(in_memory, self.list_on_disk(self.run))
+                return restorable.combine(in_memory, restorable.on_disk(self.run, folder))[:1], []
+            on_disk, lost = self.fixed_saves, list[LostSave]()
+            if on_disk is None:
+                on_disk, lost = (
+                    restorable.newest_on_disk(self.run) if only_newest else (restorable.on_disk(self.run), [])
+                )
+            return restorable.combine(in_memory, on_disk), lost
 
-        return [Candidate.from_json(fields) for fields in self.group.agree(self._call, report, merge)]
+        listed, lost = self.group.agree(
+            self._call, report, lambda reports: self._in_time(partial(merge, reports))
+        )
+        if only_newest:
+            self._lost = [LostSave(SaveId(*save), *rest) for save, *rest in lost]
+        return [Candidate.from_json(fields) for fields in listed]
+
+    def _in_time(self, work: Callable[[], Result]) -> Result:
+        return within(self.group.timeout, self.run.location, work)
 
     def _inspect(self, copy: SaveCopy) -> LatestSave:
         """Opens one save on all ranks, and reads nothing into any state."""
@@ -266,7 +289,7 @@ class Restorer:
 
     def _parts(self, copy: SaveCopy) -> PartOpener:
         in_memory = self.memory.openers(copy.candidate.id) if self.memory and copy.from_memory else {}
-        return PartOpener(copy.candidate, self.run, in_memory)
+        return PartOpener(copy.candidate, self.run, in_memory, self.group.timeout)
 
     def _open(self, parts: PartOpener, *, all_ranks: bool) -> CheckpointReader:
         saved = CheckpointReader(

@@ -1,6 +1,7 @@
 """Gets a save its slot: by the ticket that the agent has issued ahead of time, or else by a call."""
 
 from contextlib import suppress
+from functools import partial
 
 from flashckpt import user_warnings
 from flashckpt.save.planner.save_plan import SavePlan
@@ -9,6 +10,7 @@ from flashckpt.save.staging.mappings import Mapping, Mappings
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto import slot_tickets
 from flashckpt_proto.errors import SlotLostError
+from flashckpt_proto.helper_threads import shielded
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 TRIES = 3  # for a slot that someone removes between the agent's answer and our use of it
@@ -24,7 +26,8 @@ class SlotReserver:
     def reserve(self, plan: SavePlan, *, allow_sparse: bool = True) -> Mapping:
         """Returns the slot for a save, ready to be copied into. Whatever save it held is gone."""
         device = plan.layout.accelerator
-        mapping = self._claim_ticket(plan) or self._ask_agent(plan, allow_sparse and device is None)
+        ask_agent = partial(self._ask_agent, plan, allow_sparse and device is None)
+        mapping = self._claim_ticket(plan) or shielded(ask_agent)
         if device is not None:
             self._mappings.page_lock(mapping, device)
         return mapping
@@ -42,11 +45,14 @@ class SlotReserver:
         seal = pb.Seal(attempt=plan.seal.attempt, sequence=plan.seal.sequence, rank=plan.seal.rank)
         record = pb.SlotRecord(run=self._session.trainer.run, seal=seal)
         for mapping in self._mappings.all():
-            with suppress(OSError):  # where the kernel has no such locks, the agent issues no tickets
+            try:
                 usable = mapping.file.capacity >= plan.needed and mapping.linked
                 if usable and slot_tickets.claim(mapping.fd, record):
                     mapping.sparse = False  # a slot gets a ticket only once it has all its pages
                     return mapping
+            except OSError as error:  # where the kernel has no such locks, the agent issues no tickets
+                if error.errno is None:  # it is a signal handler's TimeoutError
+                    raise
         return None
 
     def _ask_agent(self, plan: SavePlan, allow_sparse: bool) -> Mapping:

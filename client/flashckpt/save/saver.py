@@ -4,9 +4,10 @@ A rank reserves a slot only after it has sealed or given up its last save, so it
 """
 
 import ctypes
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -33,10 +34,12 @@ from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError, DeadlineError, SlotLostError, UsageError
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import HEADER_BYTES
+from flashckpt_proto.helper_threads import Task, shielded
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 
 LEAVE_SECONDS = 10.0  # that a copy gets to finish after an exception, when the device may be hung
+_ABANDON_SECONDS = 2.0  # that a failed call waits for the other ranks to be told; the telling goes on
 _THREAD_GRACE = 1.0  # so that a thread's own deadline, with its better message, comes before ours
 
 
@@ -61,19 +64,26 @@ class Saver:
         self._last_slot: Mapping | None = None
         self._slot_in_call: Mapping | None = None  # the one that a call of `save` is writing to
         self._leaving = False
+        self._device: torch.device | None = None
+        # Each save is settled once, by its seal or by giving it up. Only helper threads take this lock.
+        self._settling, self._last_settled = threading.Lock(), 0
 
     @gc_pause.paused()
     def prepare(self, state: Any) -> None:
         """Does ahead of time what only the first save of `state` would have to."""
         self.wait_sealed()
-        plan = self._plan(state, self._new_seal(0, 0, MEMORY, ""))
-        if self._overlap:
-            self._overlap.prepare(plan.snapshot, plan.layout)
+        try:
+            plan = self._plan(state, self._new_seal(0, 0, MEMORY, ""))
+            if self._overlap:
+                self._overlap.prepare(plan.snapshot, plan.layout)
+        except BaseException:
+            self.forget()
+            raise
         self._preallocator.start(plan.capacity + expected_growth(plan), plan.layout.accelerator)
 
     def prepare_for(self, restored: Index, device: torch.device | None) -> None:
         """Readies slots for a save like the one that was restored."""
-        seal = restored.seal
+        seal, self._device = restored.seal, device or self._device
         needed = seal.origin + seal.size + len(restored.data)
         self._preallocator.start(with_headroom(needed, seal.size - seal.values_offset), device)
 
@@ -82,28 +92,53 @@ class Saver:
         self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
     ) -> SaveHandle:
         """Copies and seals a save. With overlap, the copy thread does the end of that."""
-        started, seal = time.monotonic(), self._new_seal(sequence, step, storage, folder)
-        with self._abandoning(seal), ExitStack() as stack:
-            self.wait_sealed()
-            self._workers.drain()  # an interrupted call may have left threads or a device copying
-            plan = self._plan(state, seal)
-            detector = self._overlap.defer(plan.snapshot, plan.layout) if self._overlap else None
-            if not (detector and detector.covers_samples):
-                plan.take_samples()
-            mapping = stack.enter_context(self._writing_to(self._reserver.reserve(plan)))
-            self._reserver.warn_if_pageable(mapping)
-            copy = self._slot_copy(plan.layout, mapping, detector.deferred if detector else frozenset())
-            copy.begin(plan.snapshot)
-            if detector:
-                return self._finish_in_background(plan, mapping, copy, detector, started)
-            self._workers.drain()
-            copy.rewrite_frames()
-            plan.write_tail(mapping.view)
-        progress = self._seal(plan, mapping, time.monotonic() - started)
-        return self._tracker.follow(SaveId.of(seal), step, storage, progress)
+        try:
+            if (
+                self._last_settled < sequence - 1
+            ):  # a second interrupt has cut the last call's unwinding short
+                self.abandon(sequence - 1, KeyboardInterrupt())
+            return self._save(state, self._new_seal(sequence, step, storage, folder))
+        except BaseException as error:
+            self.abandon(sequence, error)
+            raise
+
+    def abandon(self, sequence: int, error: BaseException) -> None:
+        """Cleans up after a call that raised. Unless its seal is under way, the save fails on all ranks."""
+
+        def settle() -> None:
+            with self._settling:
+                if self._last_settled < sequence:
+                    self._tell_of_failure(SaveId(self._session.trainer.attempt, sequence), error)
+                    self._last_settled = sequence
+
+        if self._last_settled < sequence:
+            task = Task(settle).start()
+            self._slot_in_call = None
+            self._workers.restore_callers_streams()
+            if not isinstance(error, CheckpointError):
+                self.forget()
+            task.ended.wait(_ABANDON_SECONDS)
+
+    def forget(self) -> None:
+        """Drops what the next save would reuse, which an interrupt may have left half updated."""
+        self._snapshot_cache, self._encoder = SnapshotCache(), ValueEncoder(allow_pickle=self._allow_pickle)
+        self._layout = None
+        if self._overlap:
+            self._overlap.forget()
+
+    def bind_thread(self) -> None:
+        """Sets a helper thread up for `finish_briefly` and `close`, which use the device."""
+        if self._device is not None:
+            devices.bind_thread(self._device)
+
+    def wait_settled(self) -> None:
+        """Waits for the seal of a call that was interrupted, after which that save has a handle."""
+        if self._settling.locked():
+            shielded(self._pass_settling_lock)
 
     def wait_sealed(self) -> None:
-        """Waits until an overlapped save has been sealed or given up."""
+        """Waits until an overlapped or interrupted save has been sealed or given up."""
+        self.wait_settled()
         seconds = self._waiter.seconds_allowed()
         if self._overlap and not self._overlap.thread.wait(seconds + _THREAD_GRACE):
             raise DeadlineError(f"After {seconds:g} s, the last save is still being copied.")
@@ -141,7 +176,43 @@ class Saver:
             self._waiter.reset()  # an exit handler may still save
         else:
             self._mappings.keep_for_ever()
-        self._snapshot_cache, self._layout = SnapshotCache(), None
+        self.forget()
+
+    def _save(self, state: Any, seal: pb.Seal) -> SaveHandle:
+        started = time.monotonic()
+        self.wait_sealed()
+        self._workers.drain()  # an interrupted call may have left threads or a device copying
+        plan = self._plan(state, seal)
+        detector = self._overlap.defer(plan.snapshot, plan.layout) if self._overlap else None
+        if not (detector and detector.covers_samples):
+            plan.take_samples()
+        with self._writing_to(self._reserver.reserve(plan)) as mapping:
+            self._reserver.warn_if_pageable(mapping)
+            copy = self._slot_copy(plan.layout, mapping, detector.deferred if detector else frozenset())
+            copy.begin(plan.snapshot)
+            if detector:
+                handle = self._finish_in_background(plan, mapping, copy, detector, started)
+                self._last_settled = seal.sequence
+                return handle
+            self._workers.drain()
+            copy.rewrite_frames()
+            plan.write_tail(mapping.view)
+        return shielded(partial(self._seal_and_follow, plan, mapping, time.monotonic() - started))
+
+    def _seal_and_follow(self, plan: SavePlan, mapping: Mapping, stall: float) -> SaveHandle:
+        seal = plan.seal
+        with self._settling:
+            if self._last_settled >= seal.sequence:
+                raise CheckpointError("The save was interrupted.")
+            try:
+                progress = self._seal(plan, mapping, stall)
+                return self._tracker.follow(SaveId.of(seal), seal.step, StorageType(seal.storage), progress)
+            finally:
+                self._last_settled = seal.sequence
+
+    def _pass_settling_lock(self) -> None:
+        with self._settling:  # whoever holds it is in a call to the agent, which has a deadline
+            pass
 
     @contextmanager
     def _writing_to(self, mapping: Mapping) -> Iterator[Mapping]:
@@ -185,6 +256,7 @@ class Saver:
         snapshot = Snapshot(state, allow_pickle=self._allow_pickle, cache=self._snapshot_cache)
         if self._layout is None or not self._layout.fits(snapshot):
             self._layout = Layout(snapshot, self._topology, self._replicated)
+        self._device = self._layout.accelerator or self._device
         return SavePlan(snapshot, self._layout, seal, self._encoder)
 
     def _slot_copy(self, layout: Layout, mapping: Mapping, deferred: frozenset[int]) -> SlotCopy:
@@ -203,16 +275,16 @@ class Saver:
         assert self._overlap is not None
         seal = plan.seal
         rest = AsyncCopy(seal.step, detector, mapping.view, self._session.timeout)
-        handle = self._tracker.outcomes.open(
-            seal.sequence, seal.step, StorageType(seal.storage), rest.wait_captured
-        )
+        outcomes = self._tracker.outcomes
+        handle = SaveHandle(outcomes, seal.sequence, seal.step, StorageType(seal.storage), rest.wait_captured)
         job = partial(self._copy_and_seal, rest, plan, mapping, copy, handle, time.monotonic() - started)
         try:
+            outcomes.add(handle)
             self._overlap.start(rest, job, plan.layout.accelerator)
         except BaseException:
             if not self._overlap.thread.has(job):  # then nothing else would give the handle an outcome
-                self._tracker.outcomes.resolve(handle, CheckpointError("The save was interrupted."))
-                self._tracker.outcomes.mark_reported(handle)
+                shielded(partial(outcomes.resolve, handle, CheckpointError("The save was interrupted.")))
+                outcomes.mark_reported(handle)
             raise
         return handle
 
@@ -276,18 +348,20 @@ class Saver:
 
     @contextmanager
     def _abandoning(self, seal: pb.Seal) -> Iterator[None]:
-        """Tells the other ranks at once if the block fails, so that they do not wait for this one."""
+        """Gives the save up if the block fails."""
         try:
             yield
         except BaseException as error:
-            save, cause = SaveId.of(seal), str(error) or type(error).__name__
-            reason = f"Rank {self._topology.rank} could not save: {cause}".encode(errors="replace")[:2000]
-            request = pb.ConfirmRequest(
-                run_key=self._session.reference.run_key,
-                save=save.message(),
-                error=reason.decode(errors="ignore"),
-            )
-            with suppress(CheckpointError):
-                self._session.agent.confirm(request, timeout=0)
-            self._tracker.abandon(save, error)
+            self._tell_of_failure(SaveId.of(seal), error)
             raise
+
+    def _tell_of_failure(self, save: SaveId, error: BaseException) -> None:
+        """Tells the other ranks at once, so that they do not wait for this one."""
+        cause = str(error) if isinstance(error, Exception) and str(error) else type(error).__name__
+        reason = f"Rank {self._topology.rank} could not save: {cause}".encode(errors="replace")[:2000]
+        request = pb.ConfirmRequest(
+            run_key=self._session.reference.run_key, save=save.message(), error=reason.decode(errors="ignore")
+        )
+        with suppress(CheckpointError):
+            self._session.agent.confirm(request, timeout=0)
+        self._tracker.abandon(save, error)

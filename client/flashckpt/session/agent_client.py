@@ -4,10 +4,12 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from flashckpt.session.agent_starter import AgentStarter
+from flashckpt.session.stopped_agent import StoppedAgentWatch, stopped_agent
 from flashckpt_proto import runtime
 from flashckpt_proto.errors import (
     CheckpointError,
@@ -16,6 +18,7 @@ from flashckpt_proto.errors import (
     UsageError,
     rebuild,
 )
+from flashckpt_proto.helper_threads import shielded
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 # gRPC reads this as it is imported. Its fork handlers log noise into every loader worker, or hang it.
@@ -61,7 +64,8 @@ class AgentClient:
     """Calls this node's agent, and starts one when none is running.
 
     Every RPC is idempotent, so a call that loses its agent is repeated on the next one. A client is safe to
-    use from several threads, but not in a forked child.
+    use from several threads, but not in a forked child. The main thread never enters gRPC, where an interrupt
+    would leave the channel locked.
 
     Args:
         timeout: the seconds that a call may take.
@@ -78,6 +82,7 @@ class AgentClient:
         self._timeout = timeout
         self._reopen = reopen
         self._starter = AgentStarter(self.runtime_dir)
+        self._watch = StoppedAgentWatch(self.runtime_dir)
         self._lock = threading.Lock()
         self._connection: _Connection | None = None
         self._closed = False
@@ -88,8 +93,9 @@ class AgentClient:
 
     def status(self) -> pb.StatusReply | None:
         """Returns what the agent holds, or None if no agent is running. It never starts one."""
-        if not (self.runtime_dir / runtime.SOCKET).exists():
-            return None
+        return shielded(self._status) if (self.runtime_dir / runtime.SOCKET).exists() else None
+
+    def _status(self) -> pb.StatusReply | None:
         connection = self._connect()
         try:
             return connection.invoke(_STATUS, pb.StatusRequest(), _GRACE)
@@ -154,16 +160,19 @@ class AgentClient:
     def close(self) -> None:
         """Closes the connection for good. The agent keeps running."""
         self._closed = True
-        self._disconnect(self._connection)
+        shielded(lambda: self._disconnect(self._connection))
 
     def _call(self, rpc: _Rpc[_Reply], request: object, timeout: float | None = None) -> _Reply:
         """Makes one RPC, and repeats it until the deadline if the agent is lost or has forgotten us."""
-        timeout = self._timeout if timeout is None else timeout
+        return shielded(partial(self._repeat, rpc, request, self._timeout if timeout is None else timeout))
+
+    def _repeat(self, rpc: _Rpc[_Reply], request: object, timeout: float) -> _Reply:
         deadline = time.monotonic() + timeout + _GRACE
         while True:
             connection = self._connect()
             try:
-                return connection.invoke(rpc, request, max(deadline - time.monotonic(), 0))
+                with self._watch.during_call():
+                    return connection.invoke(rpc, request, max(deadline - time.monotonic(), 0))
             except ValueError:  # another thread has closed this channel
                 continue
             except grpc.RpcError as error:
@@ -209,6 +218,8 @@ class AgentClient:
             )
         log_hint = f"If a job started it, its log is {self.runtime_dir / runtime.LOG}."
         if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, *_AGENT_LOST):
+            if agent := stopped_agent(self.runtime_dir):
+                log_hint = f"Its process, {agent.pid}, is stopped. Send it SIGCONT or SIGKILL."
             return DeadlineError(f"The agent did not answer {rpc_name} in {timeout:g} s. {log_hint}")
         return CheckpointError(f"The agent failed in {rpc_name}: {error.details()}. {log_hint}")
 

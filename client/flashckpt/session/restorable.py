@@ -3,8 +3,8 @@
 `flashckpt_proto.catalog` lists and judges what is on disk. This module adds what only the ranks can know.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from flashckpt_proto import catalog
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, run_ids
+from flashckpt_proto.helper_threads import in_parallel
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import NO_SAVE, SaveId, compared_fields, find_conflict
 from flashckpt_proto.storage import Folder
@@ -100,14 +101,18 @@ def on_disk(run: Folder, folder: str | None = None) -> list[Candidate]:
 
     Those with a problem are included, because a checkpoint that cannot be read must never mean a fresh start.
     """
-    try:
+    with _listing(run):
         if folder:
-            saves = [catalog.examine(StepFolder.list(run.child(folder)), folder)]
-            return _from_stored(saves)
-        found, own_ids = _from_stored(catalog.list_run(run).saves()), ("", *run_ids(run))
-    except OSError as error:
-        raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
-    return [save._replace(is_copied_in=save.run_id not in own_ids) for save in found]
+            return _from_stored([catalog.examine(StepFolder.list(run.child(folder)), folder)])
+        return _of_run(catalog.list_run(run).saves(), run_ids(run))
+
+
+def newest_on_disk(run: Folder) -> tuple[list[Candidate], list[catalog.LostSave]]:
+    """Returns as much of `on_disk` as a restore needs if its first choice is sound, and the lost saves."""
+    with _listing(run):
+        newest = catalog.NewestSaves(run)
+        lost = [*newest.half_copied(), *(newest.renamed() if newest.manifest else ())]
+        return _of_run(newest.saves, newest.own_ids), lost
 
 
 def in_save_folder(listing: StepFolder) -> list[Candidate]:
@@ -148,13 +153,16 @@ def children_where(parent: Folder, wanted: Callable[[Folder], object]) -> list[s
 
     This is only for a hint in a message, so it looks at the first hundred, and skips what it cannot read.
     """
-    found = []
+
+    def name_if_wanted(name: str) -> str | None:
+        with suppress(OSError, DamagedError):
+            return name if wanted(parent.child(name)) else None
+        return None
+
     with suppress(OSError):
-        for name in sorted(parent.list())[:_MAX_CHILDREN_SEARCHED]:
-            with suppress(OSError):
-                if wanted(parent.child(name)):
-                    found.append(name)
-    return found
+        searched = sorted(parent.list())[:_MAX_CHILDREN_SEARCHED]
+        return list(filter(None, in_parallel(name_if_wanted, searched, catalog.REQUESTS_AT_ONCE)))
+    return []
 
 
 def strays(run: Folder) -> list[str]:
@@ -171,7 +179,19 @@ def strays(run: Folder) -> list[str]:
 
 def inner_runs(run: Folder) -> list[str]:
     """Returns the folders in `run` that are runs of their own, and have a save on disk."""
-    return children_where(run, lambda folder: run_ids(folder) and on_disk(folder))
+    return children_where(run, lambda folder: run_ids(folder) and newest_on_disk(folder)[0])
+
+
+@contextmanager
+def _listing(run: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DamagedError(f"Cannot list {run.location}: {error.strerror or error}") from error
+
+
+def _of_run(saves: list[catalog.StoredSave], own_ids: list[str]) -> list[Candidate]:
+    return [save._replace(is_copied_in=save.run_id not in ("", *own_ids)) for save in _from_stored(saves)]
 
 
 def _from_slots(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Candidate:

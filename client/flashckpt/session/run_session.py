@@ -1,28 +1,29 @@
 """Joins one rank to a run: the folder's id, the attempt, the lease, and the agent."""
 
-import errno
 import fcntl
 import os
 import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
-from flashckpt.session import peer_setup, restorable
+from flashckpt import user_warnings
+from flashckpt.session import job_terms, peer_setup, restorable
 from flashckpt.session.agent_client import AgentClient
-from flashckpt.session.group import JOINING, Group, poll_storage
+from flashckpt.session.claim import claim_run, run_id
+from flashckpt.session.group import JOINING, Group, Result, poll_storage
 from flashckpt_proto import runtime
-from flashckpt_proto.catalog import claim_attempt
 from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.formats import folder as formats
+from flashckpt_proto.helper_threads import shielded, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, run_key
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import LocalFolder
 from flashckpt_proto.storage.objects import ObjectFolder
-
-_READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
 
 
 class RunSession:
@@ -39,10 +40,11 @@ class RunSession:
         self.last_sequence = 0  # the number of this attempt's newest save; 0 before the first
         self._replicas = replicas
         self._leases: list[BinaryIO] = []
-        self._lease_lock = threading.Lock()
+        self._lease_lock, self._has_left = threading.Lock(), False
         try:
             self._join()
         except BaseException as error:
+            group.stop_waiting(error, group.phase)
             self.leave()
             if isinstance(error, OSError) and not isinstance(error, CheckpointError):
                 raise CheckpointError(f"Cannot join the run in {folder.location}: {error}.") from error
@@ -51,6 +53,10 @@ class RunSession:
     @property
     def timeout(self) -> float:
         return self.trainer.run.timeout
+
+    def with_deadline(self, work: Callable[[Folder], Result]) -> Result:
+        """Returns `work` of the run's folder, or raises DeadlineError if its storage hangs."""
+        return within(self.timeout, self.folder.location, partial(work, self.folder))
 
     def offer(self, *, hold: bool) -> pb.OfferReply:
         """Returns the run's sealed slots on this node.
@@ -62,17 +68,23 @@ class RunSession:
 
     def leave(self) -> None:
         """Gives up the lease. Unless Close came first, the agent takes that for a crash, and rescues."""
+        shielded(self._leave)
+
+    def _leave(self) -> None:
         self.agent.close()
         with self._lease_lock:
+            self._has_left = True
             for lease in self._leases:
                 lease.close()
 
     def _join(self) -> None:
         """Agrees with the other ranks on the run and the attempt, and registers with the agent."""
         trainer = self.trainer
-        trainer.run.id = self.group.agree(JOINING, lambda: None, lambda _: self._run_id())
+        trainer.run.id = self.group.agree(JOINING, lambda: None, lambda _: self.with_deadline(run_id))
         self.reference = pb.TrainerRef(run_key=run_key(trainer.run), token=trainer.token)
-        terms = self.group.agree(JOINING, self._report_node, self._claim_attempt)
+        terms = self.group.agree(
+            JOINING, self._report_node, lambda reports: self.with_deadline(lambda _: self._terms(reports))
+        )
         self.node_of, self.read_only, trainer.attempt = terms["nodes"], terms["read_only"], terms["attempt"]
         if trainer.attempt and isinstance(self.folder, ObjectFolder):  # a mere reader's must not replace them
             trainer.access = self.folder.store.access
@@ -82,31 +94,14 @@ class RunSession:
         trainer.partial.extend(_messages(terms["partial"]))
         for name, save in terms["newest"].items():
             getattr(trainer, name).CopyFrom(SaveId(*save).message())
-        self.group.agree(JOINING, self._enter)
+        self.group.agree(JOINING, partial(self._enter, is_claimed=terms["is_claimed"]))
+        if trainer.attempt and not trainer.rank:
+            for warning in filter(None, [terms["warning"], job_terms.slurm_warning(trainer.run)]):
+                user_warnings.warn(warning)
         if self._replicas and not self.read_only:
             self.addresses = peer_setup.connect_peers(
                 trainer, self.folder, self.group, self.node_of, self._replicas, self._open
             )
-
-    def _run_id(self) -> str:
-        """Returns the folder's run id, and makes one if it has none.
-
-        It is empty if the folder is read-only.
-        """
-        try:
-            if formats.StepFolder.list(self.folder).files:
-                raise UsageError(
-                    f"{self.folder.location} is one step of a run. Give Checkpointer the folder above it, "
-                    "or read it with flashckpt.load."
-                )
-            self.folder.make(parents=True)
-            return next(iter(formats.run_ids(self.folder)), None) or formats.create_run_id(self.folder)
-        except OSError as error:
-            with suppress(OSError):
-                if error.errno in _READ_ONLY and self.folder.list():
-                    return ""
-            reason = error.strerror or error
-            raise UsageError(f"Cannot use {self.folder.location} for checkpoints: {reason}.") from error
 
     def _report_node(self) -> dict[str, Any]:
         """Returns what this node's agent holds of the run, for rank 0."""
@@ -121,7 +116,7 @@ class RunSession:
             "copies": held if self._replicas or any(slot.seal.replicas for slot in offer.slots) else [],
         }
 
-    def _claim_attempt(self, reports: list[dict[str, Any]]) -> dict[str, Any]:
+    def _terms(self, reports: list[dict[str, Any]]) -> dict[str, Any]:
         """Claims the next attempt, and returns it with what all nodes hold. Only rank 0 runs this."""
         if len(asked := sorted({report["replicas"] for report in reports})) > 1:
             raise UsageError(f"All ranks must ask for the same replicas, and they ask for {asked}.")
@@ -136,31 +131,27 @@ class RunSession:
                 {report["node"]: report["copies"] for report in reports}.values(),
             ),
         }
-        try:
-            if not self.trainer.run.id:
-                raise PermissionError(errno.EACCES, "it cannot be written")
-            attempt = claim_attempt(self.folder, max(report["attempt"] for report in reports))
-        except OSError as error:
-            if error.errno not in _READ_ONLY:
-                raise UsageError(f"Cannot write to {self.folder.location}: {error}.") from error
-            return {**terms, "attempt": 0, "read_only": error.strerror}
-        return {**terms, "attempt": attempt, "read_only": ""}
+        claim = claim_run(self.folder, self.trainer.run.id, max(report["attempt"] for report in reports))
+        return terms | claim._asdict()
 
-    def _enter(self) -> None:
+    def _enter(self, *, is_claimed: bool) -> None:
         """Waits until this node sees the attempt in the folder, and then registers with the agent."""
 
-        def visible() -> bool:
-            ours = self.trainer.run.id in formats.run_ids(self.folder)
-            return ours and self.trainer.attempt in formats.attempts(self.folder)
+        def visible(folder: Folder) -> bool:
+            ours = self.trainer.run.id in formats.run_ids(folder)
+            return ours and (not is_claimed or self.trainer.attempt in formats.attempts(folder))
 
-        if self.trainer.attempt and not poll_storage(visible, self.timeout):
+        if self.trainer.attempt and not poll_storage(partial(self.with_deadline, visible), self.timeout):
             raise UsageError(
                 f"{self.folder.location} is not the folder that rank 0 sees. All ranks must name the same "
                 "one, on storage that all nodes share. For a run of one rank alone, pass "
                 "process_group=flashckpt.LOCAL."
             )
         if isinstance(self.folder, LocalFolder):
-            self.trainer.run.device = os.stat(self.folder.location).st_dev
+            own, parent = self.with_deadline(lambda run: (os.stat(run.location), os.stat(run.path(".."))))
+            self.trainer.run.device, self.trainer.run.parent_inode = own.st_dev, parent.st_ino
+            self.with_deadline(partial(job_terms.add_umask, self.trainer.run))
+        job_terms.add_resources(self.trainer)
         self._open()
 
     def _open(self) -> str:
@@ -168,19 +159,26 @@ class RunSession:
 
         Returns the peer port's address, if any.
         """
-        path = self.agent.runtime_dir / f"{self.trainer.token}{runtime.LEASE_SUFFIX}"
+        shielded(
+            partial(self._write_lease, self.agent.runtime_dir / f"{self.trainer.token}{runtime.LEASE_SUFFIX}")
+        )
+        return self.agent.open_trainer(self.trainer).peer_address
+
+    def _write_lease(self, path: Path) -> None:
         with self._lease_lock:
-            if not path.exists() and not any(lease.closed for lease in self._leases):
+            if self._has_left:
+                return
+            if path.exists():  # the terms only grow
+                os.pwrite(self._leases[-1].fileno(), self.trainer.SerializeToString(), 0)
+            while not path.exists():
                 os.close(runtime.open_private(self.agent.runtime_dir))
-                draft = path.with_suffix(".draft")  # an agent must never see it unlocked or empty
+                draft = path.with_suffix(runtime.LEASE_DRAFT_SUFFIX)  # a lease is never unlocked or empty
                 self._leases.append(lease := draft.open("wb", buffering=0))
                 os.fchmod(lease.fileno(), 0o600)  # it may come to hold the peers' key
                 fcntl.lockf(lease, fcntl.LOCK_EX)
                 lease.write(self.trainer.SerializeToString())
-                draft.rename(path)
-            elif self._leases and not self._leases[-1].closed:  # the terms only grow
-                os.pwrite(self._leases[-1].fileno(), self.trainer.SerializeToString(), 0)
-        return self.agent.open_trainer(self.trainer).peer_address
+                with suppress(FileNotFoundError):  # this process was stopped, and the agent swept the draft
+                    draft.rename(path)
 
 
 def _messages(saves: Iterable[tuple[int, int]]) -> list[pb.SaveId]:

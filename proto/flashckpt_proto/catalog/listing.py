@@ -7,18 +7,21 @@ import enum
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from xxhash import xxh3_64_hexdigest
 
 from flashckpt_proto.catalog.step_names import step_in
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder, named_folders, read_manifest
+from flashckpt_proto.formats.folder import StepFolder, read_manifest, recorded_folders
 from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.helper_threads import in_parallel
 from flashckpt_proto.saves import NO_SAVE, SaveId
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import is_link
 
+REQUESTS_AT_ONCE = 32
 _MAX_METADATA_BYTES = 1 << 31
 
 
@@ -50,44 +53,58 @@ class RunListing:
     """The file names in each of a run's save folders. No file has been read yet."""
 
     folders: dict[str, StepFolder]  # by their names below the run's folder
-    stale_records: dict[str, set[SaveId]]  # by folder: the saves that named it, and have no file in it
+    stale_records: dict[
+        str, set[SaveId]
+    ]  # by folder: the saves that are recorded for it, and have no file in it
 
     def saves(self) -> list[StoredSave]:
         """Reads the manifests, and returns the verdict on each folder, in no order."""
-        return [examine(listing, name) for name, listing in self.folders.items()]
+        return in_parallel(lambda name: examine(self.folders[name], name), self.folders, REQUESTS_AT_ONCE)
 
 
-def list_run(run: Folder, *, skip: Collection[str] = ()) -> RunListing:
-    """Lists a run's `step-N` folders, and the named folders that still hold a save that named them.
+@dataclass(frozen=True)
+class RunFolders:
+    """The names of a run's save folders, which cost two listings however many there are.
 
-    No other folder is searched, so a user's own folders and nested runs are never taken for saves. The
-    folders in `skip` cost no request.
+    They are the `step-N` folders and those that a save has named. No other folder counts, so a user's own
+    folders and nested runs are never taken for saves.
     """
-    named = named_folders(run)
-    numbered = {name for name in run.list() if names.parse_step(name) is not None}
-    folders, stale_records = {}, {}
-    for name in sorted(numbered.union(named).difference(skip)):
-        listing, named_by = StepFolder.list(run.child(name)), named.get(name, set())
-        held = {listing.committed} if listing.committed else listing.save_ids
-        if name in numbered or held & named_by:
-            folders[name] = listing
-        if absent := named_by - listing.save_ids:
-            stale_records[name] = absent
-    return RunListing(folders, stale_records)
+
+    run: Folder
+    records: dict[str, set[SaveId]]  # by folder: the saves that are recorded for it
+    names: set[str]
+    others: set[str]  # the rest of what the run's folder holds
+
+    @classmethod
+    def of(cls, run: Folder) -> "RunFolders":
+        records, listed = recorded_folders(run), set(run.list())
+        saves = {name for name in listed if names.parse_step(name) is not None}
+        saves.update(name for name in records if names.parse_step(name) is None)
+        return cls(run, records, saves, listed - saves - {names.RUN_FOLDER})
+
+    @cached_property
+    def newest_records(self) -> dict[str, SaveId]:
+        return {name: max(saves) for name, saves in self.records.items()}
+
+    def list(self, chosen: Collection[str]) -> RunListing:
+        """Lists these folders. A named one counts only while it holds a save that named it."""
+        ordered, folders = sorted(chosen), {}
+        stale_records = {name: saves for name, saves in self.records.items() if name not in self.names}
+        listings = in_parallel(lambda name: StepFolder.list(self.run.child(name)), ordered, REQUESTS_AT_ONCE)
+        for name, listing in zip(ordered, listings):
+            recorded = self.records.get(name, set())
+            held = {listing.committed} if listing.committed else listing.save_ids
+            if names.parse_step(name) is not None or held & recorded:
+                folders[name] = listing
+            if absent := recorded - listing.save_ids:
+                stale_records[name] = absent
+        return RunListing(folders, stale_records)
 
 
-def newest_committed(run: Folder) -> SaveId:
-    """Returns the highest id that has a manifest, readable or not, or NO_SAVE. No file is read."""
-    return max((listing.committed or NO_SAVE for listing in list_run(run).folders.values()), default=NO_SAVE)
-
-
-def newest_manifest(run: Folder) -> Manifest | None:
-    """Returns the manifest of the newest committed save. Those of older saves are not read."""
-    folders = list_run(run).folders
-    for name in sorted(folders, key=lambda name: folders[name].committed or NO_SAVE, reverse=True):
-        if manifest := examine(folders[name], name).manifest:
-            return manifest
-    return None
+def list_run(run: Folder) -> RunListing:
+    """Lists all of a run's save folders."""
+    folders = RunFolders.of(run)
+    return folders.list(folders.names)
 
 
 def examine(listing: StepFolder, name: str = "") -> StoredSave:

@@ -5,7 +5,10 @@ Which folders are a run's saves is for `flashckpt_proto.catalog` to say.
 
 import re
 import secrets
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import index, manifest, names
@@ -29,7 +32,7 @@ class StepFolder:
         files = {name: file for name, file in parsed.items() if file}
         return cls(folder, files, [name for name in parsed if name not in files])
 
-    @property
+    @cached_property
     def committed(self) -> SaveId | None:
         """The save that this folder stands for, which is the highest id that has a manifest."""
         return max((file.save for file in self.files.values() if file.kind == names.MANIFEST), default=None)
@@ -54,15 +57,20 @@ class StepFolder:
 
 
 def folder_records(run: Folder) -> Folder:
-    """Returns the folder with a record, which is an empty file, for each save that named its own folder.
+    """Returns the folder with a record, which is an empty file, of each save's folder.
 
-    Thanks to these records, nothing else in the run's folder is ever searched or pruned.
+    Thanks to these records, no folder of the user's is ever pruned, and a restart need not list every step.
     """
     return run.child(names.RUN_FOLDER).child(names.FOLDER_RECORDS)
 
 
 def named_folders(run: Folder) -> dict[str, set[SaveId]]:
-    """Returns each folder that has a record, with the saves that named it."""
+    """Returns each folder other than `step-N` that has a record, with the saves that named it."""
+    return {name: saves for name, saves in recorded_folders(run).items() if names.parse_step(name) is None}
+
+
+def recorded_folders(run: Folder) -> dict[str, set[SaveId]]:
+    """Returns each folder that has a record, with the saves that are recorded for it."""
     found: dict[str, set[SaveId]] = {}
     for save, name in filter(None, map(names.parse_folder_record, folder_records(run).list())):
         found.setdefault(name, set()).add(save)
@@ -87,6 +95,16 @@ def read_index(folder: Folder, run_id: str, save: SaveId, rank: int) -> Index:
     return found
 
 
+def is_of_another_run(listing: StepFolder, own_ids: Collection[str]) -> bool:
+    """Returns whether an index shows that another run wrote the files of a folder that has no manifest."""
+    name = next((name for name, file in listing.files.items() if file.kind == names.INDEX), None)
+    with suppress(DamagedError):
+        return bool(
+            name and Index(name, _read(listing.folder, name, index.MAX_BYTES)).seal.run_id not in own_ids
+        )
+    return False
+
+
 def run_ids(run: Folder) -> list[str]:
     """Returns the ids in a run's folder. There are several only if jobs made it in the same instant."""
     return sorted(_marker_values(run, r"id-([0-9a-f]{32})"))
@@ -103,6 +121,11 @@ def create_run_id(run: Folder) -> str:
 def attempts(run: Folder) -> list[int]:
     """Returns the last few attempt numbers that were claimed, lowest first."""
     return sorted(map(int, _marker_values(run, r"attempt-([0-9]{1,18})")))
+
+
+def owners(run: Folder) -> list[int]:
+    """Returns the last few attempts that have saved, lowest first."""
+    return sorted(map(int, _marker_values(run, r"owner-([0-9]{1,18})")))
 
 
 def _read(folder: Folder, name: str, limit: int) -> bytes:

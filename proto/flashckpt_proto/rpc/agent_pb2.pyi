@@ -26,7 +26,7 @@ class SaveId(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("directory", "id", "keep_last", "keep_every", "rescue", "timeout", "job", "device")
+    __slots__ = ("directory", "id", "keep_last", "keep_every", "rescue", "timeout", "job", "device", "parent_inode", "umask", "memory_limit")
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     KEEP_LAST_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,9 @@ class Run(_message.Message):
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PARENT_INODE_FIELD_NUMBER: _ClassVar[int]
+    UMASK_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     directory: str
     id: str
     keep_last: int
@@ -43,10 +46,13 @@ class Run(_message.Message):
     timeout: float
     job: str
     device: int
-    def __init__(self, directory: _Optional[str] = ..., id: _Optional[str] = ..., keep_last: _Optional[int] = ..., keep_every: _Optional[int] = ..., rescue: bool = ..., timeout: _Optional[float] = ..., job: _Optional[str] = ..., device: _Optional[int] = ...) -> None: ...
+    parent_inode: int
+    umask: int
+    memory_limit: int
+    def __init__(self, directory: _Optional[str] = ..., id: _Optional[str] = ..., keep_last: _Optional[int] = ..., keep_every: _Optional[int] = ..., rescue: bool = ..., timeout: _Optional[float] = ..., job: _Optional[str] = ..., device: _Optional[int] = ..., parent_inode: _Optional[int] = ..., umask: _Optional[int] = ..., memory_limit: _Optional[int] = ...) -> None: ...
 
 class Trainer(_message.Message):
-    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial", "newest_whole", "newest_replicated", "peering", "access")
+    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial", "newest_whole", "newest_replicated", "peering", "access", "cpus")
     RUN_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +64,7 @@ class Trainer(_message.Message):
     NEWEST_REPLICATED_FIELD_NUMBER: _ClassVar[int]
     PEERING_FIELD_NUMBER: _ClassVar[int]
     ACCESS_FIELD_NUMBER: _ClassVar[int]
+    CPUS_FIELD_NUMBER: _ClassVar[int]
     run: Run
     token: str
     attempt: int
@@ -69,7 +76,8 @@ class Trainer(_message.Message):
     newest_replicated: SaveId
     peering: Peering
     access: str
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., newest_whole: _Optional[_Union[SaveId, _Mapping]] = ..., newest_replicated: _Optional[_Union[SaveId, _Mapping]] = ..., peering: _Optional[_Union[Peering, _Mapping]] = ..., access: _Optional[str] = ...) -> None: ...
+    cpus: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., newest_whole: _Optional[_Union[SaveId, _Mapping]] = ..., newest_replicated: _Optional[_Union[SaveId, _Mapping]] = ..., peering: _Optional[_Union[Peering, _Mapping]] = ..., access: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Peering(_message.Message):
     __slots__ = ("key", "address", "timeout", "holders", "wards")
@@ -352,7 +360,7 @@ class SlotStatus(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., capacity: _Optional[int] = ..., state: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
 
 class RunStatus(_message.Message):
-    __slots__ = ("directory", "trainers", "slots", "memory_step", "disk_step", "pending_steps", "last_error", "peer_step", "peer_problems")
+    __slots__ = ("directory", "trainers", "slots", "memory_step", "disk_step", "pending_steps", "last_error", "peer_step", "peer_problems", "policy")
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +370,7 @@ class RunStatus(_message.Message):
     LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
     PEER_STEP_FIELD_NUMBER: _ClassVar[int]
     PEER_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
     directory: str
     trainers: int
     slots: _containers.RepeatedCompositeFieldContainer[SlotStatus]
@@ -371,7 +380,8 @@ class RunStatus(_message.Message):
     last_error: str
     peer_step: int
     peer_problems: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, directory: _Optional[str] = ..., trainers: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., memory_step: _Optional[int] = ..., disk_step: _Optional[int] = ..., pending_steps: _Optional[_Iterable[int]] = ..., last_error: _Optional[str] = ..., peer_step: _Optional[int] = ..., peer_problems: _Optional[_Iterable[str]] = ...) -> None: ...
+    policy: Run
+    def __init__(self, directory: _Optional[str] = ..., trainers: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., memory_step: _Optional[int] = ..., disk_step: _Optional[int] = ..., pending_steps: _Optional[_Iterable[int]] = ..., last_error: _Optional[str] = ..., peer_step: _Optional[int] = ..., peer_problems: _Optional[_Iterable[str]] = ..., policy: _Optional[_Union[Run, _Mapping]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("pid", "shm_dir", "used", "budget", "runs")

@@ -49,6 +49,9 @@ class Folder(Protocol):
     def remove(self, name: str) -> None:
         """Removes a file if it is there. Durable after `sync`."""
 
+    def remove_all(self, names: Sequence[str]) -> None:
+        """Removes these files in any order, with few requests or many at once."""
+
     def sync(self) -> None:
         """Makes the folder's entries durable."""
 

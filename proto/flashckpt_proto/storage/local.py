@@ -6,17 +6,19 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from flashckpt_proto.helper_threads import in_parallel
 from flashckpt_proto.storage.direct import DirectReader
 from flashckpt_proto.storage.interface import Folder
 
 _PAGE = 4096
 _WRITE_BYTES = 16 << 20
 _WRITERS = 4
+_REMOVERS, _REMOVALS_PER_THREAD = 64, 16
 _IOV_MAX = 1024
 _CACHED_LOOKUP_SECONDS = 70  # NFS keeps a failed look-up for up to a minute
 _DIRECT_READ_BYTES = 1 << 20  # shorter reads gain more from the kernel's reading ahead
@@ -24,9 +26,10 @@ _NO_DIRECT_IO = (errno.EINVAL, errno.EOPNOTSUPP, errno.EFAULT)
 
 
 @contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
-    fd = os.open(path, flags, 0o666)
+def _opened(path: str, flags: int, umask: int | None = None) -> Iterator[int]:
+    fd = os.open(path, flags, 0o666 & ~(umask or 0))
     try:
+        _grant(fd, 0o666, umask)
         yield fd
     finally:
         os.close(fd)
@@ -74,15 +77,19 @@ class FileSource:
 
 @dataclass(frozen=True)
 class LocalFolder:
-    """A `Folder` on a file system. `Folder` says what each method does."""
+    """A `Folder` on a file system. `Folder` says what each method does.
+
+    `umask` gives the one for new files and folders, or None for the process's own.
+    """
 
     location: str
+    umask: Callable[[], int | None] = field(default=type(None), compare=False, repr=False)
 
     def path(self, name: str) -> str:
         return os.path.join(self.location, name)
 
     def child(self, name: str) -> "LocalFolder":
-        return LocalFolder(self.path(name))
+        return LocalFolder(self.path(name), self.umask)
 
     def make(self, *, parents: bool = False) -> None:
         parent = LocalFolder(os.path.dirname(self.location))
@@ -92,7 +99,8 @@ class LocalFolder:
             if not os.path.lexists(parent.location):
                 parent.make(parents=True)
         try:
-            os.mkdir(self.location)
+            os.mkdir(self.location, 0o777 & ~(self.umask() or 0))
+            _grant(self.location, 0o777, self.umask())
         except FileExistsError:
             if not _is_folder_once_visible(self.location):
                 raise NotADirectoryError(errno.ENOTDIR, "it is a file, not a folder", self.location) from None
@@ -131,7 +139,7 @@ class LocalFolder:
         A failed fsync is never retried: the kernel may have dropped the pages, and would report success.
         """
         aligned = len(data) // _PAGE * _PAGE if direct else 0
-        with _opened(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+        with _opened(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, self.umask()) as fd:
             if aligned:
                 os.ftruncate(fd, len(data))  # writes that extend a file would run one at a time
                 with (
@@ -151,7 +159,7 @@ class LocalFolder:
     def publish(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
         draft = f"{name}.tmp-{secrets.token_hex(6)}"
         try:
-            with _opened(self.path(draft), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            with _opened(self.path(draft), os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.umask()) as fd:
                 position = 0
                 for chunk in chunks:
                     _write_at(fd, memoryview(chunk), position)
@@ -166,7 +174,7 @@ class LocalFolder:
 
     def claim(self, name: str) -> bool:
         try:
-            with _opened(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            with _opened(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.umask()) as fd:
                 os.fsync(fd)
         except FileExistsError:
             return False
@@ -176,6 +184,9 @@ class LocalFolder:
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self.path(name))
+
+    def remove_all(self, names: Sequence[str]) -> None:
+        in_parallel(self.remove, names, min(_REMOVERS, 1 + len(names) // _REMOVALS_PER_THREAD))
 
     def sync(self) -> None:
         try:
@@ -199,6 +210,15 @@ def remove_link(folder: Folder) -> None:
     """Removes the link, unless another node has done so, and perhaps made a folder in its place."""
     with suppress(FileNotFoundError, IsADirectoryError):
         os.unlink(folder.location)
+
+
+def _grant(file: int | str, mode: int, umask: int | None) -> None:
+    """Adds the permissions of `mode` that `umask` allows, and that the process's own has taken away."""
+    if umask is not None:
+        with suppress(OSError):  # a file system without modes
+            present = stat.S_IMODE((os.fstat(file) if isinstance(file, int) else os.lstat(file)).st_mode)
+            if mode & ~umask & ~present:
+                os.chmod(file, present | mode & ~umask)
 
 
 def _is_folder_once_visible(path: str) -> bool:

@@ -7,6 +7,7 @@ the same failures, so all ranks decide alike.
 from typing import NamedTuple
 
 from flashckpt.session.restorable import NOT_OURS, Candidate
+from flashckpt_proto.catalog import LostSave
 from flashckpt_proto.errors import AbsentError, DamagedError, some_of
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
@@ -51,12 +52,19 @@ class FallbackOrder:
     def pass_over(self, copy: SaveCopy, reason: str) -> None:
         self._passed_over[copy.key] = reason.rstrip(".")
 
-    def note_outranked(self, chosen: Candidate) -> None:
+    def note_outranked(self, chosen: Candidate, lost: list[LostSave]) -> None:
         """Passes over what ranks below the chosen save, and yet may be newer to the user."""
+        for save in lost:
+            if save.id > chosen.id or (save.is_foreign and save.step > chosen.step):
+                self._passed_over[save.id, save.step, False] = save.reason
         for other in self._candidates[self._candidates.index(chosen) + 1 :]:
             if other.problem and other.id == NOT_OURS and other.step > chosen.step:
                 self.pass_over(SaveCopy(other, False), other.problem)
-            elif other.is_copied_in and not chosen.is_copied_in and other.id > chosen.id:
+            elif (
+                other.is_copied_in
+                and not chosen.is_copied_in
+                and (other.id > chosen.id or other.step > chosen.step)
+            ):
                 reason = f"{other.home}, which another run wrote. To restore that, pass it as folder="
                 self.pass_over(SaveCopy(other, False), reason)
 

@@ -1,7 +1,6 @@
 """Opens each rank's part of a save: its index and its data file, in a slot, on a peer or on disk."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,14 +13,16 @@ from flashckpt_proto.formats import index as indexes
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import read_index
 from flashckpt_proto.formats.index import Index
+from flashckpt_proto.helper_threads import in_parallel, shielded, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder, Source
-from flashckpt_proto.storage.local import FileSource
+from flashckpt_proto.storage.local import FileSource, LocalFolder
 
 TIERS = ("memory", "peer", "disk")  # where a part can be, fastest first
-_PARALLEL_FROM = 16  # so many indexes on disk, or more, are read by several threads
-_OPENING_THREADS = 8
+_PARTS_PER_THREAD = 8  # of those on disk
+_OPENING_THREADS = 64
+_TIMEOUT = 600.0
 _CACHE_BYTES = 2 << 20  # a read of this size has left a core's cache before it can be hashed
 
 
@@ -40,6 +41,7 @@ class RankPart:
     index: Index
     file: Source
     tier: str
+    timeout: float = _TIMEOUT  # for the plain values of a part on disk
 
     def read(self, offset: int, buffers: Sequence[memoryview], checksums: Sequence[int]) -> None:
         """Fills each buffer with the next span from `offset` on, and verifies it while in the cache."""
@@ -92,7 +94,11 @@ class RankPart:
         start = starts[0] if starts else size
         data = memoryview(bytearray(size - start))
         blocks = [data[at - start : at - start + indexes.BLOCK_BYTES] for at in starts]
-        self.read(start, blocks, self.index.checksums[first:].tolist())
+        read = partial(self.read, start, blocks, self.index.checksums[first:].tolist())
+        if self.tier == "memory":
+            read()
+        else:
+            within(self.timeout, self.file.name, read)
         return data
 
 
@@ -105,8 +111,11 @@ class PartOpener:
     `in_memory` has a function for each rank whose part is in a slot or on a peer. The others come from disk.
     """
 
-    def __init__(self, candidate: Candidate, run: Folder, in_memory: Mapping[int, OpenPart]) -> None:
+    def __init__(
+        self, candidate: Candidate, run: Folder, in_memory: Mapping[int, OpenPart], timeout: float = _TIMEOUT
+    ) -> None:
         self.candidate = candidate
+        self._timeout = timeout
         self._in_memory = in_memory
         self._opened: dict[int, RankPart] = {}
         self._folder = None
@@ -123,18 +132,19 @@ class PartOpener:
                 raise UnavailableError(
                     f"rank {on_disk[0]}'s part of it is neither in reach in memory nor on disk"
                 )
-            with suppress(OSError):  # the reads will say what is wrong
-                self._folder.list()  # NFS shows another node's new files only after this
-        if len(on_disk) < _PARALLEL_FROM:
-            self._opened.update(zip(unopened, map(self._open, unopened)))
-        else:
-            with ThreadPoolExecutor(_OPENING_THREADS) as pool:
-                self._opened.update(zip(unopened, pool.map(self._open, unopened)))
+            parts = within(self._timeout, self._folder.location, partial(self._open_on_disk, on_disk))
+            self._opened.update(zip(on_disk, parts))
+        if held := [rank for rank in unopened if rank in self._in_memory]:
+            self._opened.update(zip(held, shielded(lambda: [self._in_memory[rank]() for rank in held])))
         return [self._opened[rank] for rank in ranks]
 
+    def _open_on_disk(self, ranks: list[int]) -> list[RankPart]:
+        if isinstance(self._folder, LocalFolder):
+            with suppress(OSError):  # the reads will say what is wrong
+                self._folder.list()  # NFS shows another node's new files only after this
+        return in_parallel(self._open, ranks, min(_OPENING_THREADS, 1 + len(ranks) // _PARTS_PER_THREAD))
+
     def _open(self, rank: int) -> RankPart:
-        if rank in self._in_memory:
-            return self._in_memory[rank]()
         assert self._folder is not None
         index = read_index(self._folder, self.candidate.run_id, self.candidate.id, rank)
         if index.seal.world_size != self.candidate.world_size:
@@ -146,7 +156,7 @@ class PartOpener:
             raise _unreadable(file, error) from error
         if size != index.seal.size:
             raise DamagedError(f"{file.name} is damaged: it has {size} bytes, not {index.seal.size}")
-        return RankPart(index, file, "disk")
+        return RankPart(index, file, "disk", self._timeout)
 
 
 def slot_openers(slots: Iterable[pb.OfferedSlot], save: SaveId) -> dict[int, OpenPart]:

@@ -5,10 +5,8 @@ only the blocks that the box touches are read.
 """
 
 import mmap
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -20,21 +18,21 @@ from flashckpt.restore.match.targets import Read
 from flashckpt.restore.match.tensor_dicts import WholeReads
 from flashckpt.restore.read.batches import Batch, batches
 from flashckpt.restore.read.buffered import BATCH_BYTES, BufferedReader, DeviceInput, slabs
+from flashckpt.restore.read.threads import Job, ReadingThreads
 from flashckpt.state.tensors import address_space, madvise
 from flashckpt_proto.formats.index import NBYTES, Table
 
 Route = tuple[RankPart, torch.device | None]  # from a part to the CPU or to an accelerator
-Job = Callable[[BufferedReader], None]
 _BATCH_BYTES = {"memory": 1 << 20, "peer": 8 << 20, "disk": 8 << 20}  # in memory, what the cache holds
 _HUGE_PAGE = 2 << 20
-_DEVICE_TIMEOUT = 600.0
+_TIMEOUT = 600.0
 _WAITING_THREADS = 4  # for sources that make a reader wait
 
 
 def read_all(
-    reads: list[Read], threads: int, whole_reads: Sequence[WholeReads] = (), timeout: float = _DEVICE_TIMEOUT
+    reads: list[Read], threads: int, whole_reads: Sequence[WholeReads] = (), timeout: float = _TIMEOUT
 ) -> set[str]:
-    """Carries out the reads, and returns the tiers that they came from. `timeout` is for each device wait."""
+    """Carries out the reads, and returns the tiers that they came from. `timeout` is for each wait."""
     whole: dict[Route, list[Read]] = defaultdict(list)
     buffered: dict[Route, list[Read]] = defaultdict(list)
     for read in reads:
@@ -61,35 +59,13 @@ def read_all(
         jobs += [partial(_read_in_place, b) for b in batches(part, rows, addresses, _BATCH_BYTES[part.tier])]
     routes = [*whole, *buffered, *((each.part, None) for each in whole_reads)]
     tiers, waiter = {part.tier for part, _ in routes}, devices.Waiter(timeout)
-    if tiers - {"memory"}:
+    source = next((part.file.name for part, _ in routes if part.tier != "memory"), None)
+    if source:
         threads = max(threads, _WAITING_THREADS)
-    _run(
-        jobs, min(threads, len(jobs)), {device: DeviceInput(device, waiter) for _, device in routes if device}
-    )
+    inputs = {device: DeviceInput(device, waiter) for _, device in routes if device}
+    filled = [read.target for read in reads] + [target for each in whole_reads for target in each.targets]
+    ReadingThreads(filled, inputs, source).run(jobs, max(1, min(threads, len(jobs))), timeout)
     return tiers
-
-
-def _run(jobs: list[Job], threads: int, inputs: dict[torch.device, DeviceInput]) -> None:
-    """Runs the jobs on so many threads, including this one. After a failure no further job starts."""
-    remaining, failed = iter(jobs), threading.Event()
-
-    def work(new_thread: bool) -> None:
-        try:
-            if new_thread and inputs:
-                devices.bind_thread(next(iter(inputs)))
-            with torch.inference_mode(), BufferedReader(inputs, threads) as reader:
-                for job in remaining:
-                    if not failed.is_set():
-                        job(reader)
-        except BaseException:
-            failed.set()
-            raise
-
-    with ThreadPoolExecutor(max(1, threads - 1), "flashckpt-read") as pool:
-        helpers = [pool.submit(work, True) for _ in range(threads - 1)]
-        work(False)
-        for helper in helpers:
-            helper.result()
 
 
 def _ask_for_huge_pages(sizes: Table, addresses: list[int]) -> None:

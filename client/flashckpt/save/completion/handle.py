@@ -32,12 +32,20 @@ class SaveHandle(Future[None]):
         self.storage = storage
         self.error: CheckpointError | None = None  # set when the save fails
         self.sequence = sequence  # its number within this attempt; 0 for a save of an earlier attempt
+        self.resolved = False
         self._outcomes = outcomes
         self._wait_captured = wait_captured
 
     def __repr__(self) -> str:
         state = "failed" if self.error else "done" if self.done() else "pending"
         return f"<SaveHandle step={self.step} {self.storage.name} {state}>"
+
+    def done(self) -> bool:
+        """Returns whether it has its outcome. A plain `Future` takes a lock here, which Ctrl-C could leak."""
+        return self.resolved
+
+    def running(self) -> bool:
+        return not self.resolved
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits for the outcome, and raises the save's error if it failed.

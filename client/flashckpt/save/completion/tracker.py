@@ -40,7 +40,7 @@ class Tracker:
     """
 
     def __init__(self, session: RunSession) -> None:
-        self.outcomes = Outcomes(session.timeout)
+        self.outcomes = Outcomes(session.timeout, session.folder.location)
         self._session = session
         self._changed = threading.Condition()
         self._tracked: list[_TrackedSave] = []
@@ -67,7 +67,8 @@ class Tracker:
         earlier save that is now being written to disk.
         """
         if handle is None:
-            handle = self.outcomes.open(save.sequence if self._is_ours(save) else 0, step, storage)
+            handle = SaveHandle(self.outcomes, save.sequence if self._is_ours(save) else 0, step, storage)
+            self.outcomes.add(handle)
         tracked = _TrackedSave(save, handle)
         tracked.replication.pending = progress is not None and bool(self._session.addresses)
         needs_vote = self._completion_vote is not None or tracked.replication.pending
@@ -214,7 +215,9 @@ class Tracker:
             return CheckpointError(progress.disk_error)
         if _left_memory(progress):
             # It left for a good reason if it was committed, or if a newer save has replaced it.
-            succeeded = newest_committed(self._session.folder) >= save.id if to_disk else progress.complete
+            succeeded = (
+                self._session.with_deadline(newest_committed) >= save.id if to_disk else progress.complete
+            )
             if succeeded:
                 return None
             return CheckpointError(f"{failed} The agent was restarted, and did not find it in memory.")

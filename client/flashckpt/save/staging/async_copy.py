@@ -14,6 +14,7 @@ from flashckpt.save.staging.deferral import MutationDetector
 from flashckpt.save.staging.device_copy import CopyStream
 from flashckpt.save.staging.slot_copy import CopyWorkers, SlotCopy
 from flashckpt_proto.errors import CheckpointError, DeadlineError
+from flashckpt_proto.helper_threads import Latch
 
 
 class AsyncCopy:
@@ -28,8 +29,8 @@ class AsyncCopy:
         self._takes_samples = detector.covers_samples
         self._changed_key: str | None = None
         self._streams: list[CopyStream] = []
-        self._queued = threading.Event()  # the CPU's pieces are copied, and the devices' are in their streams
-        self._captured = threading.Event()  # nothing reads the state any more
+        self._queued = Latch()  # the CPU's pieces are copied, and the devices' are in their streams
+        self._captured = Latch()  # nothing reads the state any more
         self._lock = threading.Lock()
 
     def run(self, copy: SlotCopy, plan: SavePlan, workers: CopyWorkers) -> None:
@@ -62,7 +63,7 @@ class AsyncCopy:
 
     def hold_step(self) -> None:
         """Returns once an optimizer may step on the calling thread's streams."""
-        if not self._captured.is_set():
+        if not self._captured.is_set:
             self._wait(self._queued)
             self._check_for_changes()
             for stream in self._streams:
@@ -78,6 +79,6 @@ class AsyncCopy:
             if find_change := self._find_change:
                 self._changed_key, self._find_change = find_change(), None
 
-    def _wait(self, event: threading.Event) -> None:
+    def _wait(self, event: Latch) -> None:
         if not event.wait(self._timeout):
             raise DeadlineError(f"After {self._timeout:g} s, step {self._step} is still being copied.")

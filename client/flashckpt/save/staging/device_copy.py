@@ -65,6 +65,7 @@ class CopyStream:
     def __init__(self, device: torch.device, waiter: devices.Waiter) -> None:
         self.device, self.waiter = device, waiter
         self.stream = devices.new_stream(device)
+        self.callers: torch.Stream | None = None  # the stream on which the last save was called
         self._in_use = False
 
     @cached_property
@@ -82,8 +83,8 @@ class CopyStream:
 
     def wait_for_caller(self) -> None:
         """Starts a save: this stream waits for the work that the calling thread has queued so far."""
-        self._in_use = True
-        devices.order_after(self.stream, devices.current_stream(self.device))
+        self._in_use, self.callers = True, devices.current_stream(self.device)
+        devices.order_after(self.stream, self.callers)
 
     def hold_caller(self) -> None:
         """Makes the calling thread's later work on the device wait for what is in this stream now."""

@@ -5,9 +5,7 @@ a fault for each page and the zeroing of it, which together take longer than the
 """
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ from flashckpt.save.planner.layout import Layout, Piece
 from flashckpt.save.planner.snapshot import Snapshot
 from flashckpt.save.staging.mappings import Mapping
 from flashckpt.state.tensors import address_space
+from flashckpt_proto.helper_threads import Task
 
 _LARGE_BYTES = 64 << 10  # from this size on, a copy is worth releasing the GIL for
 _BYTES_PER_THREAD = 8 << 20  # less than this is not worth another thread
@@ -35,44 +34,27 @@ class HostThreads:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._pool = ThreadPoolExecutor(max(1, count - 1), "flashckpt-copy")
-        self._running: list[Future[None]] = []
+        self._running: list[Task[None]] = []
 
     def start(self, copy: Callable[[], None]) -> None:
         """Runs a copy on another thread."""
-        done: Future[None] = Future()
-        untaken = threading.Lock()
+        self._running.append(task := Task(copy))  # first, so that no copy runs that `wait` does not know
+        task.start()
 
-        # A pool that cannot start a thread has queued the job all the same, and would run it during a later
-        # save, into a slot that is sealed by then.
-        def run_once() -> None:
-            if untaken.acquire(blocking=False):
-                try:
-                    copy()
-                    done.set_result(None)
-                except BaseException as error:
-                    done.set_exception(error)
-
-        try:
-            self._pool.submit(run_once)
-        except RuntimeError:  # no thread could be started, or Python is exiting
-            run_once()
-        self._running.append(done)
-
-    def wait(self) -> list[Future[None]]:
-        """Waits for all copies that were started, and returns their outcomes."""
-        if self._running:
-            wait(self._running)
-        ended, self._running = self._running, []
-        return ended
+    def wait(self) -> None:
+        """Returns once no copy of a failed or interrupted save can write to a slot any more."""
+        for copy in self._running:
+            if not copy.cancel():
+                copy.ended.wait()
+        self._running = []
 
     def join(self) -> None:
-        """Waits as `wait` does, and raises if a copy has failed."""
-        for copy in self.wait():
+        """Waits for all copies that were started, and raises if one has failed."""
+        for copy in self._running:
+            copy.ended.wait()
+        ended, self._running = self._running, []
+        for copy in ended:
             copy.result()
-
-    def close(self) -> None:
-        self._pool.shutdown()
 
 
 class HostCopy:

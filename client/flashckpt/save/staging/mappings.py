@@ -13,9 +13,12 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from flashckpt import devices
 from flashckpt.save.staging.page_locking import Registration
 from flashckpt.state.tensors import madvise
+from flashckpt_proto import slot_files
 from flashckpt_proto.errors import NoSpaceError, SlotLostError
+from flashckpt_proto.helper_threads import Task
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 _MADV_POPULATE_WRITE = 23
@@ -39,6 +42,7 @@ class Mapping:
                 "Trainer and agent must see the same FLASHCKPT_SHM_DIR."
             ) from error
         weakref.finalize(self, os.close, self.fd).atexit = False  # an exit handler may still save
+        slot_files.mark_mapped(self.fd)
         self._map = mmap.mmap(self.fd, file.capacity)
         self._map.madvise(mmap.MADV_DONTFORK)  # or each loader worker would copy its page tables
         with suppress(OSError):  # a kernel without huge pages
@@ -47,6 +51,7 @@ class Mapping:
         self.bytes = torch.frombuffer(self._map, dtype=torch.uint8)
         self.address = self.bytes.data_ptr()
         self.registration: Registration | None = None  # set once page-locking has been tried
+        self.ready_for_device = False  # `warm` has ended for one
         self.sparse = file.sparse
         self.retired = False
         self._populated = 0
@@ -117,6 +122,7 @@ class Mapping:
             if device is not None and self.registration is None and not self.retired and not stop():
                 self.registration = Registration(self.address, self.file.capacity, device)
                 self.registration.register(stop)
+            self.ready_for_device = self.registration is not None
 
     def retire(self) -> None:
         """Keeps it from being page-locked from now on."""
@@ -146,9 +152,15 @@ class Mappings:
 
         Call it only between copies, because it also unlocks the pages of slots that are gone.
         """
-        while self._to_unlock:
-            self._to_unlock.pop().unlock_pages()
-        mapping.warm(device)
+
+        def work() -> None:
+            devices.bind_thread(device)
+            while self._to_unlock:
+                self._to_unlock.pop().unlock_pages()
+            mapping.warm(device)
+
+        if self._to_unlock or not mapping.ready_for_device:
+            Task(work).start().result()
 
     def keep_for_ever(self) -> None:
         """Keeps the slots mapped until the process ends, because a hung copy may yet write to one."""
@@ -167,6 +179,7 @@ class Mappings:
         with self._lock:
             for mapping in (*self._by_path.values(), *self._to_unlock):
                 mapping.unlock_pages()
+                slot_files.mark_mapped(mapping.fd, False)  # a traceback or a forked child may keep it open
             self._by_path, self._to_unlock = {}, []
 
     def _drop_outdated(self, remapped_path: str) -> None:

@@ -63,10 +63,13 @@ class Overlap:
             self.thread.wake()
             raise
 
+    def forget(self) -> None:
+        """Drops what it keeps from save to save."""
+        self._deferral = None
+
     def close(self, timeout: float) -> None:
         self.thread.stop(timeout)
         self._hook.remove()
-        self._deferral = None
 
     def _deferral_for(
         self, snapshot: Snapshot, layout: Layout, optimizers: list[Stepped]

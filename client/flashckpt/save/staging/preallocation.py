@@ -1,7 +1,7 @@
 """Readies a rank's slots off the training thread: allocated near its device, faulted in and page-locked."""
 
-import threading
 from contextlib import suppress
+from functools import partial
 
 import torch
 
@@ -11,6 +11,7 @@ from flashckpt.save.staging.deferral import tensors_within
 from flashckpt.save.staging.mappings import Mappings
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError
+from flashckpt_proto.helper_threads import Task
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 _OVERHEAD_PER_TENSOR = 1024  # the bytes of a frame and of its share of the index
@@ -22,7 +23,7 @@ class SlotPreallocator:
     def __init__(self, session: RunSession, mappings: Mappings) -> None:
         self.capacity = 0  # the size that was last asked for
         self._session, self._mappings = session, mappings
-        self._thread: threading.Thread | None = None
+        self._task: Task[None] | None = None
         self._closing = False
 
     def start(self, capacity: int, device: torch.device | None) -> None:
@@ -30,28 +31,22 @@ class SlotPreallocator:
         request = pb.WarmRequest(
             trainer=self._session.reference, capacity=capacity, near_cpus=page_locking.near_cpus(device)
         )
-        thread = threading.Thread(
-            target=self._warm_slots, args=(self._thread, request, device), name="flashckpt-warm", daemon=True
-        )
-        with suppress(RuntimeError):  # Python is exiting, so there will be no next save
-            thread.start()
-            self.capacity, self._thread = capacity, thread
+        self._task = Task(partial(self._warm_slots, self._task, request, device)).start()
+        self.capacity = capacity
 
     def wait(self, timeout: float) -> bool:
         """Waits for the background work, and returns whether it has ended."""
-        if self._thread:
-            self._thread.join(timeout)
-        return not (self._thread and self._thread.is_alive())
+        return self._task is None or self._task.ended.wait(timeout)
 
     def cancel(self) -> None:
         """Makes the background work end at its next chance."""
         self._closing = True
 
     def _warm_slots(
-        self, earlier: threading.Thread | None, request: pb.WarmRequest, device: torch.device | None
+        self, earlier: Task[None] | None, request: pb.WarmRequest, device: torch.device | None
     ) -> None:
         if earlier:
-            earlier.join()
+            earlier.ended.wait()
         if self._closing:
             return
         with suppress(CheckpointError, OSError):  # the save that needs the slot will report the cause

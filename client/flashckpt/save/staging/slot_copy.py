@@ -32,8 +32,13 @@ class CopyWorkers:
         for stream in self._streams.values():
             stream.drain()
 
+    def restore_callers_streams(self) -> None:
+        """Undoes a switch to a side stream that an interrupt has left in force."""
+        for stream in self._streams.values():
+            if stream.callers and devices.current_stream(stream.device) == stream.stream:
+                torch.accelerator.set_stream(stream.callers)
+
     def close(self) -> None:
-        self.threads.close()
         self._streams = {}
 
 
