@@ -5,9 +5,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
+from flashckpt_agent.object_store_worker.client import WorkerClient
+from flashckpt_proto.storage import open_folder
+from flashckpt_proto.storage.objects import ObjectFolder
 from harness import missing_tool, until
+from storage.mock_s3 import MockS3
 from storage.seaweed import BUCKET, Relay, Server, credentials, settings
 
 
@@ -77,13 +82,47 @@ class S3:
 
 
 @pytest.fixture
-def s3(server, monkeypatch):
+def no_settings(tmp_path, monkeypatch):
+    """Removes the storage settings of whoever runs the tests."""
     import fsspec.config
 
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "FLASHCKPT_STORAGE"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("FSSPEC_CONFIG_DIR", str(server.root / "none"))
+    monkeypatch.setenv("FSSPEC_CONFIG_DIR", str(tmp_path / "none"))
     monkeypatch.delitem(fsspec.config.conf, "s3", raising=False)
+
+
+@pytest.fixture
+def mock_s3(no_settings, monkeypatch):
+    mock = MockS3()
+    for name, value in settings(mock.server_port).items():
+        monkeypatch.setenv(name, value)
+    yield mock
+    mock.close()
+
+
+@pytest.fixture
+def through_worker():
+    """`through_worker(url)` opens a folder as the agent does, by default with this process's access."""
+    clients, before = [], set(psutil.Process().children())
+
+    def open_through_worker(url, access=None):
+        clients.append(client := WorkerClient(url))
+        client.renew(access or open_folder(url).store.access)
+        return ObjectFolder(url, client)
+
+    def workers():
+        return set(psutil.Process().children()) - before
+
+    open_through_worker.workers = workers
+    yield open_through_worker
+    for client in clients:
+        client.stop()
+    until(lambda: not workers())
+
+
+@pytest.fixture
+def s3(server, no_settings, monkeypatch):
     place = S3(server)
     for name, value in settings(place.relay.port).items():
         monkeypatch.setenv(name, value)

@@ -145,13 +145,68 @@ def test_stock_dcp_reads_ours_from_the_store_and_we_read_foreign_ones_there(s3):
         flashckpt.load(f"{s3.url}/nothing")
 
 
-def test_the_store_that_composes_objects_over_another_fsspec_library(s3, monkeypatch):
-    """It is meant for gs://. s3fs has the same calls."""
-    monkeypatch.setattr(multipart, "PART_BYTES", 5 << 20)
+def test_many_files_are_removed_at_once_through_the_worker(s3, through_worker):
+    folder, names = through_worker(s3.url), ["a b+%", "<&>", "é"]
+    for name in (*names, "kept"):
+        folder.publish(name, [b"."])
+    folder.remove_all([names[0], *(f"absent-{number}" for number in range(1000)), *names[1:]])
+    assert folder.list() == ["kept"]
+
+
+class GoogleCalls:
+    """The two requests of Google's JSON API that gcsfs has no method for, played on s3fs."""
+
+    def __init__(self, fs):
+        self.fs, self.location_type, self.answers_to_lose = fs, "region", 0
+        self.hard_deleted = []
+
+    def __call__(self, method, path, bucket, key=None, *, json=None, json_out=False):
+        if path.endswith("/storageLayout"):
+            return {"locationType": self.location_type}
+        sources = [f"{bucket}/{source['name']}" for source in json["sourceObjects"]]
+        self.fs.pipe_file(f"{bucket}/{key}", b"".join(map(self.fs.cat_file, sources)))
+        if json.get("deleteSourceObjects"):
+            for source in sources:
+                self.fs.rm_file(source)
+            self.hard_deleted += sources
+        if self.answers_to_lose:
+            self.answers_to_lose -= 1
+            raise ConnectionResetError
+
+
+@pytest.fixture
+def composing(s3, monkeypatch):
+    """A folder in the store that is meant for gs://, over s3fs, which has most of gcsfs's calls."""
+    monkeypatch.setattr(multipart, "PART_BYTES", 1000)
     monkeypatch.setattr("flashckpt_proto.storage.stores._COMPOSED", 2)
-    folder = ObjectFolder(s3.url, ComposingStore("s3", Access.of_this_process({}), proven=True))
-    data = os.urandom(17 << 20)
+    store = ComposingStore("s3", Access.of_this_process({}), proven=True)
+    store.fs.call = GoogleCalls(s3.fs)
+    return ObjectFolder(s3.url, store)
+
+
+def test_the_store_that_composes_objects_over_another_fsspec_library(composing):
+    folder, data = composing, os.urandom(3500)
     assert folder.list() == []
     folder.write("file", memoryview(data))
     assert [folder.claim("mark"), folder.claim("mark")] == [True, False]
     assert (sorted(folder.list()), folder.read("file", len(data)) == data) == (["file", "mark"], True)
+    folder.remove_all(["file", "absent", "mark"])
+    assert folder.list() == []
+
+
+def test_composing_deletes_every_part_itself_so_that_soft_delete_keeps_none(composing):
+    composing.write("file", memoryview(bytes(3500)))
+    assert len(set(composing.store.fs.call.hard_deleted)) == 4 + 2
+
+
+def test_an_upload_starts_again_if_the_answer_to_its_compose_is_lost(composing):
+    composing.store.fs.call.answers_to_lose = 1
+    composing.write("file", memoryview(data := os.urandom(3500)))
+    assert (composing.list(), composing.read("file", len(data))) == (["file"], data)
+
+
+def test_a_zonal_bucket_is_named_before_any_part_is_sent(composing, s3):
+    composing.store.fs.call.location_type = "zone"
+    with pytest.raises(OSError, match=r"zonal bucket.*regional"):
+        composing.write("file", memoryview(bytes(3500)))
+    assert not s3.relay.writers

@@ -12,12 +12,13 @@ import fsspec.config
 from flashckpt_agent.object_store_worker import wire
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.storage.access import Access
-from flashckpt_proto.storage.stores import STORES, FsspecStore
+from flashckpt_proto.storage.stores import STORES, FsspecStore, file_system
 
 
 def main(scheme: str) -> None:
     """Serves calls, each on a thread of its own, until the agent closes the control socket."""
     agent, control = os.getppid(), socket.socket(fileno=os.dup(0))
+    control.send(_greeting(scheme))
     calls = iter(lambda: socket.recv_fds(control, 1, 1)[1], [])
     with socket.socket(fileno=next(calls)[0]) as first, first.makefile("rb") as stream:
         access = Access.decode(stream.read().decode())
@@ -38,6 +39,14 @@ def main(scheme: str) -> None:
             if os.getppid() != agent and isinstance(store, FsspecStore):
                 store.retries.given_up.set()
             thread.join(0.1)
+
+
+def _greeting(scheme: str) -> bytes:
+    try:
+        file_system(scheme)
+    except CheckpointError:
+        return wire.NO_LIBRARY
+    return wire.READY
 
 
 def _serve(store: FsspecStore | CheckpointError, connection: socket.socket) -> None:

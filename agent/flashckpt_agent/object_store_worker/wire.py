@@ -7,6 +7,11 @@ from typing import Any
 
 from flashckpt_proto.storage.objects import UploadLostError
 
+# A worker's first message. It may be of another version than the agent, which uses it only if READY is the
+# same in both. So raise the number whenever a call is added or changed.
+READY = b"ready for calls of version 1"
+NO_LIBRARY = b"no library"
+
 
 def line(**fields: Any) -> bytes:
     return json.dumps(fields).encode() + b"\n"

@@ -11,8 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flashckpt_proto.errors import UsageError
+from flashckpt_proto.storage.install import Install
 
 EXTRA, PATIENCE = "FLASHCKPT_STORAGE_ENV", "FLASHCKPT_STORAGE_PATIENCE"
+# Released agents decode exactly three items, so the install travels as one more variable, which they ignore.
+_INSTALL = "FLASHCKPT_STORAGE_INSTALL"
+_LONGEST_VARIABLE = 120_000  # bytes. They do pass it to their worker, and Linux refuses one of 128 KiB
 _SETTINGS = re.compile(
     r"(AWS|BOTO|S3FS|GOOGLE|GCE|GCLOUD|GCS|GCSFS|CLOUDSDK|MSC|AZURE|OCI|AIS|FSSPEC|FLASHCKPT_STORAGE|SSL_CERT)_.*"
     r"|STORAGE_EMULATOR_HOST|NO_GCE_CHECK|HOME|XDG_CONFIG_HOME|(REQUESTS|CURL)_CA_BUNDLE"
@@ -27,20 +31,25 @@ class Access:
     environment: dict[str, str]
     folder: str  # which relative paths in the settings start from
     options: dict[str, Any] = field(default_factory=dict)  # of the fsspec file system
+    install: Install | None = None  # a released trainer names none
 
     @classmethod
     def of_this_process(cls, options: dict[str, Any]) -> "Access":
         extra = _extra(os.environ)
         chosen = {name: value for name, value in os.environ.items() if _is_setting(name, extra)}
-        return cls(chosen, os.getcwd(), options)
+        return cls(chosen, os.getcwd(), options, Install.of_this_process())
 
     @classmethod
     def decode(cls, text: str) -> "Access":
-        return cls(*json.loads(text))
+        environment, folder, options = json.loads(text)
+        return cls(environment, folder, options, Install.decode(environment.pop(_INSTALL, "")))
 
     def encode(self) -> str:
+        environment = dict(self.environment)
+        if self.install and len(install := self.install.encode()) <= _LONGEST_VARIABLE:
+            environment[_INSTALL] = install
         try:
-            return json.dumps([self.environment, self.folder, self.options], sort_keys=True)
+            return json.dumps([environment, self.folder, self.options], sort_keys=True)
         except (TypeError, ValueError):
             raise UsageError(
                 "fsspec's configuration holds an object that cannot be passed to the agent. Keep it to JSON."

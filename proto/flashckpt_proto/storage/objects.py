@@ -37,6 +37,9 @@ class Store(Protocol):
 
     def delete(self, url: str) -> None: ...
 
+    def delete_all(self, urls: Sequence[str]) -> None:
+        """Deletes objects of one bucket, in any order. One that is not there is no error."""
+
 
 @dataclass
 class ObjectSource:
@@ -109,6 +112,11 @@ class ObjectFolder:
 
     def remove(self, name: str) -> None:
         self.store.delete(self.path(name))
+
+    def remove_all(self, names: Sequence[str]) -> None:
+        """Removes the files that are there, in any order. After an error, any of them may be left."""
+        if names:
+            self.store.delete_all([self.path(name) for name in names])
 
     def sync(self) -> None:
         pass

@@ -20,8 +20,17 @@ _LEAST_TRIES = 3
 _PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"}
 _PASSING_CLASSES = re.compile(r"Connect|Timeout|HTTPClient|Incomplete|Payload|Proxy|ResponseParser|Retryable")
-_REFUSED_CODES = {"ExpiredToken", "InvalidToken", "NoCredentialsError", "PartialCredentialsError"}
-_STATUSES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.EEXIST, 416: errno.ERANGE}
+_REFUSED_CODES = {"ExpiredToken", "InvalidToken", "PartialCredentialsError"}
+# botocore raises these when it finds no credentials, as it does while a metadata service is throttled.
+_FAILED_LOOKUPS = {"NoCredentialsError", "CredentialRetrievalError", "MetadataRetrievalError"}
+_STATUSES = {
+    401: errno.EACCES,
+    403: errno.EACCES,
+    404: errno.ENOENT,
+    412: errno.EEXIST,
+    416: errno.ERANGE,
+    501: errno.EOPNOTSUPP,
+}
 _CLASSES: dict[type, int] = {
     FileNotFoundError: errno.ENOENT,
     FileExistsError: errno.EEXIST,
@@ -32,14 +41,23 @@ _WORDS = {
     errno.ENOENT: "the store does not have it",
     errno.EEXIST: "it exists",
     errno.EAGAIN: "the store is out of reach or out of order",
+    errno.EOPNOTSUPP: "the store does not implement this request",
 }
 
 
 class Failure(NamedTuple):
     """A library's error, reduced to an errno and a code that holds no secret."""
 
-    number: int  # EAGAIN if it may pass
+    number: int
     code: str
+
+    @property
+    def lacks_credentials(self) -> bool:
+        return self.code in _FAILED_LOOKUPS
+
+    @property
+    def may_pass(self) -> bool:
+        return self.number == errno.EAGAIN or self.lacks_credentials
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -52,7 +70,8 @@ class Failure(NamedTuple):
                     return cls(errno.EAGAIN, code)
                 return cls(errno.EACCES if code in _REFUSED_CODES else _STATUSES.get(status, errno.EIO), code)
         name = type(error).__name__
-        if name in _REFUSED_CODES or str(error).startswith("Forbidden"):  # how gcsfs tells a 403
+        is_forbidden = str(error).startswith("Forbidden")  # how gcsfs tells a 403
+        if name in _REFUSED_CODES or name in _FAILED_LOOKUPS or is_forbidden:
             return cls(errno.EACCES, name)
         if type(error) in _CLASSES:
             return cls(_CLASSES[type(error)], name)
@@ -62,6 +81,8 @@ class Failure(NamedTuple):
     def error(self) -> OSError:
         if self.code == "NoSuchUpload":
             return UploadLostError(errno.EIO, "the store has lost the upload")
+        if self.lacks_credentials:
+            return OSError(self.number, f"no credentials were found under the job's settings ({self.code})")
         return OSError(self.number, f"{_WORDS.get(self.number, 'the request failed')} ({self.code})")
 
 
@@ -89,7 +110,7 @@ class Retries:
                 self._outage, self._proven = None, True
                 return result
             # Outside the handler, so that the library's error is not even this one's context.
-            if failure.number != errno.EAGAIN:
+            if not failure.may_pass:
                 self._outage = None
                 raise failure.error()
             tries, first_failure = tries + 1, first_failure or time.monotonic()

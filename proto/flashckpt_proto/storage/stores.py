@@ -5,9 +5,11 @@ import errno
 import os
 import secrets
 import tempfile
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -15,14 +17,20 @@ import fsspec
 from fsspec.config import apply_config
 
 from flashckpt_proto.errors import UsageError
+from flashckpt_proto.helper_threads import in_parallel
+from flashckpt_proto.sizes import show_size
 from flashckpt_proto.storage import multipart
 from flashckpt_proto.storage.access import Access
-from flashckpt_proto.storage.objects import Reader
-from flashckpt_proto.storage.retrying import Result, Retries
+from flashckpt_proto.storage.objects import Reader, UploadLostError
+from flashckpt_proto.storage.retrying import Failure, Result, Retries
 
 _LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "msc": "multi-storage-client[fsspec]"}
 _REQUEST = 300  # seconds. The libraries time only reads, and a server may stop taking bytes
 _COMPOSED = 32  # the most objects that Google Cloud Storage joins in one request
+_DELETED_TOGETHER = 1000  # the most keys that S3 deletes in one request
+_DELETERS = 32
+_CONNECTIONS = 128  # for 64 small requests at once, beside the parts of eight uploads
+_LONGEST_CLAIM_PAUSE = 1.0
 
 
 def own_store(url: str) -> "FsspecStore":
@@ -52,9 +60,11 @@ class FsspecStore(ABC):
         self.retries = Retries(access.patience, proven=proven)
         self._class = file_system(scheme)
         # Another node's files must show in the next listing.
-        options = {**access.options, "use_listings_cache": False, "skip_instance_cache": True}
+        self._options = {**access.options, "use_listings_cache": False, "skip_instance_cache": True}
+        self._reconnecting = threading.Lock()
+        self._lacks: set[str] = set()  # the optional requests that the server has refused
         try:
-            self.fs = Retries(0, proven=False).call(lambda: self._connect(options))
+            self.fs = Retries(0, proven=False).call(lambda: self._connect(self._options))
         except OSError as error:
             raise UsageError(
                 f"Cannot set up {scheme}:// with the job's settings: {error.strerror}."
@@ -93,21 +103,60 @@ class FsspecStore(ABC):
         self._call(lambda: self.fs.pipe_file(url, data, timeout=_REQUEST))
 
     def claim(self, url: str) -> bool:
-        try:
-            self._call(lambda: self.fs.pipe_file(url, b"", mode="create"))
-        except FileExistsError:
+        """Creates an object unless it exists, by a conditional write if the server has those."""
+        if "If-None-Match" not in self._lacks:
+            try:
+                self._call(lambda: self.fs.pipe_file(url, b"", mode="create"))
+                return True
+            except FileExistsError:
+                return False
+            except OSError as error:
+                if error.errno != errno.EOPNOTSUPP:
+                    raise
+            self._lacks.add("If-None-Match")
+        return self._claim_by_token(url)
+
+    def _claim_by_token(self, url: str) -> bool:
+        """Looks for the object, writes a random token into it, and wins if it reads that token back.
+
+        The pause lets the write of a rival who looked at the same time land first. Both win only if the
+        rival looked before this write, and its own write takes until after this read.
+        """
+        started, token = time.monotonic(), secrets.token_hex(16).encode()
+        with suppress(FileNotFoundError):
+            self.size(url)
             return False
-        return True
+        self._call(lambda: self.fs.pipe_file(url, token, timeout=_REQUEST))
+        time.sleep(min(2 * (time.monotonic() - started), _LONGEST_CLAIM_PAUSE))
+        try:
+            return self.get(url, 0, len(token)) == token
+        except FileNotFoundError:  # another node has had it, and has removed it
+            return False
 
     def delete(self, url: str) -> None:
         with suppress(FileNotFoundError):
             self._call(lambda: self.fs.rm_file(url))
 
+    def delete_all(self, urls: Sequence[str]) -> None:
+        in_parallel(self.delete, urls, _DELETERS)
+
     @abstractmethod
     def _put_large(self, url: str, size: int, read: Reader) -> None: ...
 
     def _call(self, request: Callable[[], Result]) -> Result:
-        return self.retries.call(request)
+        return self.retries.call(lambda: self._try(request))
+
+    def _try(self, request: Callable[[], Result]) -> Result:
+        """Makes a request once. A client that found no credentials never looks again, so it is replaced."""
+        used = self.fs
+        try:
+            return request()
+        except Exception as error:
+            if Failure.of(error).lacks_credentials:
+                with self._reconnecting:
+                    if self.fs is used:
+                        self.fs = self._connect(self._options)
+            raise
 
 
 class S3Store(FsspecStore):
@@ -118,7 +167,7 @@ class S3Store(FsspecStore):
         config = {
             "retries": {"total_max_attempts": 1},
             "read_timeout": 120,
-            "max_pool_connections": 4 * multipart.SENDERS,
+            "max_pool_connections": _CONNECTIONS,
         }
         fs = self._class(**options | {"config_kwargs": config | options.get("config_kwargs", {})})
         fs.retries = 1
@@ -136,6 +185,34 @@ class S3Store(FsspecStore):
             if not page.get("IsTruncated"):
                 return [key[len(prefix) :] for key in keys if len(key) > len(prefix)]
             asked["ContinuationToken"] = page["NextContinuationToken"]
+
+    def delete_all(self, urls: Sequence[str]) -> None:
+        """Deletes in batches, and then singly whatever those have left.
+
+        So a key whose error may pass is retried, and a key whose error lasts raises it.
+        """
+        batches = [urls[at : at + _DELETED_TOGETHER] for at in range(0, len(urls), _DELETED_TOGETHER)]
+        left = in_parallel(self._delete_batch, batches, multipart.SENDERS)
+        super().delete_all([url for batch in left for url in batch])
+
+    def _delete_batch(self, urls: Sequence[str]) -> Sequence[str]:
+        """Deletes objects in one request, and returns those that it has not deleted."""
+        if len(urls) == 1 or "DeleteObjects" in self._lacks:
+            return urls
+        bucket = urls[0].split("/")[2]
+        keys = {url.split("/", 3)[3]: url for url in urls}
+        try:
+            asked = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+            answer = self._s3("delete_objects", Bucket=bucket, Delete=asked)
+        except OSError as error:
+            if error.errno == errno.EAGAIN:
+                raise
+            # Servers refuse in many ways: with 501, 405, 403, or 400 for want of a Content-MD5 header.
+            if error.errno != errno.EACCES:  # credentials may mend
+                self._lacks.add("DeleteObjects")
+            return urls
+        failed = [entry.get("Key") for entry in answer.get("Errors", ())]
+        return [keys[key] for key in failed] if keys.keys() >= set(failed) else urls
 
     def _put_large(self, url: str, size: int, read: Reader) -> None:
         upload = dict(zip(("Bucket", "Key"), url.removeprefix("s3://").split("/", 1)))
@@ -164,7 +241,8 @@ class ComposingStore(FsspecStore):
     """
 
     def _put_large(self, url: str, size: int, read: Reader) -> None:
-        """Uploads the parts as temporary objects, composes them, and deletes them."""
+        """Uploads the parts as temporary objects, and composes them."""
+        self._refuse_zonal(url.split("/")[2])
         token, drafts = secrets.token_hex(6), []
 
         def draft(number: int) -> str:
@@ -183,33 +261,73 @@ class ComposingStore(FsspecStore):
                 level = [self._join(draft(len(drafts) + 1), group) for group in groups]
             self._join(url, level)
         finally:
-            with suppress(OSError):
-                for name in drafts:
-                    self.delete(name)
+            with suppress(OSError):  # after a failure, or on a server that ignores `deleteSourceObjects`
+                self.delete_all(drafts)
 
     def _join(self, url: str, sources: builtins.list[str]) -> str:
-        self._call(lambda: self.fs.merge(url, [source.partition("://")[2] for source in sources]))
+        """Composes objects into `url`, and has the same request delete them.
+
+        Soft delete would keep, and bill, parts that were deleted in any other way. gcsfs's `merge` cannot ask
+        for this.
+        """
+        bucket, key = url.split("/", 3)[2:]
+        body = {
+            "sourceObjects": [{"name": source.split("/", 3)[3]} for source in sources],
+            "destination": {"contentType": "application/octet-stream"},
+            "deleteSourceObjects": True,
+        }
+        try:
+            self._call(lambda: self.fs.call("POST", "b/{}/o/{}/compose", bucket, key, json=body))
+        except FileNotFoundError:  # as when the request is repeated because its answer was lost
+            raise UploadLostError(errno.EIO, "the store has lost the upload's parts") from None
         return url
+
+    def _refuse_zonal(self, bucket: str) -> None:
+        """Raises if the bucket is zonal, before any part is sent that it would refuse to compose."""
+        try:
+            layout = self._call(lambda: self.fs.call("GET", "b/{}/storageLayout", bucket, json_out=True))
+        except OSError:  # an emulator lacks the request, and credentials for one prefix may not make it
+            return
+        if layout.get("locationType") == "zone":
+            raise OSError(
+                errno.EOPNOTSUPP,
+                "a zonal bucket cannot compose an upload's parts; save to a regional or multi-region bucket",
+            )
 
 
 class MultiStorageStore(FsspecStore):
     """NVIDIA's Multi-Storage Client."""
 
     def claim(self, url: str) -> bool:
-        """Creates an empty object. With no conditional write here, two jobs in one instant may both win."""
-        with suppress(FileNotFoundError):
-            self.size(url)
-            return False
-        return super().claim(url)
+        """Claims by a token, because the client would ignore the condition of a write."""
+        return self._claim_by_token(url)
 
     def _put_large(self, url: str, size: int, read: Reader) -> None:
         """Uploads through a temporary file, because the client would gather a stream in memory."""
-        with tempfile.NamedTemporaryFile(prefix="flashckpt-upload-") as file:
-            for start in range(0, size, multipart.PART_BYTES):
-                file.write(read(min(multipart.PART_BYTES, size - start)))
-            file.flush()
+        with _temporary_copy(size, read) as copy:
             client, path = self._call(lambda: self.fs.resolve_path_and_storage_client(url))
-            self._call(lambda: client.upload_file(path, file.name))
+            self._call(lambda: client.upload_file(path, copy))
+
+
+@contextmanager
+def _temporary_copy(size: int, read: Reader) -> Iterator[str]:
+    """Yields the path of a temporary file with `size` bytes from `read`."""
+    with ExitStack() as cleanup:
+        try:
+            descriptor, path = tempfile.mkstemp(prefix="flashckpt-upload-")
+            cleanup.callback(os.unlink, path)
+            with open(descriptor, "wb") as file:
+                for start in range(0, size, multipart.PART_BYTES):
+                    file.write(read(min(multipart.PART_BYTES, size - start)))
+        except ConnectionError:  # the stream has ended, which is not the folder's fault
+            raise
+        except OSError as error:
+            raise OSError(
+                errno.EIO,
+                f"msc:// uploads through a temporary file, which cannot be written ({error.strerror}); "
+                f"give the agent a TMPDIR with room for {show_size(size)} for each rank",
+            ) from None
+        yield path
 
 
 STORES: dict[str, type[FsspecStore]] = {"s3": S3Store, "gs": ComposingStore, "msc": MultiStorageStore}
