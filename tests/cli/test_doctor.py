@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 from pathlib import Path
@@ -79,6 +80,17 @@ def test_one_problem_does_not_hide_the_next(cli, monkeypatch, tmp_path):
     }
     assert answer.code == 1 and list(problems) == ["shm", "memory", "folder"]
     assert "is not a size" in problems["memory"] and "is a file" in problems["folder"]
+
+
+def test_a_mount_that_cannot_rename_is_a_problem(cli, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    answer = cli("doctor", tmp_path / "run", "--quick", "--json")
+    found = checks(answer)["folder"]
+    assert (answer.code, found["state"], list(tmp_path.iterdir())) == (1, "problem", [])
+    assert "cannot rename" in found["detail"] and "s3://" in found["fix"]
 
 
 def test_checkpoints_in_memory_are_a_warning(cli, node):

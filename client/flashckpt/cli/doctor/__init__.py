@@ -1,6 +1,6 @@
 """`flashckpt doctor`: whether this machine suits flashckpt, and what to change where it does not.
 
-machine    settings and limits, read without writing anything
+machine    settings, limits and what the folder allows
 measure    copying, pinning and the disk, tried out
 """
 

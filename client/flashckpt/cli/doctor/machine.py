@@ -1,4 +1,4 @@
-"""The checks that only read: folders, limits and system settings."""
+"""The checks that measure nothing: folders, limits and system settings."""
 
 import os
 import shutil
@@ -16,6 +16,7 @@ from flashckpt_proto.cgroups import cgroup_room
 from flashckpt_proto.sizes import parse_size, show_size
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import LocalFolder
+from flashckpt_proto.storage.mounts import rename_problem
 
 _LITTLE = 1 << 30
 _IN_MEMORY = ("tmpfs", "ramfs")
@@ -143,6 +144,8 @@ def checkpoint_folder(folder: Folder, state_bytes: int | None) -> Finding:
     path = existing(Path(folder.location))
     if cause := _unwritable(path):
         return Finding("problem", cause, "Name a folder that this user can write to.")
+    if problem := rename_problem(str(path)):
+        return Finding("problem", problem, "Save to the bucket's s3:// URL, or to another file system.")
     kind, free = mount_of(path).fstype, shutil.disk_usage(path).free
     detail, figures = f"{folder.location} is on {kind}, with {show_size(free)} free", {"free": float(free)}
     if state_bytes and free < 2 * state_bytes:
