@@ -65,7 +65,10 @@ spec:
           volumeMounts:  # the same paths as in the trainers
             - {name: flashckpt, mountPath: /flashckpt}
             - {name: checkpoints, mountPath: /checkpoints}
+            - {name: agent-tmp, mountPath: /tmp}  # the agent's own: msc:// uploads each rank's file from here
       volumes:
+        - name: agent-tmp
+          emptyDir: {}
         - name: flashckpt
           hostPath: {path: /dev/shm/flashckpt-1000, type: DirectoryOrCreate}
         - name: checkpoints

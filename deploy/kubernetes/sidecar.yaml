@@ -52,6 +52,7 @@ spec:
           volumeMounts:  # the same paths as in the trainer
             - {name: flashckpt, mountPath: /flashckpt}
             - {name: checkpoints, mountPath: /checkpoints}
+            - {name: agent-tmp, mountPath: /tmp}  # the agent's own: msc:// uploads each rank's file from here
       containers:
         - name: trainer
           image: your-training-image:1.0
@@ -71,6 +72,8 @@ spec:
             - {name: checkpoints, mountPath: /checkpoints}
             - {name: shm, mountPath: /dev/shm}  # for NCCL and the data loaders
       volumes:
+        - name: agent-tmp
+          emptyDir: {}
         - name: flashckpt
           emptyDir: {medium: Memory, sizeLimit: 61Gi}
         - name: shm

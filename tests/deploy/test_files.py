@@ -65,11 +65,19 @@ def test_manifests_fit_the_kubernetes_schema(name):
 def test_agent_and_trainer_agree(files):
     agent, trainer = container(files[0], "flashckpt-agent"), container(files[1], "trainer")
     assert (agent["user"], agent["env"]) == (trainer["user"], trainer["env"])
-    assert all(trainer["mounts"][path] == volume for path, volume in agent["mounts"].items())
+    shared = {path: volume for path, volume in agent["mounts"].items() if path != "/tmp"}
+    assert all(trainer["mounts"][path] == volume for path, volume in shared.items())
     slots = parse_size(agent["env"]["FLASHCKPT_MEMORY_LIMIT"], "")
     assert slots < parse_size(agent["resources"]["limits"]["memory"], "")
     assert trainer["command"][:2] == ["flashckpt", "run"]
     assert parse(trainer["command"][2:] + trainer["args"]).grace_period < trainer["grace"]
+
+
+@pytest.mark.parametrize("name", ["sidecar.yaml", "daemonset.yaml"])
+def test_an_agent_with_a_read_only_root_has_a_temporary_folder_on_disk(name):
+    agent = container(name, "flashckpt-agent")
+    assert agent["securityContext"]["readOnlyRootFilesystem"]
+    assert agent["mounts"]["/tmp"]["emptyDir"] == {}
 
 
 def agent_command(name):
