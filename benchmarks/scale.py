@@ -33,7 +33,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
-from flashckpt.restore.find.parts import Parts
+from flashckpt.restore.find.parts import PartOpener
 from flashckpt.restore.match.plan import Plan
 from flashckpt.save.planner.layout import Layout
 from flashckpt.save.planner.partitioner import RankTopology
@@ -165,7 +165,7 @@ def plan(root: Path, world: int, layers: int, name: str, rounds: int) -> dict[st
     with playing(world, layers) as state:
 
         def work() -> None:
-            saved = CheckpointReader(Parts(candidate, run, {}), 0, world, everyone=False, allow_pickle=False)
+            saved = CheckpointReader(PartOpener(candidate, run, {}), 0, world, everyone=False, allow_pickle=False)
             made = Plan(saved, LiveState(state))
             assert made.targets.reads and not (made.missing or made.unclaimed(0, world))
 

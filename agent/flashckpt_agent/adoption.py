@@ -56,10 +56,13 @@ class Adoption:
             run, asked_at = node.runs.get(key), self._asked_at.get(key, -_JOINING_SECONDS)
             if run and (run.trainers or run.ledger.slots):
                 return []
-        held = slot_files.by_run(slot_files.scan(node.store.folder, node.store.prefix)).get(key)
+        files = slot_files.scan(node.store.folder, node.store.prefix)
+        held = slot_files.by_run(files).get(key)
         if held is None or (held.is_live and time.monotonic() < asked_at + _JOINING_SECONDS):
             return []
-        return node.store.ask_for([file.path for file in held.files], held.policy.timeout)
+        segments = node.store.ask_for([file.path for file in held.files], held.policy.timeout)
+        unused = [file.path for file in files if file.header.state is header.State.EMPTY]
+        return segments and segments + node.store.hold(unused)  # a dead agent's, which `take` removes
 
     def turn(self, key: str) -> threading.Lock:
         """Returns the lock under which one caller at a time fetches a run."""

@@ -140,7 +140,7 @@ class Checkpointer:
         """
         sequence = self._session.last_sequence + 1
         try:
-            handle = self._save(options.whole_number("step", step, 0), state, storage, folder)
+            handle = self._save_in_turn(options.whole_number("step", step, 0), state, storage, folder)
         except BaseException as error:
             # The other ranks count this save, so it counts here too, wherever the interrupt has landed.
             if not isinstance(error, CheckpointError) and self._session.last_sequence <= sequence:
@@ -229,7 +229,7 @@ class Checkpointer:
         self._guard.check_not_nested()
         self._leave()
 
-    def _save(self, step: int, state: Any, storage: StorageType, folder: _Path | None) -> SaveHandle:
+    def _save_in_turn(self, step: int, state: Any, storage: StorageType, folder: _Path | None) -> SaveHandle:
         session, storage = self._session, options.storage_type(storage)
         name = self.internals.folder_name(folder, step) or ""
 

@@ -148,7 +148,7 @@ class Restorer:
             step = copy.candidate.step
             try:
                 result = use(copy)
-                self._fallback.note_outranked(copy.candidate, self._lost)
+                self._fallback.note_outranked(copy.candidate, self._lost, resumes=self.memory is not None)
                 return result
             except UnavailableError as error:
                 if self.memory and not flushed:  # its other parts may be in other nodes' memory

@@ -8,7 +8,10 @@ from typing import NamedTuple
 from flashckpt_proto.catalog import claim_attempt, newest_attempt
 from flashckpt_proto.errors import UsageError
 from flashckpt_proto.formats import folder as formats
+from flashckpt_proto.formats import names
 from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import LocalFolder
+from flashckpt_proto.storage.mounts import rename_problem
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
@@ -48,7 +51,9 @@ def claim_run(folder: Folder, run_id: str, above: int) -> Claim:
     if not run_id:
         return Claim(0, "it cannot be written")
     try:
-        return Claim(claim_attempt(folder, above), is_claimed=True)
+        attempt = claim_attempt(folder, above)
+        problem = rename_problem(folder.path(names.RUN_FOLDER)) if isinstance(folder, LocalFolder) else None
+        return Claim(attempt, is_claimed=True, warning=problem or "")
     except OSError as error:
         if error.errno in _READ_ONLY:
             return Claim(0, str(error.strerror))

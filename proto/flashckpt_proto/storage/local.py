@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from flashckpt_proto.helper_threads import in_parallel
 from flashckpt_proto.storage.direct import DirectReader
 from flashckpt_proto.storage.interface import Folder
+from flashckpt_proto.storage.mounts import writes_in_order
 
 _PAGE = 4096
 _WRITE_BYTES = 16 << 20
@@ -125,7 +126,8 @@ class LocalFolder:
 
     def write(self, name: str, data: memoryview) -> None:
         try:
-            self._write(name, data, os.O_DIRECT if len(data) >= _WRITE_BYTES else 0)
+            in_parallel_parts = len(data) >= _WRITE_BYTES and not writes_in_order(self.location)
+            self._write(name, data, os.O_DIRECT if in_parallel_parts else 0)
         except OSError as error:
             # Some file systems refuse direct I/O at the open, others only at the first write.
             if error.errno not in _NO_DIRECT_IO:

@@ -52,7 +52,7 @@ class FallbackOrder:
     def pass_over(self, copy: SaveCopy, reason: str) -> None:
         self._passed_over[copy.key] = reason.rstrip(".")
 
-    def note_outranked(self, chosen: Candidate, lost: list[LostSave]) -> None:
+    def note_outranked(self, chosen: Candidate, lost: list[LostSave], *, resumes: bool) -> None:
         """Passes over what ranks below the chosen save, and yet may be newer to the user."""
         for save in lost:
             if save.id > chosen.id or (save.is_foreign and save.step > chosen.step):
@@ -63,7 +63,7 @@ class FallbackOrder:
             elif (
                 other.is_copied_in
                 and not chosen.is_copied_in
-                and (other.id > chosen.id or other.step > chosen.step)
+                and (other.id > chosen.id or (resumes and other.step > chosen.step))
             ):
                 reason = f"{other.home}, which another run wrote. To restore that, pass it as folder="
                 self.pass_over(SaveCopy(other, False), reason)
