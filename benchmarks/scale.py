@@ -35,6 +35,7 @@ from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import PartOpener
 from flashckpt.restore.match.plan import Plan
+from flashckpt.restore.read.reading import read_all
 from flashckpt.save.planner.layout import Layout
 from flashckpt.save.planner.partitioner import RankTopology
 from flashckpt.save.planner.save_plan import SavePlan
@@ -165,8 +166,10 @@ def plan(root: Path, world: int, layers: int, name: str, rounds: int) -> dict[st
     with playing(world, layers) as state:
 
         def work() -> None:
-            saved = CheckpointReader(PartOpener(candidate, run, {}), 0, world, everyone=False, allow_pickle=False)
-            made = Plan(saved, LiveState(state))
+            saved = CheckpointReader(
+                PartOpener(candidate, run, {}), 0, world, everyone=False, allow_pickle=False
+            )
+            made = Plan(saved, LiveState(state), partial(read_all, threads=1))
             assert made.targets.reads and not (made.missing or made.unclaimed(0, world))
 
         return {name: median_time(work, rounds)}

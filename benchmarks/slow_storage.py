@@ -113,7 +113,11 @@ def add_history(store: SlowStore, seal: pb.Seal, saves: int) -> None:
     template = Manifest(seal.run_id, 0, 0, 0, seal.world_size, False, seal.time, 0, "")
     for number in range(1, saves + 1):
         save, name = SaveId(0, number), names.step_folder(1000 + number)
-        files = (names.save_file(save, kind, r) for r in range(seal.world_size) for kind in (names.DATA, names.INDEX))
+        files = (
+            names.save_file(save, kind, r)
+            for r in range(seal.world_size)
+            for kind in (names.DATA, names.INDEX)
+        )
         store.folders[f"{URL}/{name}"] = dict.fromkeys([*files, names.METADATA], b"")
         manifest = replace(template, sequence=number, step=1000 + number)
         store.add(f"{URL}/{name}/{names.save_file(save, names.MANIFEST)}", manifest.encode())
@@ -149,7 +153,9 @@ def restart(store: SlowStore, ranks: int) -> None:
     assert latest and latest.step == 2
 
 
-def simulate(ranks: int, saves: int, latency: float, layers: int = 32) -> dict[str, tuple[float, Counter[str]]]:
+def simulate(
+    ranks: int, saves: int, latency: float, layers: int = 32
+) -> dict[str, tuple[float, Counter[str]]]:
     """Returns the seconds and the requests of each event."""
     store, found = SlowStore(), {}
 
@@ -163,7 +169,10 @@ def simulate(ranks: int, saves: int, latency: float, layers: int = 32) -> dict[s
 
         def seals(step: int, node: int) -> list[pb.Seal]:
             of_node = range(node * scale.NODE_RANKS, (node + 1) * scale.NODE_RANKS)
-            paths = (root / names.step_folder(step) / names.save_file(SaveId(1, step), names.INDEX, r) for r in of_node)
+            paths = (
+                root / names.step_folder(step) / names.save_file(SaveId(1, step), names.INDEX, r)
+                for r in of_node
+            )
             return [Index("", path.read_bytes()).seal for path in paths]
 
         add_history(store, seals(1, 0)[0], saves)

@@ -58,6 +58,7 @@ def test_the_comparison_prints_every_table_and_draws_its_chart(tmp_path):
     ("command", "last_row"),
     [
         ("scale.py --small 8 --large 16 --layers 1", ".metadata for stock DCP"),
+        ("slow_storage.py --ranks 16 --saves 4 --layers 1", "restart with no records"),
         ("sharded.py --heads 1 --rounds 1", "FSDP2"),
     ],
 )

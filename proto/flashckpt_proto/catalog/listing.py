@@ -113,10 +113,10 @@ def examine(listing: StepFolder, name: str = "") -> StoredSave:
     Inside a run, `step-N` must hold step N. A folder that is read by itself has no `name`, and may hold any.
     """
     step = step_in(listing.folder.location.rpartition("/")[2])
-    if not listing.files and names.dcp_metadata_files(listing.others):
+    if not listing.save_names and names.dcp_metadata_files(listing.others):
         return StoredSave(name, listing, State.FOREIGN, step)
     location = listing.folder.location
-    if not listing.files and is_link(listing.folder) and not os.path.exists(location):
+    if not listing.save_names and is_link(listing.folder) and not os.path.exists(location):
         problem = f"{location} is a link to something that is not there. Mount that, or remove the link"
         return StoredSave(name, listing, State.DISPLACED, step, problem=problem)
     if listing.committed is None and (listing.has_pending or not listing.has_metadata):

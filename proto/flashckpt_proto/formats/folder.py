@@ -5,7 +5,7 @@ Which folders are a run's saves is for `flashckpt_proto.catalog` to say.
 
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,24 +23,31 @@ class StepFolder:
     """The names in one save's folder at one moment. Files of several saves may lie there together."""
 
     folder: Folder
-    files: dict[str, names.SaveFile]  # those that belong to a save, by name
+    save_names: list[str]  # those that belong to a save. There may be thousands, so they are parsed on demand
     others: list[str]  # `.metadata`, and whatever flashckpt did not write
 
     @classmethod
     def list(cls, folder: Folder) -> "StepFolder":
-        parsed = {name: names.parse_file(name) for name in folder.list()}
-        files = {name: file for name, file in parsed.items() if file}
-        return cls(folder, files, [name for name in parsed if name not in files])
+        listed = sorted(folder.list())
+        save_names = [*filter(names.is_save_file, listed)]
+        return cls(folder, save_names, sorted(set(listed).difference(save_names)))
+
+    @cached_property
+    def files(self) -> dict[str, names.SaveFile]:
+        """The files that belong to a save, by name."""
+        return {name: file for name in self.save_names if (file := names.parse_file(name))}
 
     @cached_property
     def committed(self) -> SaveId | None:
         """The save that this folder stands for, which is the highest id that has a manifest."""
-        return max((file.save for file in self.files.values() if file.kind == names.MANIFEST), default=None)
+        return max(
+            _saves_of(name for name in self.save_names if name.endswith(f".{names.MANIFEST}")), default=None
+        )
 
-    @property
+    @cached_property
     def save_ids(self) -> set[SaveId]:
         """The saves that have any file here."""
-        return {file.save for file in self.files.values()}
+        return _saves_of({name.partition(".")[0]: name for name in self.save_names}.values())
 
     @property
     def has_metadata(self) -> bool:
@@ -49,7 +56,7 @@ class StepFolder:
     @property
     def has_pending(self) -> bool:
         """Whether a commit or a pruning has begun here and not ended."""
-        return any(file.kind == names.PENDING for file in self.files.values())
+        return any(name.endswith(f".{names.PENDING}") for name in self.save_names)
 
     def ranks(self, save: SaveId, kind: str) -> set[int | None]:
         """Returns the ranks that have a file of this kind for this save."""
@@ -126,6 +133,10 @@ def attempts(run: Folder) -> list[int]:
 def owners(run: Folder) -> list[int]:
     """Returns the last few attempts that have saved, lowest first."""
     return sorted(map(int, _marker_values(run, r"owner-([0-9]{1,18})")))
+
+
+def _saves_of(file_names: Iterable[str]) -> set[SaveId]:
+    return {file.save for file in map(names.parse_file, file_names) if file}
 
 
 def _read(folder: Folder, name: str, limit: int) -> bytes:

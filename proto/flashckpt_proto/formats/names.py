@@ -18,6 +18,7 @@ _STEP = re.compile(rf"step-{_NUMBER}")
 _FILE = re.compile(
     rf"save-{_NUMBER}-{_NUMBER}\.(?:rank-{_NUMBER}\.)?(manifest\.json|pending|distcp|index|failed)(\.tmp-\w+)?"
 )
+is_save_file = _FILE.fullmatch
 _TEMPORARY_METADATA = re.compile(r"\.metadata\.tmp-\w+")
 _RANK_METADATA = re.compile(r"__\d+\.metadata")
 _FOLDER_RECORD = re.compile(rf"{_NUMBER}-{_NUMBER}\.(.+)")
