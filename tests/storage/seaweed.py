@@ -41,7 +41,7 @@ def settings(port, name="trainer"):
 class Server:
     """The S3 server is a process of its own, because the storage behind it takes long to start again."""
 
-    def __init__(self, program, root):
+    def __init__(self, program, root, volume_mebibytes=1024):
         self.root, self._program, self._processes = root, program, {}
         identities = [
             {"name": name, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": actions}
@@ -53,7 +53,7 @@ class Server:
         self._ports = dict(zip((f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")), others))
         self._storage = [
             *("-dir=.", "-ip=127.0.0.1", "-master.telemetry=false", "-master.peers=none"),
-            *("-master.volumeSizeLimitMB=1024", "-volume.max=16", "-volume.minFreeSpace=0"),
+            *(f"-master.volumeSizeLimitMB={volume_mebibytes}", "-volume.max=16", "-volume.minFreeSpace=0"),
             *("-filer", "-filer.localSocket=filer.sock"),
             *(f"-{name}={port}" for name, port in self._ports.items()),
         ]
