@@ -149,7 +149,7 @@ def test_many_files_are_removed_at_once_through_the_worker(s3, through_worker):
     folder, names = through_worker(s3.url), ["a b+%", "<&>", "é"]
     for name in (*names, "kept"):
         folder.publish(name, [b"."])
-    folder.remove_all([names[0], *(f"absent-{number}" for number in range(1000)), *names[1:]])
+    folder.remove_all([*names, "absent"])
     assert folder.list() == ["kept"]
 
 

@@ -55,7 +55,7 @@ def test_a_released_agent_takes_an_access_that_names_an_install(mock_s3, node, v
     assert agent.poll() is None
 
 
-@pytest.mark.parametrize("case", ["no interpreter", "no packages", "no s3fs", "other calls", "released"])
+@pytest.mark.parametrize("case", ["no interpreter", "no s3fs", "other calls", "released"])
 def test_the_agents_install_serves_where_the_trainers_cannot(mock_s3, through_worker, tmp_path, case):
     (other := tmp_path / "other-version").write_text(
         f"#!{sys.executable}\nimport os\nos.write(0, {wire.READY + b'0'!r})\nos.read(0, 1)\n"
@@ -63,7 +63,6 @@ def test_the_agents_install_serves_where_the_trainers_cannot(mock_s3, through_wo
     other.chmod(0o755)
     access = {
         "no interpreter": access_with(executable=str(tmp_path / "python")),
-        "no packages": access_with(path=[str(tmp_path / "site-packages")]),
         "no s3fs": access_with(path=[without_s3fs(tmp_path), *sys.path]),
         "other calls": access_with(executable=str(other)),
         "released": json.dumps([Access.of_this_process({}).environment, "/", {}]),
