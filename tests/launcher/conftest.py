@@ -19,12 +19,12 @@ PATIENCE = 120
 class Launcher:
     """One `flashckpt run`, with its own and its workers' output."""
 
-    def __init__(self, arguments, env, cwd):
+    def __init__(self, arguments, env, cwd, wrapper=()):
         self.output = ""
         self._changed = threading.Condition()
         self._ended = False
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "flashckpt", "run", *map(str, arguments)],
+            [*wrapper, sys.executable, "-m", "flashckpt", "run", *map(str, arguments)],
             env=env,
             cwd=cwd,
             stdout=subprocess.PIPE,
@@ -78,11 +78,11 @@ def launch(tmp_path, node, nodes):  # the nodes end after their launchers
     """Start a launcher in `tmp_path`. A name from scripts/ may stand for its path."""
     launchers = []
 
-    def start(*arguments, node=None, env=None):
+    def start(*arguments, node=None, env=None, wrapper=()):
         arguments = [SCRIPTS / a if (SCRIPTS / str(a)).is_file() else a for a in arguments]
         ours = {"TMPDIR": str(tmp_path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         env = {**os.environ, **ours, **(node.env if node else {}), **(env or {})}
-        launchers.append(Launcher(arguments, env, tmp_path))
+        launchers.append(Launcher(arguments, env, tmp_path, wrapper))
         return launchers[-1]
 
     yield start

@@ -6,6 +6,7 @@ supervisor   the loop that starts workers, watches them and decides on a restart
 host_watch   a deadline for a rendezvous host that has vanished
 generations  what the nodes tell each other between two rendezvous
 workers      this node's processes; `guard` ends them if the launcher is killed
+free_space   whether the temporary and runtime folders can take the workers' files
 standby      spare interpreters, each of which runs `spare`
 elastic      every private name of torchelastic that we use
 """

@@ -20,7 +20,7 @@ from torch.distributed.elastic.agent.server.api import RunResult
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
-from flashckpt.launcher import elastic, stacks
+from flashckpt.launcher import elastic, free_space, stacks
 from flashckpt.launcher.generations import JobFailed
 from flashckpt.launcher.host_watch import HostWatch
 from flashckpt.launcher.report import say
@@ -155,10 +155,11 @@ class _Job:
 def run_job(args: argparse.Namespace) -> int:
     """Runs a job, and returns the launcher's exit code."""
     try:
+        free_space.check(1, args.log_dir)  # torchelastic has not yet worked out the number of workers
         with contextlib.closing(AgentClient()) as agent:
             job = _Job(args, agent)
             code = 0 if job.run() else 1
-    except CheckpointError as error:
+    except (CheckpointError, OSError) as error:
         say(str(error))
         return 1
     if job.is_stuck():  # an orderly exit would wait for that thread's helpers, or crash when it wakes
@@ -199,7 +200,7 @@ def _keeping_agent(agent: AgentClient) -> Iterator[None]:
         while not done.wait(_AGENT_CHECK):
             try:
                 before, pid = pid, agent.ensure()
-            except CheckpointError as error:
+            except (CheckpointError, OSError) as error:  # a new agent's files may find no room for now
                 if complaint != (complaint := str(error)):
                     say(f"the agent does not answer: {error}")
                 continue

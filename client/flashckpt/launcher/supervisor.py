@@ -20,11 +20,13 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousGracefulExitError,
 )
 
-from flashckpt.launcher.elastic import WorkerGroup
+from flashckpt.launcher import free_space
+from flashckpt.launcher.elastic import WorkerGroup, join_timeout
 from flashckpt.launcher.generations import Cause, GenerationEnded, Generations, JobFailed, Kind
 from flashckpt.launcher.report import Restart, say
 from flashckpt.launcher.stacks import abort_with_stacks
 from flashckpt.launcher.workers import Stopping, Worker, Workers
+from flashckpt_proto.errors import CheckpointError
 
 _TIME_TO_EXIT = 5.0  # from SIGTERM to SIGKILL; without their peer the survivors can complete no save
 _WAIT_FOR_OTHERS_TO_FINISH = 300.0  # as torchrun
@@ -43,6 +45,7 @@ class Supervisor:
         self._args = args
         self._workers = workers
         self._group = group
+        self._join_timeout = join_timeout(group.spec.rdzv_handler)
         self._generations = Generations(group.spec.rdzv_handler, args.max_nodes, workers.stopping)
         group.spec.rdzv_handler = self._generations
         group.spec.master_port = None  # each generation has its own
@@ -202,6 +205,7 @@ class Supervisor:
         before = self._generations.members.world_size
         if not self._elastic:
             self._spend_restart(cause)
+        self._wait_for_free_space()
         if self._meet() and self._args.max_nodes > 1:
             cause = _describe_change(before, self._generations.members.world_size)
         elif self._elastic and cause.kind is not Kind.MEMBERS:
@@ -213,6 +217,15 @@ class Supervisor:
         self._unreported = Restart(
             self._restarts, cause.text, last_progress, time.monotonic(), self._script_restores
         )
+
+    def _wait_for_free_space(self) -> None:
+        """Waits until the next workers' files can be made, for as long as other nodes wait for this one."""
+        workers, stopping = self._group.spec.local_world_size, self._workers.stopping
+        try:
+            free_space.wait(workers, self._args.log_dir, self._join_timeout, stopping)
+        except CheckpointError as error:
+            raise JobFailed(f"the workers cannot restart. {error}") from error
+        self._check_signal()
 
     def _spend_restart(self, cause: Cause) -> None:
         if self._group.restarts_left <= 0:

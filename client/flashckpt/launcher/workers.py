@@ -1,6 +1,6 @@
 """This node's worker processes. Each leads a process group, and signals go to the whole group."""
 
-import itertools
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -48,9 +48,8 @@ class Workers:
         self.current: list[Worker] = []
         self.stopping = threading.Event()
         self._env = env
-        self._scratch = Path(tempfile.mkdtemp(prefix="flashckpt-run-"))
-        self._serial = itertools.count()
-        self._guard = Guard(self._scratch)
+        self._scratch: Path | None = None  # holds the liveness files of the current generation
+        self._guard = Guard()
         self._standby = None if preload is None else Standby(preload, self._guard)
         self._groups: set[int] = set()
         self._lock = threading.RLock()
@@ -62,9 +61,9 @@ class Workers:
         with self._lock:
             if self.stopping.is_set():
                 raise Stopping
-            liveness = LivenessFile(self._scratch / str(next(self._serial)))
-            env = {**env, **self._env, FILE_VARIABLE: str(liveness.path)}
             local_rank = len(self.current)
+            liveness = LivenessFile(self._scratch_folder() / str(local_rank))
+            env = {**env, **self._env, FILE_VARIABLE: str(liveness.path)}
             process = self._standby and self._standby.activate(local_rank, command, env, stdout, stderr)
             if not process:
                 process = subprocess.Popen(
@@ -113,9 +112,9 @@ class Workers:
         deadline = time.monotonic() + _TIME_TO_DIE
         while self.running() and time.monotonic() < deadline:
             time.sleep(_POLL)
-        for worker in self.current:
-            worker.liveness.path.unlink(missing_ok=True)
-        self.current = []
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        self.current, self._scratch = [], None
 
     def stop_starting(self) -> None:
         with self._lock:
@@ -127,6 +126,13 @@ class Workers:
         self.stop_starting()
         self.kill()
         self._guard.close()
+
+    def _scratch_folder(self) -> Path:
+        """Returns this generation's folder. Each has a new one, because a cleaner of /tmp removes old ones."""
+        if self._scratch is None:
+            self._scratch = Path(tempfile.mkdtemp(prefix="flashckpt-run-"))
+            self._guard.remove_at_end(self._scratch)
+        return self._scratch
 
     def _release(self, group: int) -> None:
         with self._lock:
