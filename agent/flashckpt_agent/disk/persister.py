@@ -32,6 +32,7 @@ _LEADER_SECONDS = 3.0  # seconds that the other nodes leave to rank 0's, so that
 _RANKS_PER_DELAY = 256
 _POLL = (0.01, 1.0)
 _WAIT_FOR_OTHER_NODES = 15.0
+_LATE_LISTING = 1.0  # seconds after which a share shows a file that another node wrote together with ours
 _STAND_IN_SECONDS = 2.0  # beyond the length of a write, before a replica stands in for a node's own slot
 
 
@@ -46,6 +47,7 @@ class _PendingCommit:
     since: float  # when that ended
     next_poll: float = 0.0  # 0 while a look at the folder is owed
     passed_over: bool = False  # by the nodes whose parts are missing
+    may_be_last: bool = True  # no look since this node's last write has found a part missing
     ready_since: float | None = None
     replica_write_at: dict[int, float] = field(default_factory=dict)  # by rank
 
@@ -80,15 +82,19 @@ class Persister:
         elif not self.running:
             self._fence.wake()
 
-    def behind(self) -> bool:
-        """Returns whether a write or a commit is worth waiting for. A rescue's other parts may never come."""
+    def behind(self, *, leaving: bool = False) -> bool:
+        """Returns whether a write or a commit is worth waiting for. A rescue's other parts may never come.
+
+        A caller that is `leaving` needs only this node's share done, since the last node to write commits.
+        """
         if self._slots.ledger.disk_needs_slots() or self._fence.is_busy:
             return True
         now = time.monotonic()
         return any(
             p.ready_since
             or not p.next_poll
-            or (not p.passed_over and now < p.since + max(_WAIT_FOR_OTHER_NODES, 3 * p.took))
+            or p.may_be_last
+            or (not p.passed_over and now < p.since + _patience(p, leaving=leaving))
             for p in self._pending.values()
         )
 
@@ -193,6 +199,7 @@ class Persister:
                     log.error("%s", self.last_error)
         self._slots.ledger.finish_write(save)
         pending.since += time.monotonic() - now
+        pending.may_be_last = True
         self._slots.publish()
 
     def _poll(self, save: Save) -> None:
@@ -221,6 +228,7 @@ class Persister:
             raise CheckpointError(f"the other nodes' parts did not appear there in {policy.timeout:g} s")
         else:
             if status is CommitStatus.WAITING:
+                pending.may_be_last = False
                 self._write_from_replicas(pending)
             pending.next_poll = time.monotonic() + min(max(waited / 10, _POLL[0]), _POLL[1])
 
@@ -232,7 +240,9 @@ class Persister:
         status = commit.status(heed_failures=pending.first_try or overdue)
         if status is CommitStatus.READY:
             pending.ready_since = pending.ready_since or time.monotonic()
-            if time.monotonic() < pending.ready_since + _commit_delay(commit.seal):
+            # Rank 0's node may have left before the last part of a rescue came.
+            delay = 0 if pending.may_be_last and not requested else _commit_delay(commit.seal)
+            if time.monotonic() < pending.ready_since + delay:
                 return status
             try:
                 commit.publish(self._metadata, rescued=not requested)
@@ -281,6 +291,12 @@ class Persister:
     def _outdated(self, save: Save, waited: float) -> bool:
         """Returns whether a rescue has waited too long, or a newer save has been committed."""
         return waited > self._policy().timeout or (self.newest is not None and self.newest.id > save.id)
+
+
+def _patience(pending: _PendingCommit, *, leaving: bool) -> float:
+    """Returns the seconds after its write for which a rescue's missing parts are waited for."""
+    may_stand_in = any(map(math.isfinite, pending.replica_write_at.values()))
+    return _LATE_LISTING if leaving and not may_stand_in else max(_WAIT_FOR_OTHER_NODES, 3 * pending.took)
 
 
 def _commit_delay(seal: pb.Seal) -> float:
