@@ -128,9 +128,12 @@ class Run:
         self.ledger.rescue()
         self.publish()
 
-    def flush(self, deadline: float) -> None:
-        """Waits until the disk is up to date, and raises if the newest write failed."""
-        while self.persister.behind():
+    def flush(self, deadline: float, *, leaving: bool = False) -> None:
+        """Waits until the disk is up to date, and raises if the newest write failed.
+
+        A launcher is `leaving`, and does not wait for the other nodes' parts of a rescue.
+        """
+        while self.persister.behind(leaving=leaving):
             if time.monotonic() > deadline:
                 raise DeadlineError(f"The agent is still writing to {self.policy.directory}.")
             self.slots.changed.wait(0.25)

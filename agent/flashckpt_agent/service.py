@@ -177,7 +177,7 @@ class Service(AgentServicer):
             failures = []
             for run in runs:  # all of them, also after one has failed
                 try:
-                    run.flush(deadline)
+                    run.flush(deadline, leaving=bool(request.job))
                 except CheckpointError as error:
                     failures.append(error)
         if failures:
