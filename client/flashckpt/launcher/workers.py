@@ -128,7 +128,7 @@ class Workers:
         self._guard.close()
 
     def _scratch_folder(self) -> Path:
-        """Returns this generation's folder. Each has a new one, because a cleaner of /tmp removes old ones."""
+        """Returns this generation's folder. Each has a new one, since a cleaner of /tmp removes old ones."""
         if self._scratch is None:
             self._scratch = Path(tempfile.mkdtemp(prefix="flashckpt-run-"))
             self._guard.remove_at_end(self._scratch)
