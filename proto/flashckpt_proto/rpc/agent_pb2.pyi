@@ -72,18 +72,22 @@ class Trainer(_message.Message):
     def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., newest_whole: _Optional[_Union[SaveId, _Mapping]] = ..., newest_replicated: _Optional[_Union[SaveId, _Mapping]] = ..., peering: _Optional[_Union[Peering, _Mapping]] = ..., access: _Optional[str] = ...) -> None: ...
 
 class Peering(_message.Message):
-    __slots__ = ("key", "address", "timeout", "holders", "wards")
+    __slots__ = ("key", "address", "timeout", "holders", "wards", "others", "world_size")
     KEY_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     WARDS_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     address: str
     timeout: float
     holders: _containers.RepeatedScalarFieldContainer[str]
     wards: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, key: _Optional[bytes] = ..., address: _Optional[str] = ..., timeout: _Optional[float] = ..., holders: _Optional[_Iterable[str]] = ..., wards: _Optional[_Iterable[int]] = ...) -> None: ...
+    others: _containers.RepeatedScalarFieldContainer[str]
+    world_size: int
+    def __init__(self, key: _Optional[bytes] = ..., address: _Optional[str] = ..., timeout: _Optional[float] = ..., holders: _Optional[_Iterable[str]] = ..., wards: _Optional[_Iterable[int]] = ..., others: _Optional[_Iterable[str]] = ..., world_size: _Optional[int] = ...) -> None: ...
 
 class OpenReply(_message.Message):
     __slots__ = ("peer_address",)
