@@ -77,6 +77,7 @@ def test_a_peer_is_asked_before_the_disk_and_a_damaged_replica_is_not_believed(n
     assert run_ranks([a, b], restore, folder) == [(1, "memory"), (1, "peer")]
     (replica,) = replicas_of(a)
     flip(replica, 100_000)
+    b.wipe()  # it may have fetched a sound copy
     assert run_ranks([a, b], from_disk) == [(1, "disk")] * 2
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from flashckpt.session import peer_setup, restorable
-from flashckpt_agent.ledger import Ledger, Peers, slot_choice
+from flashckpt_agent.ledger import Ledger, Peers, lost_copies, slot_choice
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -37,7 +37,9 @@ class Agent:
             self.slots.publish()
 
     def add(self, rank, replica=False):
-        slot = self.ledger.add(rank, replica=replica)
+        return self.allocate(self.ledger.add(rank, replica=replica))
+
+    def allocate(self, slot):
         view = memoryview(bytearray(256))
         self.slots.segments[slot] = SimpleNamespace(view=view, remove=lambda: None, note_holes=lambda: None)
         return slot
@@ -73,7 +75,7 @@ class Cluster(RuleBasedStateMachine):
         self.agents, self.attempt, count = agents, self.attempt + 1, len(agents)
         self.replicas, self.world = min(self.wanted, count - 1), count * self.each
         self.sealed, self.reserved = [0] * self.world, {}
-        self.arriving, self.votes, self.verdicts = {}, {}, {}
+        self.arriving, self.votes, self.verdicts, self.fetching = {}, {}, {}, {}
         held = restorable.in_memory(restorable.report(agent.offer()) for agent in agents)
         newest = peer_setup.fallback_saves(
             {save.id: save.world_size for save in held if save.whole},
@@ -83,11 +85,14 @@ class Cluster(RuleBasedStateMachine):
         self.trainers = [
             pb.Trainer(
                 attempt=self.attempt,
+                token="trainer",
                 node_ranks=self.ranks(node),
                 whole=[save.id.message() for save in held if save.complete],
                 partial=[save.id.message() for save in held if not save.complete],
                 peering=pb.Peering(
-                    wards=[r for back in range(self.replicas) for r in self.ranks((node - back - 1) % count)]
+                    wards=[r for back in range(self.replicas) for r in self.ranks((node - back - 1) % count)],
+                    holders=["holder"] * self.replicas,
+                    world_size=self.world,
                 ),
                 **{name: save.message() for name, save in newest.items()},
             )
@@ -170,6 +175,43 @@ class Cluster(RuleBasedStateMachine):
         return False
 
     @rule(node=NUMBER)
+    def fetch_lost_copies(self, node):
+        """Starts the node's fetches, or finishes them."""
+        node %= len(self.agents)
+        agent, trainer = self.agents[node], self.trainers[node]
+        ledger = agent.ledger
+        ledger.update_trainer(trainer)
+        if under_way := self.fetching.pop(agent, []):
+            for slot, seal in under_way:
+                assert slot in ledger.slots
+                if lost_copies.wants_copy(ledger, trainer, slot.save):
+                    agent.write(slot, header.State.SEALED, seal)
+                    ledger.finish_fetch(slot, seal, self.attempt)
+                else:
+                    agent.slots.discard(slot)
+        elif self.replicas:
+            peers = {
+                other: lost_copies.inventory(other.ledger) for other in self.agents if other is not agent
+            }
+            for save, rank, (source, *_) in lost_copies.plan_fetches(ledger, trainer, peers):
+                if spare := slot_choice.choose_replica_slot(ledger, rank):
+                    agent.slots.discard(spare)
+                if slot_choice.may_add_fetch_slot(ledger, rank):
+                    slot = agent.allocate(ledger.start_fetch(rank, save))
+                    header.clear(agent.slots.segments[slot].view)
+                    seal = source.slots.seal_of(source.ledger.copy_of(rank, save))
+                    self.fetching.setdefault(agent, []).append((slot, seal))
+        agent.publish()
+
+    @rule(lost=NUMBER)
+    def a_restart_with_a_fresh_node_regains_its_copies(self, lost):
+        self.restart_job({lost % len(self.agents)}, joining=1, turn=lost)
+        self.everyone(self.fetch_lost_copies, self.fetch_lost_copies)
+        crowded = (not slot_choice.may_add_fetch_slot(a.ledger, r) for a in self.agents for r in range(8))
+        if self.complete and not any(crowded):
+            self.replicated = (self.complete, self.replicas)
+
+    @rule(node=NUMBER)
     def hear(self, node):
         ledger = (agent := self.agents[node % len(self.agents)]).ledger
         for save in [save for save in ledger.saves.values() if save.id.attempt == self.attempt]:
@@ -241,6 +283,9 @@ class Cluster(RuleBasedStateMachine):
     def restart_job(self, lost, joining, turn):
         for (agent, _), slot in self.arriving.items():
             agent.ledger.erase(slot)
+        for agent, under_way in self.fetching.items():
+            for slot, _ in under_way:
+                agent.slots.discard(slot)
         for node, agent in enumerate(self.agents):
             for rank in self.ranks(node):
                 agent.ledger.depart(self.attempt, rank)

@@ -6,6 +6,7 @@ events. Other code reads its fields and records, and changes them only by callin
 - `records.py`: what is known of one slot and of one save.
 - `state.py`: the ledger's fields, and the questions that can be asked of them.
 - `slot_choice.py`: which slot a save gets (`choose_slot`), and when one is reused, added or discarded.
+- `lost_copies.py`: which copies a node fetches from its peers after some were lost.
 - `transitions.py`: every change of state.
 
 The rules:
@@ -22,11 +23,13 @@ With replicas, a complete save gets a second verdict, the same on all nodes: rep
 8. Those of a replicated save are kept until a newer save is replicated.
 9. While replication is failing, no save waits for it. A rank gets a fourth slot; then it votes to give up its
    newest waiting save; and if memory is too short to go on otherwise, it breaks rule 8.
+10. A node fetches the lost copies of the save that the job would fall back to, and keeps them as rule 8 says.
+    That ousts nobody, and takes no slot that another save needs.
 """
 
-from flashckpt_agent.ledger import slot_choice
+from flashckpt_agent.ledger import lost_copies, slot_choice
 from flashckpt_agent.ledger.records import Disk, Peers, Save, Slot
 from flashckpt_agent.ledger.slot_choice import SLOTS
 from flashckpt_agent.ledger.transitions import OUSTED, Ledger
 
-__all__ = ["OUSTED", "SLOTS", "Disk", "Ledger", "Peers", "Save", "Slot", "slot_choice"]
+__all__ = ["OUSTED", "SLOTS", "Disk", "Ledger", "Peers", "Save", "Slot", "lost_copies", "slot_choice"]

@@ -33,10 +33,11 @@ class Slot:
     """A place in shared memory for one rank's part of one save. It is free, reserved or sealed."""
 
     rank: int
-    replica: bool = False  # the rank runs on another node
+    replica: bool = False  # it came from another node, where the rank runs or a lost copy was fetched
     save: SaveId | None = None  # the save that it is reserved for or sealed with; None while it is free
     sealed: bool = False
     growing: bool = False  # its memory is being allocated
+    fetching: bool = False  # it is reserved for a lost copy, which may be of an earlier attempt
     readers: frozenset[str] = frozenset()  # the tokens of the trainers that are restoring from it
     ticket: SaveId | None = None  # the save for which its trainer may take it at any moment, without a call
 
@@ -60,7 +61,7 @@ class Save:
     disk_error: str = ""
     disk_failed: bool = False  # some write of it has failed, even if a later one succeeded
 
-    replicas: Mapping[int, pb.Seal] = field(default_factory=dict)  # of other nodes' ranks, by rank
+    replicas: Mapping[int, pb.Seal] = field(default_factory=dict)  # of the parts from other nodes, by rank
     peers: Peers = Peers.NONE
     delivered: bool = False  # this node's part has reached all the peers that keep it
     peer_error: str = ""  # why this node votes to give up its replication, and then why all did

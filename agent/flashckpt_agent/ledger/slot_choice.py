@@ -39,9 +39,15 @@ def choose_replica_slot(ledger: LedgerState, rank: int) -> Slot | None:
 
 def may_add_replica_slot(ledger: LedgerState, rank: int) -> bool:
     """Returns whether `rank` may get a new replica slot: past two, only if no verdict will free one."""
-    saves = [ledger.save_in(slot) for slot in ledger.slots_of_rank(rank, replicas=True)]
+    slots = ledger.slots_of_rank(rank, replicas=True)
+    saves = [ledger.save_in(slot) for slot in slots if not slot.fetching]
     verdict_is_coming = any(save is None or save.peers is Peers.PENDING for save in saves)
-    return len(saves) < SLOTS or (len(saves) < SLOTS + 2 and not verdict_is_coming)
+    return len(slots) < SLOTS or (len(slots) < SLOTS + 2 and not verdict_is_coming)
+
+
+def may_add_fetch_slot(ledger: LedgerState, rank: int) -> bool:
+    """Returns whether a lost copy of `rank`'s part may get a new slot. One stays for the next replica."""
+    return len(ledger.slots_of_rank(rank, replicas=True)) <= SLOTS
 
 
 def reusable(ledger: LedgerState, slot: Slot) -> bool:
@@ -90,7 +96,7 @@ def slots_to_discard(ledger: LedgerState) -> list[Slot]:
         slot
         for slot in ledger.slots
         if (_rank_has_left(ledger, slot) and reusable(ledger, slot))
-        or (slot.reserved and slot.save and slot.save.attempt < ledger.attempt and not slot.growing)
+        or _is_reserved_by_ousted_job(ledger, slot)
     ]
 
 
@@ -152,6 +158,11 @@ def _held_back(ledger: LedgerState, slot: Slot) -> bool:
 def _failed(ledger: LedgerState, slot: Slot) -> bool:
     save = ledger.save_in(slot)
     return save is not None and bool(save.error)
+
+
+def _is_reserved_by_ousted_job(ledger: LedgerState, slot: Slot) -> bool:
+    is_older = slot.save is not None and slot.save.attempt < ledger.attempt
+    return slot.reserved and is_older and not (slot.growing or slot.fetching)
 
 
 def _rank_has_left(ledger: LedgerState, slot: Slot) -> bool:

@@ -18,6 +18,7 @@ class LedgerState:
         self.replication_problem = ""  # while it is set, no save waits for the peers
 
         self.owner = 0  # the highest attempt that the run's folder has shown to have saved, on any node
+        self.restored_attempt = 0  # the highest of which a trainer has finished a restore here
         # These describe the attempt that is saving.
         self.attempt = 0
         self.node_ranks: frozenset[int] | None = None  # None until one of its trainers has been admitted

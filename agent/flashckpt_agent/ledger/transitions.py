@@ -111,7 +111,7 @@ class Ledger(LedgerState):
 
     def erase(self, slot: Slot) -> None:
         """A slot becomes free."""
-        slot.save, slot.sealed = None, False
+        slot.save, slot.sealed, slot.fetching = None, False, False
 
     def pin(self, slot: Slot, reader: str) -> None:
         """A trainer restores from a slot, which stays as it is until `unpin` (rule 2)."""
@@ -121,6 +121,8 @@ class Ledger(LedgerState):
         """A trainer has finished its restore."""
         for slot in self.slots:
             slot.readers -= {reader}
+        if trainer := self.trainers.get(reader):
+            self.restored_attempt = max(self.restored_attempt, trainer.attempt)
 
     def issue_ticket(self, slot: Slot) -> None:
         """A slot's trainer may now take it for its next save without a call (rule 6)."""
@@ -245,6 +247,23 @@ class Ledger(LedgerState):
         if save.peers is Peers.NONE:
             save.peers = Peers.PENDING
         return save
+
+    def start_fetch(self, rank: int, save: SaveId) -> Slot:
+        """A lost copy is about to come from a peer, into a new slot that has no memory yet (rule 10)."""
+        slot = self.add(rank, replica=True)
+        slot.save, slot.fetching = save, True
+        return slot
+
+    def finish_fetch(self, slot: Slot, seal: pb.Seal, attempt: int) -> None:
+        """A lost copy has arrived whole, for the job of `attempt`. It stays until a newer is replicated."""
+        slot.fetching = False
+        save = self.seal_replica(slot, seal)
+        self.confirm(save.id)
+        if save.id.attempt == attempt:  # the peers knew its verdict
+            self.decide(save.id, "")
+        elif save.peers is Peers.PENDING:  # no verdict on an earlier attempt's save is to come
+            save.peers = Peers.GIVEN_UP
+        save.kept = True
 
     def finish_delivery(self, save: Save, error: str = "", *, peer_is_failing: bool = False) -> None:
         """This node has sent its part to its peers. With an `error`, it votes to give up the replication.

@@ -1,4 +1,4 @@
-"""Answers requests on the peer port: takes replicas in, and lets restoring ranks read what is here.
+"""Answers requests on the peer port: takes replicas in, and lets ranks and other agents read what is here.
 
 A replica's header is written last, so an agent that is killed on the way leaves an empty slot.
 """
@@ -8,12 +8,11 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from flashckpt_agent.ledger import SLOTS, Slot, slot_choice
+from flashckpt_agent.ledger import SLOTS, Slot, lost_copies, slot_choice
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.peers.checksummed_stream import transfer_and_checksum
-from flashckpt_proto.errors import CheckpointError, DamagedError, NoSpaceError, PeerError
+from flashckpt_agent.peers.slot_transfer import receive_slot, send_slot
+from flashckpt_proto.errors import CheckpointError, NoSpaceError, PeerError
 from flashckpt_proto.formats import slot as header
-from flashckpt_proto.formats.index import Index
 from flashckpt_proto.peers.connection import Connection
 from flashckpt_proto.peers.wire import UNWANTED
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -35,11 +34,66 @@ class ReplicaReceiver:
                 self._receive_replica(connection, request.put)
             elif request.HasField("read"):
                 self._serve_read(connection, request.read)
+            elif request.HasField("list_saves"):
+                with self._slots.changed:
+                    inventory = peer_pb2.PeerInventory(saves=lost_copies.inventory(self._ledger))
+                connection.send(PeerMessage(inventory=inventory))
+            elif request.HasField("fetch"):
+                self._serve_fetch(connection, request.fetch)
             else:
                 raise PeerError("that is not a request")
         except CheckpointError as error:
             connection.send(PeerMessage(refusal=ascii(str(error))[1:-1][:2000]))
             raise
+
+    def fetch(self, connection: Connection, request: peer_pb2.PeerFetch, trainer: pb.Trainer) -> None:
+        """Asks a peer for a copy that this node has lost, and receives it into a new replica slot."""
+        slots, rank, save = self._slots, request.rank, SaveId.of(request.save)
+        connection.send(PeerMessage(fetch=request))
+        offer = connection.receive()
+        put = offer.put
+        if (put.seal.run_id, SaveId.of(put.seal), put.seal.rank) != (trainer.run.id, save, rank):
+            raise PeerError(offer.refusal or "it answered out of turn")
+        slot = None
+        try:
+            with _keeping_alive(connection, trainer.peering.timeout / 4), slots.changed:
+                if not lost_copies.wants_copy(self._ledger, trainer, save):
+                    return
+                if spare := slot_choice.choose_replica_slot(self._ledger, rank):
+                    slots.discard(spare)
+                if not slot_choice.may_add_fetch_slot(self._ledger, rank):
+                    raise PeerError("the disk or a reader still needs this node's older replicas")
+                self._check_room(put, trainer, spare_slots=len(trainer.peering.wards))
+                slot = self._ledger.start_fetch(rank, save)
+                slots.allocate(slot, put.capacity, _size(put))
+                view = slots.segments[slot].view
+            connection.send(PeerMessage(answer=GO))
+            receive_slot(connection, put, view)
+            with slots.changed:
+                if slot in slots.segments and lost_copies.wants_copy(self._ledger, trainer, save):
+                    self._write_header(slot, trainer, put.seal)
+                    self._ledger.finish_fetch(slot, put.seal, trainer.attempt)
+                    slots.publish()
+            connection.send(PeerMessage(answer=HELD))
+        finally:
+            with slots.changed:
+                if slot and slot.fetching:
+                    slots.discard(slot)
+                    slots.publish()
+
+    def _serve_fetch(self, connection: Connection, request: peer_pb2.PeerFetch) -> None:
+        """Sends a whole part to a node that has lost its copy. A newer save may take the slot meanwhile."""
+        save = SaveId.of(request.save)
+        with self._slots.changed:
+            slot = self._ledger.copy_of(request.rank, save)
+
+        def check() -> None:
+            if slot is None or self._ledger.copy_of(request.rank, save) is not slot:
+                raise PeerError(f"it no longer holds rank {request.rank}'s part")
+
+        check()
+        assert slot is not None
+        send_slot(self._slots, slot, connection, check)
 
     def _serve_read(self, connection: Connection, read: peer_pb2.PeerRead) -> None:
         """Sends a range of a slot to a restoring rank.
@@ -71,7 +125,7 @@ class ReplicaReceiver:
                 view = self._slots.segments[slot].view if slot else memoryview(b"")
             if slot:
                 connection.send(PeerMessage(answer=GO))
-                _receive(connection, put, view)
+                receive_slot(connection, put, view)
                 self._seal(slot, trainer, put.seal)
             connection.send(PeerMessage(answer=HELD))
         finally:
@@ -95,7 +149,7 @@ class ReplicaReceiver:
     def _make_room(self, connection: Connection, put: peer_pb2.PeerPut, trainer: pb.Trainer) -> Slot | None:
         """Reserves a slot for the replica and returns it, or returns None if the replica is here already."""
         slots, rank, save = self._slots, put.seal.rank, SaveId.of(put.seal)
-        needed = put.seal.origin + put.seal.size + put.index_size
+        needed = _size(put)
         deadline = time.monotonic() + trainer.peering.timeout
         while not self._ledger.copy_of(rank, save):
             if self._arriving.get(rank) is not connection or not self._ledger.wants_replica(save):
@@ -108,45 +162,46 @@ class ReplicaReceiver:
                 self._ledger.reserve(slot, save)
                 return slot
             elif slot or slot_choice.may_add_replica_slot(self._ledger, rank):
-                self._allocate(slot, put, needed, len(trainer.node_ranks))
+                self._allocate(slot, put, trainer)
             elif not slots.changed.wait(deadline - time.monotonic()):
                 raise PeerError("the disk or a reader still needs its older replicas")
         return None
 
-    def _allocate(self, slot: Slot | None, put: peer_pb2.PeerPut, needed: int, ranks_here: int) -> None:
+    def _allocate(self, slot: Slot | None, put: peer_pb2.PeerPut, trainer: pb.Trainer) -> None:
         """Allocates a replica slot, unless that would leave too little for this node's own ranks."""
-        slots = self._slots
-        to_come = SLOTS * ranks_here - sum(not other.replica for other in slots.segments)
         try:
-            if to_come > 0 and (room := slots.budget.room()).free < to_come * put.capacity + needed:
-                raise room._replace(free=room.free - to_come * put.capacity).refusal(needed)
-            slots.allocate(slot or self._ledger.add(put.seal.rank, replica=True), put.capacity, needed)
+            self._check_room(put, trainer)
+            slot = slot or self._ledger.add(put.seal.rank, replica=True)
+            self._slots.allocate(slot, put.capacity, _size(put))
         except NoSpaceError as error:
             raise PeerError(f"it has no room for a replica. {error}") from error
+
+    def _check_room(self, put: peer_pb2.PeerPut, trainer: pb.Trainer, spare_slots: int = 0) -> None:
+        """Raises unless there is memory for `put`, for this node's own first slots, and for `spare_slots`."""
+        slots = self._slots
+        own = SLOTS * len(trainer.node_ranks) - sum(not other.replica for other in slots.segments)
+        to_come = (max(own, 0) + spare_slots) * put.capacity
+        if to_come and (room := slots.budget.room()).free < to_come + _size(put):
+            raise room._replace(free=room.free - to_come).refusal(_size(put))
 
     def _seal(self, slot: Slot, trainer: pb.Trainer, seal: pb.Seal) -> None:
         with self._slots.changed:
             if slot not in self._slots.segments or not self._ledger.wants_replica(SaveId.of(seal)):
                 raise PeerError(UNWANTED)
-            self._slots.relink(slot)
-            view = self._slots.segments[slot].view
-            header.write(view, header.State.SEALED, pb.SlotRecord(run=trainer.run, seal=seal, replica=True))
-            header.set_flags(view, header.Flag.HASHED)
+            self._write_header(slot, trainer, seal)
             self._ledger.seal_replica(slot, seal)
             self._slots.publish()
 
+    def _write_header(self, slot: Slot, trainer: pb.Trainer, seal: pb.Seal) -> None:
+        self._slots.relink(slot)
+        view = self._slots.segments[slot].view
+        header.write(view, header.State.SEALED, pb.SlotRecord(run=trainer.run, seal=seal, replica=True))
+        header.set_flags(view, header.Flag.HASHED)
 
-def _receive(connection: Connection, put: peer_pb2.PeerPut, slot: memoryview) -> None:
-    """Receives a slot's index and bytes. Both sides checksum them, and must come to the same index."""
-    end = put.seal.origin + put.seal.size
-    draft = slot[end : end + put.index_size]
-    connection.receive_into([draft])
-    index = Index("the replica", draft, draft=True)
-    if index.seal != put.seal:
-        raise DamagedError("the replica is damaged: its index is of another save")
-    index.finish(transfer_and_checksum(slot, index, lambda stretch: connection.receive_into([stretch])))
-    if connection.receive().digest != draft[-8:]:
-        raise DamagedError("the replica fails its checksums")
+
+def _size(put: peer_pb2.PeerPut) -> int:
+    """Returns the bytes of a slot that a put fills."""
+    return put.seal.origin + put.seal.size + put.index_size
 
 
 @contextmanager

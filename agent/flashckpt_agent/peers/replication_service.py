@@ -1,4 +1,4 @@
-"""Runs one run's sender and peer port. The port is open only while a trainer that asked for it lives."""
+"""Runs one run's sender, repair and peer port. The port is open only while a trainer needs it."""
 
 import time
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.peers.port import Port
 from flashckpt_agent.peers.receiver import ReplicaReceiver
+from flashckpt_agent.peers.repair import Repair
 from flashckpt_agent.peers.sender import Sender
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -21,6 +22,8 @@ class ReplicationService:
         self._sender = Sender(slots, self._peering)
         self._ports: list[Port] = []  # more than one only while two jobs use the run
         self._port_problem = ""
+        self._seen_starting: set[int] = set()  # attempts; any other was under way when this agent started
+        self._repairs: dict[int, Repair] = {}  # by attempt
         self._oldest: tuple[SaveId, float] | None = None  # the save under way, and since when
 
     def listen(self, peering: pb.Peering) -> str:
@@ -30,6 +33,7 @@ class ReplicationService:
         told.
         """
         if not peering.holders:
+            self._seen_starting |= {t.attempt for t in self._trainers.values() if t.peering == peering}
             return self._open(peering)
         self.maintain()
         return peering.address
@@ -57,17 +61,34 @@ class ReplicationService:
             except CheckpointError as error:
                 self._port_problem = str(error)
         self._check_deadline()
+        self._repair()
         self.wake()
 
     def problems(self) -> list[str]:
         """Returns why the replicas are not up to date, for `flashckpt status`."""
+        found = [repair.problem for repair in self._repairs.values() if repair.problem]
         if self._peering() is None:
-            return []
-        found = [*filter(None, [self._port_problem]), *self._sender.problems.values()]
+            return found
+        found += [*filter(None, [self._port_problem]), *self._sender.problems.values()]
         overall = self._ledger.replication_problem
         if overall and not any(problem in overall for problem in found):
             found.append(overall)
         return found
+
+    def _repair(self) -> None:
+        """Has lost copies fetched for the jobs that may lack some."""
+        jobs = {t.attempt: t for t in self._trainers.values() if t.peering.others and self._may_lack(t)}
+        self._repairs = {
+            attempt: self._repairs.get(attempt) or Repair(self._slots, self._receiver, trainer)
+            for attempt, trainer in jobs.items()
+        }
+        for repair in self._repairs.values():
+            repair.wake()
+
+    def _may_lack(self, trainer: pb.Trainer) -> bool:
+        """Returns whether a job has lost its agent, or has resumed. A restore has the network to itself."""
+        has_resumed = trainer.HasField("newest_whole") and self._ledger.restored_attempt >= trainer.attempt
+        return has_resumed or trainer.attempt not in self._seen_starting
 
     def _check_deadline(self) -> None:
         """Stops saves from waiting for the peers once the oldest has taken longer than their timeout."""

@@ -13,13 +13,11 @@ from contextlib import suppress
 
 from flashckpt_agent.ledger import Save, Slot
 from flashckpt_agent.memory.slots import Slots
-from flashckpt_agent.peers.checksummed_stream import transfer_and_checksum
+from flashckpt_agent.peers.slot_transfer import send_slot
 from flashckpt_proto.errors import CheckpointError, DamagedError, PeerError
-from flashckpt_proto.formats.index import Index
 from flashckpt_proto.peers.connection import Connection, reason
 from flashckpt_proto.peers.wire import UNWANTED
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.rpc.peer_pb2 import HELD, WAIT, PeerMessage, PeerPut
 
 log = logging.getLogger(__name__)
 
@@ -93,41 +91,13 @@ class Sender:
         while True:
             try:
                 with Connection.dial(peer, peering.key, peering.timeout) as connection:
-                    return self._send(save, slot, connection)
+                    return send_slot(self._slots, slot, connection, lambda: self._check(save))
             except ConnectionError:
                 deadline = deadline or time.monotonic() + peering.timeout
                 if time.monotonic() > deadline:
                     raise
             self._check(save)
             time.sleep(_RETRY)
-
-    def _send(self, save: Save, slot: Slot, connection: Connection) -> None:
-        """Offers one slot to a peer, and streams it unless the peer has it already."""
-
-        def move(stretch: memoryview) -> None:
-            self._check(save)
-            connection.send_bytes(stretch)
-
-        with self._slots.changed:
-            self._check(save)
-            segment, seal = self._slots.segments[slot], self._slots.seal_of(slot)
-            draft = Index(str(segment.path), bytearray(segment.index(seal)), draft=True)
-            put = PeerPut(seal=seal, index_size=len(draft.data), capacity=segment.capacity)
-        connection.send(PeerMessage(put=put))
-        while (answer := connection.answer()) == WAIT:
-            self._check(save)
-        if answer == HELD:
-            return
-        move(draft.data)
-        draft.finish(transfer_and_checksum(segment.view, draft, move))
-        with self._slots.changed:
-            self._check(save)
-            self._slots.install_index(slot, draft)
-            # If it had checksums already, those count, so that a slot that has rotted since is refused.
-            digest = bytes(self._slots.segments[slot].index(seal)[-8:])
-        connection.send(PeerMessage(digest=digest))
-        if connection.answer() != HELD:
-            raise PeerError("it answered out of turn")
 
     def _wanted(self, save: Save) -> bool:
         return save.awaits_replication and bool(self._slots.segments)

@@ -64,6 +64,8 @@ def connect_peers(
         peering.wards.extend(
             rank for rank, node in enumerate(node_of) if 0 < (here - node) % nodes <= replicas
         )
+        peering.others.extend(addresses[(here + step) % nodes] for step in range(1, nodes))
+        peering.world_size = len(node_of)
         update_agent()
 
     group.agree(JOINING, lambda: None, lambda _: _make_secret(folder))
@@ -126,9 +128,7 @@ def _store_host(store: dist.Store) -> str:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if not isinstance(store, dist.TCPStore):
-        raise UsageError(
-            f"The job has no TCP store to update_agent which network its nodes share. Set {VARIABLE}."
-        )
+        raise UsageError(f"The job has no TCP store to tell which network its nodes share. Set {VARIABLE}.")
     return store.host
 
 
