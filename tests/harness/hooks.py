@@ -1,4 +1,4 @@
-"""Ways into a real process: a kill at a named step, failing system calls, a record of them, a stalling disk.
+"""Ways into a real process: a kill at a named step, failing system calls, a record of them, a troubled disk.
 
 `environment(hook, ...)` makes every agent that starts under it call `hook(...)` first. No torch.
 """
@@ -136,12 +136,36 @@ def record_calls(log):
     local.os = recording_os(log)
 
 
-def stall_disk(seed):
-    choices = random.Random(seed)
+def troubled_disk(seed, control):
+    """Stalls now and then. It is full while `control/full` exists, and hangs as `hanging_share` does."""
+    choices, full = random.Random(seed), Path(control, "full")
 
     def around(name, real, arguments):
+        _hang(control)
+        takes_space = name in ("pwrite", "ftruncate", "mkdir") or (
+            name == "open" and arguments[1] & os.O_CREAT
+        )
+        if takes_space and full.exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if name == "fsync" and choices.random() < 0.02:
             time.sleep(choices.uniform(0, 0.3))
         return real(*arguments)
 
     local.os = Os(around)
+
+
+def hanging_share(control):
+    """Answers no call while `control/hang` exists. A call that waits leaves `control/hanging` as proof."""
+
+    def around(name, real, arguments):
+        _hang(control)
+        return real(*arguments)
+
+    local.os = Os(around)
+
+
+def _hang(control):
+    if Path(control, "hang").exists():
+        Path(control, "hanging").touch()
+    while Path(control, "hang").exists():
+        time.sleep(0.01)

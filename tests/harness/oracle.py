@@ -1,8 +1,11 @@
 """The one oracle of the crash tests.
 
-A restore is a whole save, the same on all ranks, and no older than the last that completed.
+A restore is a whole save, the same on all ranks, and no older than the last that completed. A DISK
+save that reported success stays for as long as retention should keep it.
 """
 
+import json
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -37,17 +40,17 @@ class RecordingRank:
         try:
             assert_same(state, state_of(resumed.step if resumed else 0, state["attempt"], self.rank))
         except AssertionError:
-            self._note("torn", state["step"])
+            self.note("torn", state["step"])
             raise
-        self._note("restored", state["step"], state["attempt"])
+        self.note("restored", state["step"], state["attempt"])
         return state["step"]
 
     def save(self, step, storage):
         handle = self.checkpointer.save_checkpoint(step, state_of(step, self.attempt, self.rank), storage)
-        self._note("sealed", step)
+        self.note("sealed", step)
         return handle
 
-    def _note(self, *words):
+    def note(self, *words):
         with self._file.open("a") as file:
             file.write(" ".join(map(str, words)) + "\n")
 
@@ -62,27 +65,62 @@ def attempts(history):
     return sorted({int(path.stem) for path in Path(history).iterdir()})
 
 
+def noted(history, attempt, kind, ranks):
+    """The numbers of all events of one kind that any rank of this attempt wrote down."""
+    return [
+        event[1:] for rank in range(ranks) for event in events(history, attempt, rank) if event[0] == kind
+    ]
+
+
 def completed(history, attempt, ranks):
     """The last step that every rank of this attempt sealed, or 0."""
     sealed = (
-        [event[1] for event in events(history, attempt, rank) if event[0] == "sealed"]
+        {event[1] for event in events(history, attempt, rank) if event[0] == "sealed"}
         for rank in range(ranks)
     )
-    return min(max(steps, default=0) for steps in sealed)
+    return max(set.intersection(*sealed), default=0)
 
 
-def check_history(history, ranks):
-    """Holds every restore against the oracle, and gives how many there were."""
-    floor = restores = 0
+def check_history(history, ranks, setbacks=None):
+    """Holds every restore against the oracle, and gives how many there were.
+
+    Saves are ordered as (attempt, step). `setbacks` maps an attempt to the save that the next one must still
+    find, if that one starts beside it, or after the loss of a node.
+    """
+    floor, restores = (0, 0), 0
     for attempt in attempts(history):
-        seen = [
-            event for rank in range(ranks) for event in events(history, attempt, rank) if event[0] != "sealed"
-        ]
-        assert all(event[0] == "restored" for event in seen), (
-            f"attempt {attempt} restored a torn save: {seen}"
-        )
-        assert len(set(seen)) <= 1, f"the ranks of attempt {attempt} restored different saves: {seen}"
-        assert all(event[1] >= floor for event in seen), f"attempt {attempt} lost step {floor}: {seen}"
-        floor = max(floor, completed(history, attempt, ranks), *(event[1] for event in seen))
+        assert not noted(history, attempt, "torn", ranks), f"attempt {attempt} restored a torn save"
+        seen = {(saved_by, step) for step, saved_by in noted(history, attempt, "restored", ranks)}
+        assert len(seen) <= 1, f"the ranks of attempt {attempt} restored different saves: {seen}"
+        assert all(save >= floor for save in seen), f"attempt {attempt} lost the save {floor}: {seen}"
+        step = completed(history, attempt, ranks)
+        floor = (setbacks or {}).get(attempt) or max(floor, (attempt, step) if step else floor, *seen)
         restores += bool(seen)
     return restores
+
+
+def manifests(folder):
+    """The committed saves in a run's folder, each as the dict of its manifest."""
+    found = []
+    for path in Path(folder).glob("step-*/*.manifest.json"):
+        with suppress(FileNotFoundError):  # it is being pruned
+            found.append(json.JSONDecoder().raw_decode(path.read_text())[0])
+    return found
+
+
+def lost_disk_saves(history, ranks, folder, keep_last, since=0):
+    """The DISK saves that reported success and are gone, though retention should have kept them.
+
+    They are given as (attempt, step), from the attempt `since` on. A later save of a step replaces it.
+    """
+    found = manifests(folder)
+    on_disk = [(save["attempt"], save["step"]) for save in found]
+    requested = [(save["attempt"], save["step"]) for save in found if not save["rescued"]]
+    return [
+        (attempt, step)
+        for attempt in attempts(history)
+        if attempt >= since
+        for (step,) in set(noted(history, attempt, "committed", ranks))
+        if not any(other == step and saved_by >= attempt for saved_by, other in on_disk)
+        and sum(save > (attempt, step) for save in requested) < keep_last
+    ]

@@ -1,140 +1,71 @@
-"""Seeded random kills of trainers, agents and launchers, over a disk that stalls."""
+"""A seeded campaign of kills, stopped processes, duplicate jobs, disk troubles and lost nodes."""
 
 import os
-import random
-import signal
-import subprocess
-import sys
 import time
-from collections import Counter
-from pathlib import Path
 
-import psutil
 import pytest
 
-from harness import Job, endless, hooks, until
-from harness.nodes import ended
-from harness.oracle import attempts, check_history, completed
+from harness import chaos_events as events
+from harness import hooks
+from harness.campaign import RANKS, Campaign
+from harness.oracle import check_history
 
-RANKS = 2
-HUNG_AFTER = 90
-
-
-class Campaign:
-    def __init__(self, home, nodes, seed):
-        self.folder, self.history, self.log = home / "run", home / "history", home / "launcher.log"
-        self.history.mkdir()
-        self.nodes, self.choices, self.kills = nodes, random.Random(seed), Counter()
-
-    def position(self):
-        newest = max(attempts(self.history), default=0)
-        return newest, completed(self.history, newest, RANKS)
-
-    def wait_for_progress(self, *, after_attempt=0):
-        """Two more saves, because the first may have been under way already."""
-        attempt, step = self.position()
-
-        def moved():
-            now = self.position()
-            return now[0] > after_attempt and now[1] > (step + 1 if now[0] == attempt else 0)
-
-        until(moved, HUNG_AFTER)
-        time.sleep(self.choices.uniform(0, 0.05))
-
-    def kill_agent(self, nodes):
-        self.kills["agent"] += bool(self.choices.choice(nodes).kill_agent())
-
-    def forked_job(self, *, spare_agent=False):
-        nodes = self.nodes[:1] * RANKS if spare_agent else self.placement
-        before = self.position()[0]
-        with Job(nodes, endless.train, self.folder, self.history) as job:
-            if self.choices.random() < 0.25:  # while it starts or restores
-                time.sleep(self.choices.uniform(0, 0.25))
-            else:
-                self.wait_for_progress(after_attempt=before)
-                while not spare_agent and self.choices.random() < 0.25:
-                    self.kill_agent(nodes)
-                    self.wait_for_progress()
-            assert all(process.is_alive() for process in job.processes), job.output(0) + job.output(1)
-            job.kill(self.choices.randrange(RANKS))
-            self.kills["trainer"] += 1
-            if not spare_agent and self.choices.random() < 0.25:
-                self.kill_agent(nodes)
-            time.sleep(self.choices.uniform(0, 0.03))
-            job.kill()
-            for log in job.folder.glob("*.log"):  # the survivor's complaints
-                log.unlink()
-
-    def launched_job(self):
-        command = [sys.executable, "-m", "flashckpt", "run", "--standalone", "--local-addr=127.0.0.1"]
-        command += [
-            f"--nproc-per-node={RANKS}",
-            "--max-restarts=100",
-            endless.__file__,
-            self.folder,
-            self.history,
-        ]
-        path = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[1])])
-        environment = {**os.environ, **self.nodes[0].env, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
-        before, workers = self.position()[0], []
-        with self.log.open("w") as log:
-            launcher = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-        try:
-            while True:
-                self.wait_for_progress(after_attempt=before)
-                workers = [p.pid for p in psutil.Process(launcher.pid).children() if "RANK" in p.environ()]
-                if (luck := self.choices.random()) < 0.6:
-                    break
-                if luck < 0.8:
-                    self.kill_agent(self.nodes[:1])
-                else:
-                    before = self.position()[0]
-                    os.kill(self.choices.choice(workers), signal.SIGKILL)
-                    self.kills["trainer"] += 1
-        finally:
-            launcher.kill()
-            launcher.wait()
-        self.kills["launcher"] += 1
-        if self.choices.random() < 0.3:
-            self.kill_agent(self.nodes[:1])
-        assert len(workers) == RANKS
-        until(lambda: all(map(ended, workers)), HUNG_AFTER)
-
-    def run_until(self, kills, job):
-        while self.kills.total() < kills:
-            job()
-
-    def usage(self):
-        """Of the agent, once it has noticed that the trainers are gone."""
-        until(lambda: not list(self.nodes[0].runtime.glob("*.lease-*")))
-        (agent,) = map(psutil.Process, until(lambda: len(found := self.nodes[0].agents()) == 1 and found))
-        return agent.pid, agent.memory_full_info().uss, agent.num_fds()
+# How often a round of the long campaign has each event. The short one has each once.
+ROUND = {
+    events.kill_trainer: 12,
+    events.kill_agent: 3,
+    events.kill_launcher: 1,
+    events.stop_trainer: 2,
+    #    events.stop_agent: 1,
+    events.duplicate_on_the_same_nodes: 2,
+    events.duplicate_on_other_nodes: 2,
+    events.fill_disk: 2,
+    #    events.hang_share: 1,
+    events.lose_node: 2,
+    events.wipe_node: 1,
+}
+LONG_ROUNDS = int(os.environ.get("CHAOS_ROUNDS", 5))
 
 
-@pytest.mark.parametrize("kills", [20, pytest.param(1000, marks=pytest.mark.long)])
-def test_nothing_is_torn_lost_or_hung(tmp_path, nodes, monkeypatch, cold_starts, kills):
+@pytest.mark.parametrize(
+    "rounds", [0, pytest.param(LONG_ROUNDS, marks=pytest.mark.long)], ids=["short", "long"]
+)
+def test_nothing_is_torn_lost_hung_or_left_behind(tmp_path, nodes, monkeypatch, rounds):
     seed = int(os.environ.get("CHAOS_SEED", 1))
-    for name, value in hooks.environment(hooks.stall_disk, seed).items():
+    campaign = Campaign(tmp_path, nodes(4), seed)
+    for name, value in hooks.environment(hooks.troubled_disk, seed, campaign.control).items():
         monkeypatch.setenv(name, value)
-    campaign = Campaign(tmp_path, nodes(2), seed)
-    campaign.placement = campaign.nodes[:1] * RANKS
-    campaign.run_until(0.1 * kills, campaign.launched_job)
-    campaign.run_until(0.4 * kills, campaign.forked_job)
-    # One agent now lives through all the kills, so that a leak would show.
-    campaign.run_until(0.45 * kills, lambda: campaign.forked_job(spare_agent=True))
-    early = campaign.usage()
-    campaign.run_until(0.65 * kills, lambda: campaign.forked_job(spare_agent=True))
-    late = campaign.usage()
-    # Rank 1 moves to another node, and gets its part by way of the disk.
-    campaign.placement = campaign.nodes
-    campaign.run_until(kills, campaign.forked_job)
 
-    restores = check_history(campaign.history, RANKS)
-    print(f"kills: {dict(campaign.kills)}; restores: {restores}; steps: {campaign.position()[1]}")
+    # One agent lives through these kills, so that a leak would show.
+    usages = []
+    for kills in (2 + 2 * rounds, 2 + 10 * rounds):
+        with campaign.job():
+            pass
+        for _ in range(kills):
+            events.kill_trainer(campaign, spare_agent=True)
+        usages.append(campaign.usage())
+    early, late = usages
+
+    schedule = [event for event, count in ROUND.items() for _ in range(count * rounds or 1)]
+    campaign.choices.shuffle(schedule)
+    for event in schedule:
+        t = time.time()
+        event(campaign)
+        print(
+            event.__name__,
+            round(time.time() - t, 1),
+            campaign.attempt(),
+            [campaign.nodes.index(n) for n in campaign.placement],
+        )
+    campaign.finish()
+
+    restores = check_history(campaign.history, RANKS, campaign.setbacks)
+    print(f"seed {seed}: {restores} restores, up to step {campaign.completed(campaign.attempt())}")
+    for kind, count in sorted(campaign.counts.items()):
+        print(f"{count:6} {kind}")
     print(f"one agent's pid, private bytes and descriptors: {early}, then {late}")
-    assert restores > kills / 5
+    assert len(campaign.counts) == len(ROUND)
+    assert restores > len(schedule) / 2
     assert late[0] == early[0]
     assert late[1] < early[1] + 15_000_000
     assert late[2] <= early[2] + 8
-    assert all(len(node.segments()) <= 3 * RANKS for node in campaign.nodes)
-    assert len(list(campaign.folder.glob("step-*/*.manifest.json"))) <= 6
