@@ -103,6 +103,19 @@ class Node:
         for segment in self.segments() if self.shm.exists() else ():
             segment.unlink()
 
+    def wipe_under_trainers(self):
+        """The same while trainers live, which start another agent the moment that this one ends."""
+        pids = self.agents()
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
+        for segment in self.segments():
+            segment.unlink(missing_ok=True)
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        until(lambda: all(map(ended, pids)))
+
     def close(self):
         self.wipe()
         for agent in self._started:

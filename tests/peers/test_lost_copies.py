@@ -39,7 +39,7 @@ def test_a_node_that_is_wiped_under_a_running_job_fetches_its_copies(nodes, fold
         checkpointer.wait()
         dist.barrier()
         if rank == 1:
-            pair[1].wipe()
+            pair[1].wipe_under_trainers()
             AgentClient().ensure()  # as the launcher does
             until(lambda: ranks_held(1) == [0, 1] and status().runs[0].peer_step == 1)
         dist.barrier()

@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from flashckpt import MEMORY, Checkpointer, CheckpointWarning
+from flashckpt import MEMORY, Checkpointer, CheckpointError, CheckpointWarning
 from flashckpt_proto.errors import NotReplicatedError
 from harness import run_ranks, until
 from harness.peers import restore, status
@@ -127,3 +127,21 @@ def test_ranks_that_ask_for_different_replicas_are_told(folder):
 def test_replicas_must_be_a_whole_number(folder, replicas):
     with pytest.raises(ValueError, match="replicas must be a whole number"):
         Checkpointer(folder, replicas=replicas)
+
+
+def test_a_save_that_a_wiped_node_had_sealed_fails_on_the_others_too(nodes, folder):
+    def run(rank):
+        checkpointer = Checkpointer(folder, rescue=False)
+        if rank == 0:
+            dist.barrier()
+        handle = save(checkpointer, 1)
+        if rank == 1:
+            pair[1].wipe_under_trainers()
+        with pytest.raises(CheckpointError, match="did not find it in memory"):
+            handle.wait()
+        if rank == 1:
+            dist.barrier()
+        dist.barrier()
+
+    pair = nodes(2)
+    run_ranks(pair, run)

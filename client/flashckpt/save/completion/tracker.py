@@ -19,6 +19,7 @@ from flashckpt_proto.saves import SAME_SAVES, SaveId
 _WATCH_SECONDS = 0.5  # how long one Watch call blocks when nothing changes
 _MIN_VOTE_POLL, _MAX_VOTE_POLL = 0.001, 0.05  # the same while another node's vote is awaited
 _MAX_SAVES_AHEAD = 3  # of one node over another
+_LOST = "The agent was restarted, and did not find it in memory."
 
 
 @dataclass(eq=False)
@@ -170,7 +171,8 @@ class Tracker:
         save.awaits_votes = False
         if self._completion_vote is None or progress.complete or not self._is_ours(save.id):
             return
-        error = progress.error or self._overdue_reason(save)
+        # The other nodes would otherwise keep their slots for a lost save until the timeout.
+        error = progress.error or (self._overdue_reason(save) if progress.known else _LOST)
         verdict = self._completion_vote.verdict(
             NodeVote(save.id.sequence, progress.node_sealed, progress.claims, error)
         )
@@ -220,7 +222,7 @@ class Tracker:
             )
             if succeeded:
                 return None
-            return CheckpointError(f"{failed} The agent was restarted, and did not find it in memory.")
+            return CheckpointError(f"{failed} {_LOST}")
         if not progress.complete and (reason := self._overdue_reason(save)):
             return DeadlineError(f"{failed} {reason}")
         return None
