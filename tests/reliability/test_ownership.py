@@ -8,6 +8,10 @@ import pytest
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, DamagedError
+from flashckpt_agent.disk.pruning import Pruner
+from flashckpt_agent.disk.retention import RetentionPolicy
+from flashckpt_proto.formats.folder import run_ids
+from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.storage.local import LocalFolder
 from harness import run_ranks, until
 from harness.states import assert_same, stamped
@@ -133,3 +137,16 @@ def test_a_folder_that_a_cached_look_up_hides_is_waited_for(tmp_path, monkeypatc
         monkeypatch.setattr(os.path, name, hidden_at_first(getattr(os.path, name)))
     LocalFolder(str(tmp_path / "step-1")).make()
     assert next(answers, None) is None
+
+
+def test_a_step_that_another_node_removes_at_the_same_moment_is_no_failure(folder, monkeypatch):
+    def sync_after_the_other_node(step):
+        shutil.rmtree(folder / "step-1", ignore_errors=True)
+        sync(step)
+
+    save_steps(folder, 1, 2)
+    sync, seal = LocalFolder.sync, pb.Seal(run_id=run_ids(LocalFolder(str(folder)))[0], attempt=1, sequence=2)
+    monkeypatch.setattr(LocalFolder, "sync", sync_after_the_other_node)
+    monkeypatch.setattr(LocalFolder, "claim", lambda *_: True)
+    Pruner(LocalFolder(str(folder))).prune(RetentionPolicy(keep_last=1), seal, [])
+    assert steps_in(folder) == [2]

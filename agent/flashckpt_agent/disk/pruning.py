@@ -67,6 +67,8 @@ class Pruner:
         for remove in removals:  # one that fails must not keep the others on the disk
             try:
                 remove()
+            except FileNotFoundError:  # rank 0's node and the committer have both come to remove it
+                pass
             except OSError as error:
                 errors.append(error)
         if errors:
