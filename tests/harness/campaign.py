@@ -128,14 +128,19 @@ class Campaign:
             job.results(HUNG_AFTER)
         self.check_disk()
         for node in self.nodes:
-            assert not node.segments()
+            assert not node.segments(), node.segments()
+            if node.agents():  # it sweeps the files of trainers that died before they could call it
+                until(lambda node=node: not [*node.runtime.glob("*.lease-*"), *node.runtime.glob("*.draft")])
             node.kill_agent(signal.SIGTERM)
-            assert {path.name for path in node.runtime.glob("*")} <= {runtime.LOCK, runtime.LOG}
+            assert (left := {path.name for path in node.runtime.glob("*")}) <= {runtime.LOCK, runtime.LOG}, (
+                left
+            )
         assert not [process.cmdline() for process in self.processes()]
         assert not list(self.home.glob("flashckpt-run-*"))
         assert not list(self.folder.rglob("*.tmp-*"))
         kept = {f"step-{save['step']}" for save in oracle.manifests(self.folder)}
-        assert {path.name for path in self.folder.glob("step-*")} == kept
+        # An empty folder may stay, because no agent can tell it from one that another node has just made.
+        assert {path.parent.name for path in self.folder.glob("step-*/*")} == kept
         assert len(kept) <= endless.KEEP_LAST + 1
 
     def _check_ranks(self):

@@ -201,15 +201,7 @@ def wipe_node(campaign):
     """A node loses its agent and its memory, and its trainer goes on."""
     with campaign.job(endless.train, _spread_with_replicas(campaign) | {"rescue": True}):
         campaign.wait_for_next("replicated")
-        node = campaign.choices.choice(campaign.placement)
-        agents = node.agents()
-        for pid in agents:  # stopped first, or its trainer would start another while the memory is there
-            os.kill(pid, signal.SIGSTOP)
-        for segment in node.segments():
-            segment.unlink(missing_ok=True)
-        for pid in agents:
-            os.kill(pid, signal.SIGKILL)
-        until(lambda: all(map(ended, agents)))
+        campaign.choices.choice(campaign.placement).wipe_under_trainers()
         campaign.wait_for_next("replicated")
         campaign.wait_for_next("committed")
     campaign.counts["wiped nodes"] += 1

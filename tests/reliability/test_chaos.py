@@ -16,11 +16,11 @@ ROUND = {
     events.kill_agent: 3,
     events.kill_launcher: 1,
     events.stop_trainer: 2,
-    #    events.stop_agent: 1,
+    events.stop_agent: 1,
     events.duplicate_on_the_same_nodes: 2,
     events.duplicate_on_other_nodes: 2,
     events.fill_disk: 2,
-    #    events.hang_share: 1,
+    events.hang_share: 1,
     events.lose_node: 2,
     events.wipe_node: 1,
 }
