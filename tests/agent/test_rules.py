@@ -18,7 +18,7 @@ from flashckpt.session import restorable
 from flashckpt_agent import node as nodes
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.metadata import signature
-from flashckpt_agent.ledger import Disk, slot_choice
+from flashckpt_agent.ledger import Disk, Ledger, slot_choice
 from flashckpt_agent.memory import reservations
 from flashckpt_agent.memory.segments import Segments
 from flashckpt_proto import slot_tickets
@@ -371,3 +371,16 @@ def test_the_models_steady_saves_go_by_ticket():
     claims = job.claims
     job.teardown()
     assert claims == 3 * 2
+
+
+def test_a_duplicate_job_gets_a_slot_past_three_saves_that_the_ousted_job_left_undecided():
+    ledger = Ledger(pb.Run())
+    older, newer = (pb.Trainer(attempt=attempt, node_ranks=[0]) for attempt in (1, 2))
+    for sequence in (1, 2, 3):
+        ledger.begin_save(older, SaveId(1, sequence))
+        ledger.seal(ledger.add(0), pb.Seal(attempt=1, sequence=sequence, world_size=2, node_ranks=[0]))
+    ledger.confirm(SaveId(1, 1))
+    assert not slot_choice.may_add_slot(ledger, 0)
+    ledger.begin_save(newer, SaveId(2, 1))
+    assert slot_choice.choose_slot(ledger, 0, SaveId(2, 1)) is None
+    assert slot_choice.may_add_slot(ledger, 0)

@@ -1,4 +1,4 @@
-"""The state of a chaos campaign: its run, its nodes, its jobs, and the checks between events and at the end."""
+"""The state of a chaos campaign: its run, nodes and jobs, and the checks between events and at the end."""
 
 import random
 import signal

@@ -28,7 +28,7 @@ def may_add_slot(ledger: LedgerState, rank: int) -> bool:
     if len(own) == SLOTS:
         return any(_held_back(ledger, slot) for slot in own)
     if len(own) == SLOTS + 1:
-        return bool(kept_only_for_replication(ledger, rank))
+        return bool(kept_only_for_replication(ledger, rank)) or _only_an_ousted_job_could_free(ledger, own)
     return len(own) < SLOTS
 
 
@@ -151,8 +151,23 @@ def _held_back(ledger: LedgerState, slot: Slot) -> bool:
     """Returns whether something other than the pace of the other ranks keeps a slot from being reused."""
     if slot.save is None:
         return True
-    unsettled_by_earlier_attempt = ledger.newest_complete < slot.save < SaveId(ledger.attempt, 0)
-    return unsettled_by_earlier_attempt or _obsolete(ledger, slot)
+    return _unsettled_by_earlier_attempt(ledger, slot) or _obsolete(ledger, slot)
+
+
+def _unsettled_by_earlier_attempt(ledger: LedgerState, slot: Slot) -> bool:
+    return slot.save is not None and ledger.newest_complete < slot.save < SaveId(ledger.attempt, 0)
+
+
+def _only_an_ousted_job_could_free(ledger: LedgerState, slots: list[Slot]) -> bool:
+    """Returns whether a rank's slots wait for verdicts on saves that were made after its own job had joined.
+
+    Any of them may be complete on all nodes, so they stay until the newer job has completed a save.
+    """
+    saves = [ledger.save_in(slot) for slot in slots]
+    return all(
+        save and save.id.attempt < ledger.attempt and not _obsolete(ledger, slot)
+        for slot, save in zip(slots, saves)
+    ) and any(_unsettled_by_earlier_attempt(ledger, slot) for slot in slots)
 
 
 def _failed(ledger: LedgerState, slot: Slot) -> bool:
