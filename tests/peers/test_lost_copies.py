@@ -66,3 +66,22 @@ def test_a_rotten_copy_is_not_passed_on_and_the_next_save_ends_the_trouble(nodes
     pair[1].wipe()
     flip(*replicas_of(pair[0]), 100_000)
     run_ranks(pair, run)
+
+
+def test_no_copy_is_fetched_that_would_leave_no_memory_for_the_next_replica(nodes, folder):
+    def run(rank):
+        checkpointer = Checkpointer(folder, replicas=1, rescue=False)
+        assert checkpointer.latest().step == 1
+        if rank == 1:
+            until(lambda: "FLASHCKPT_MEMORY_LIMIT" in str(status().runs[0].peer_problems))
+        dist.barrier()
+        for step in (2, 3):
+            checkpointer.save_checkpoint(step, stamped(step, rank), MEMORY).wait()
+        dist.barrier()
+
+    pair = nodes(2)
+    run_ranks(pair, save_and_die, folder, [1])
+    pair[1].wipe()
+    slot_bytes = max(segment.stat().st_size for segment in pair[0].segments())
+    pair[1].env["FLASHCKPT_MEMORY_LIMIT"] = str(int(4.5 * slot_bytes))
+    run_ranks(pair, run)

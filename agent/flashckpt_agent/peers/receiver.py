@@ -57,13 +57,15 @@ class ReplicaReceiver:
         slot = None
         try:
             with _keeping_alive(connection, trainer.peering.timeout / 4), slots.changed:
+                # The budget does not show another fetch's slot until that has its memory.
+                slots.changed.wait_for(lambda: not any(s.fetching and s.growing for s in self._ledger.slots))
                 if not lost_copies.wants_copy(self._ledger, trainer, save):
                     return
                 if spare := slot_choice.choose_replica_slot(self._ledger, rank):
                     slots.discard(spare)
                 if not slot_choice.may_add_fetch_slot(self._ledger, rank):
                     raise PeerError("the disk or a reader still needs this node's older replicas")
-                self._check_room(put, trainer, spare_slots=len(trainer.peering.wards))
+                self._check_room(put, trainer, put.capacity, spare_slots=len(trainer.peering.wards))
                 slot = self._ledger.start_fetch(rank, save)
                 slots.allocate(slot, put.capacity, _size(put))
                 view = slots.segments[slot].view
@@ -170,19 +172,24 @@ class ReplicaReceiver:
     def _allocate(self, slot: Slot | None, put: peer_pb2.PeerPut, trainer: pb.Trainer) -> None:
         """Allocates a replica slot, unless that would leave too little for this node's own ranks."""
         try:
-            self._check_room(put, trainer)
+            self._check_room(put, trainer, _size(put))
             slot = slot or self._ledger.add(put.seal.rank, replica=True)
             self._slots.allocate(slot, put.capacity, _size(put))
         except NoSpaceError as error:
             raise PeerError(f"it has no room for a replica. {error}") from error
 
-    def _check_room(self, put: peer_pb2.PeerPut, trainer: pb.Trainer, spare_slots: int = 0) -> None:
-        """Raises unless there is memory for `put`, for this node's own first slots, and for `spare_slots`."""
+    def _check_room(
+        self, put: peer_pb2.PeerPut, trainer: pb.Trainer, needed: int, spare_slots: int = 0
+    ) -> None:
+        """Raises unless `needed` bytes would leave room for this node's own first slots and `spare_slots`."""
         slots = self._slots
         own = SLOTS * len(trainer.node_ranks) - sum(not other.replica for other in slots.segments)
         to_come = (max(own, 0) + spare_slots) * put.capacity
-        if to_come and (room := slots.budget.room()).free < to_come + _size(put):
-            raise room._replace(free=room.free - to_come).refusal(_size(put))
+        if not to_come:
+            return
+        room = min(filter(None, (slots.budget.room(), slots.job_room())))
+        if room.free < to_come + needed:
+            raise room._replace(free=room.free - to_come).refusal(needed)
 
     def _seal(self, slot: Slot, trainer: pb.Trainer, seal: pb.Seal) -> None:
         with self._slots.changed:
