@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import flashckpt
 from flashckpt import DISK, Checkpointer, CheckpointError, CheckpointWarning
 from flashckpt_proto.storage import local
-from harness import hooks
+from harness import hooks, run_ranks
 from harness.states import assert_same, stamped
 
 LONG = pytest.mark.long
@@ -85,3 +86,25 @@ def test_a_restore_is_whole_or_raises_and_never_starts_afresh(home, monkeypatch,
             break
     assert number > 20
     print(f"{number - 1} calls failed in turn")
+
+
+def test_a_save_fails_on_all_nodes_when_one_has_no_room_even_for_its_marker(nodes, folder, tmp_path):
+    def run(rank):
+        checkpointer = Checkpointer(folder, keep_last=2, rescue=False)
+        checkpointer.save_checkpoint(1, stamped(1, rank)).wait()
+        dist.barrier()
+        if rank == 0:
+            (tmp_path / "full").touch()
+        unwritten = checkpointer.save_checkpoint(2, stamped(2, rank))
+        if rank == 0:
+            with pytest.raises(CheckpointError, match="No space left"):
+                unwritten.wait()
+            (tmp_path / "full").unlink()
+        checkpointer.save_checkpoint(3, stamped(3, rank)).wait()
+        with pytest.raises(CheckpointError, match="Step 2 was not written"):
+            unwritten.wait()
+        dist.barrier()
+
+    pair = nodes(2)
+    pair[0].env.update(hooks.environment(hooks.troubled_disk, 1, tmp_path))
+    run_ranks(pair, run)

@@ -14,7 +14,7 @@ from flashckpt_agent.counters import Counters
 from flashckpt_agent.disk.commit import Commit, CommitStatus
 from flashckpt_agent.disk.fencing import Fence
 from flashckpt_agent.disk.metadata import MetadataWriter
-from flashckpt_agent.disk.pruning import Pruner
+from flashckpt_agent.disk.pruning import Pruner, was_removed_uncommitted
 from flashckpt_agent.disk.retention import RetentionPolicy
 from flashckpt_agent.ledger import Disk, Save, Slot
 from flashckpt_agent.memory.checksums import checksums
@@ -216,6 +216,10 @@ class Persister:
         ]
         with self._slots.unlocked():
             status = self._advance(pending, requested)
+            if status is CommitStatus.OVERTAKEN and requested:  # a full disk takes no marker of a failure
+                retention = RetentionPolicy(policy.keep_last, policy.keep_every)
+                if was_removed_uncommitted(self.folder, retention, pending.commit.seal):
+                    raise CheckpointError("another node could not write its part")
         waited = time.monotonic() - pending.since
         if status in (CommitStatus.COMMITTED, CommitStatus.OVERTAKEN):
             self._fence.check(save)

@@ -6,6 +6,7 @@ The persister prunes after each commit, before it reports that commit. So prunin
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from flashckpt_agent.disk.retention import RetentionPolicy, plan_retention
@@ -97,6 +98,20 @@ class Pruner:
         folder_records(self._run).remove_all(
             of_named + (of_steps if len(of_steps) > _STALE_STEP_RECORDS else [])
         )
+
+
+def was_removed_uncommitted(run: Folder, policy: RetentionPolicy, seal: pb.Seal) -> bool:
+    """Returns whether a save whose files are gone was taken for failed, and retention would have kept it."""
+    save, name = SaveId.of(seal), seal.folder or names.step_folder(seal.step)
+    was_published = not seal.folder and names.folder_record(save, name) in folder_records(run).list()
+    if was_published or StepFolder.list(run.child(name)).committed:
+        return False
+    stored = (found.manifest for found in catalog.list_run(run).saves())
+    others = [manifest for manifest in stored if manifest and manifest.run_id == seal.run_id]
+    if not others:
+        return True
+    absent = replace(others[0], attempt=save.attempt, sequence=save.sequence, step=seal.step, rescued=False)
+    return absent not in plan_retention([*others, absent], policy).expired
 
 
 def _remove_expired(folder: Folder, save: Manifest, remove_failed: Callable[[StepFolder], None]) -> None:
