@@ -346,3 +346,19 @@ def test_a_save_that_a_lost_node_has_torn_makes_way_before_the_whole_one():
     for _ in range(2):
         cluster.train(0)
     assert (cluster.sealed[0], cluster.whole(cluster.agents)) == (1, [SaveId(1, 1)])
+
+
+def test_replicas_that_came_after_their_verdict_to_a_wiped_node_do_not_block_later_ones():
+    def seal_of(sequence, rank):
+        return pb.Seal(attempt=1, sequence=sequence, rank=rank, world_size=2, node_ranks=[rank], replicas=1)
+
+    ledger = Ledger(pb.Run())
+    ledger.admit(pb.Trainer(attempt=1, node_ranks=[1], peering=pb.Peering(wards=[0])))
+    for sequence in (1, 2):
+        ledger.decide(SaveId(1, sequence), "It was lost.")
+        ledger.seal_replica(ledger.add(0, replica=True), seal_of(sequence, 0))
+    ledger.seal(ledger.add(1), seal_of(3, 1))
+    assert slot_choice.may_add_replica_slot(ledger, 0)
+    ledger.seal_replica(ledger.add(0, replica=True), seal_of(3, 0))
+    ledger.decide(SaveId(1, 3), "")
+    assert slot_choice.choose_replica_slot(ledger, 0)

@@ -41,7 +41,9 @@ def may_add_replica_slot(ledger: LedgerState, rank: int) -> bool:
     """Returns whether `rank` may get a new replica slot: past two, only if no verdict will free one."""
     slots = ledger.slots_of_rank(rank, replicas=True)
     saves = [ledger.save_in(slot) for slot in slots if not slot.fetching]
-    verdict_is_coming = any(save is None or save.peers is Peers.PENDING for save in saves)
+    verdict_is_coming = any(
+        save is None or (save.peers is Peers.PENDING and not ledger.has_lost_own_part(save)) for save in saves
+    )
     return len(slots) < SLOTS or (len(slots) < SLOTS + 2 and not verdict_is_coming)
 
 

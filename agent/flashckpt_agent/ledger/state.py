@@ -125,6 +125,14 @@ class LedgerState:
         undecided = save.peers in (Peers.NONE, Peers.PENDING)
         return save_id.attempt == self.attempt and undecided and not save.error
 
+    def has_lost_own_part(self, save: Save) -> bool:
+        """Returns whether this node's ranks are past a save of which it has lost its own part.
+
+        Their verdict on it may have come before its replica did, and then none is to come.
+        """
+        later = (other.id for other in self.saves_in_own_slots() if other.id.attempt == save.id.attempt)
+        return not save.seals and max(later, default=NO_SAVE) > save.id
+
     def newest_replicated(self) -> Save | None:
         """Returns the save that would outlast the loss of a node."""
         kept = (save for save in self.saves.values() if save.kept and save.peers is Peers.REPLICATED)

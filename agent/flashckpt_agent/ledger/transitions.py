@@ -292,6 +292,8 @@ class Ledger(LedgerState):
         if not error:
             for other in self.saves.values():
                 other.kept = other is save
+                if other.id < save_id and other.peers is Peers.PENDING and not other.seals:
+                    other.peers = Peers.GIVEN_UP  # its verdict may have come before its replica did
 
     def drop_replication(self, rank: int) -> bool:
         """A rank that can get no slot lets go of a save kept for replication (rule 9). True if it did."""
