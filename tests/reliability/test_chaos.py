@@ -1,7 +1,6 @@
 """A seeded campaign of kills, stopped processes, duplicate jobs, disk troubles and lost nodes."""
 
 import os
-import time
 
 import pytest
 
@@ -49,22 +48,15 @@ def test_nothing_is_torn_lost_hung_or_left_behind(tmp_path, nodes, monkeypatch, 
     schedule = [event for event, count in ROUND.items() for _ in range(count * rounds or 1)]
     campaign.choices.shuffle(schedule)
     for event in schedule:
-        t = time.time()
         event(campaign)
-        print(
-            event.__name__,
-            round(time.time() - t, 1),
-            campaign.attempt(),
-            [campaign.nodes.index(n) for n in campaign.placement],
-        )
     campaign.finish()
 
     restores = check_history(campaign.history, RANKS, campaign.setbacks)
-    print(f"seed {seed}: {restores} restores, up to step {campaign.completed(campaign.attempt())}")
+    print(f"seed {seed}: {restores} restores")
     for kind, count in sorted(campaign.counts.items()):
         print(f"{count:6} {kind}")
     print(f"one agent's pid, private bytes and descriptors: {early}, then {late}")
-    assert len(campaign.counts) == len(ROUND)
+    assert len(+campaign.counts) == len(ROUND)
     assert restores > len(schedule) / 2
     assert late[0] == early[0]
     assert late[1] < early[1] + 15_000_000
