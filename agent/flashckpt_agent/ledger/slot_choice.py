@@ -28,7 +28,7 @@ def may_add_slot(ledger: LedgerState, rank: int) -> bool:
     if len(own) == SLOTS:
         return any(_held_back(ledger, slot) for slot in own)
     if len(own) == SLOTS + 1:
-        return bool(kept_only_for_replication(ledger, rank))
+        return bool(kept_only_for_replication(ledger, rank)) or _only_an_ousted_job_could_free(ledger, own)
     return len(own) < SLOTS
 
 
@@ -39,9 +39,17 @@ def choose_replica_slot(ledger: LedgerState, rank: int) -> Slot | None:
 
 def may_add_replica_slot(ledger: LedgerState, rank: int) -> bool:
     """Returns whether `rank` may get a new replica slot: past two, only if no verdict will free one."""
-    saves = [ledger.save_in(slot) for slot in ledger.slots_of_rank(rank, replicas=True)]
-    verdict_is_coming = any(save is None or save.peers is Peers.PENDING for save in saves)
-    return len(saves) < SLOTS or (len(saves) < SLOTS + 2 and not verdict_is_coming)
+    slots = ledger.slots_of_rank(rank, replicas=True)
+    saves = [ledger.save_in(slot) for slot in slots if not slot.fetching]
+    verdict_is_coming = any(
+        save is None or (save.peers is Peers.PENDING and not ledger.has_lost_own_part(save)) for save in saves
+    )
+    return len(slots) < SLOTS or (len(slots) < SLOTS + 2 and not verdict_is_coming)
+
+
+def may_add_fetch_slot(ledger: LedgerState, rank: int) -> bool:
+    """Returns whether a lost copy of `rank`'s part may get a new slot. One stays for the next replica."""
+    return len(ledger.slots_of_rank(rank, replicas=True)) <= SLOTS
 
 
 def reusable(ledger: LedgerState, slot: Slot) -> bool:
@@ -90,7 +98,7 @@ def slots_to_discard(ledger: LedgerState) -> list[Slot]:
         slot
         for slot in ledger.slots
         if (_rank_has_left(ledger, slot) and reusable(ledger, slot))
-        or (slot.reserved and slot.save and slot.save.attempt < ledger.attempt and not slot.growing)
+        or _is_reserved_by_ousted_job(ledger, slot)
     ]
 
 
@@ -145,13 +153,33 @@ def _held_back(ledger: LedgerState, slot: Slot) -> bool:
     """Returns whether something other than the pace of the other ranks keeps a slot from being reused."""
     if slot.save is None:
         return True
-    unsettled_by_earlier_attempt = ledger.newest_complete < slot.save < SaveId(ledger.attempt, 0)
-    return unsettled_by_earlier_attempt or _obsolete(ledger, slot)
+    return _unsettled_by_earlier_attempt(ledger, slot) or _obsolete(ledger, slot)
+
+
+def _unsettled_by_earlier_attempt(ledger: LedgerState, slot: Slot) -> bool:
+    return slot.save is not None and ledger.newest_complete < slot.save < SaveId(ledger.attempt, 0)
+
+
+def _only_an_ousted_job_could_free(ledger: LedgerState, slots: list[Slot]) -> bool:
+    """Returns whether a rank's slots wait for verdicts on saves that were made after its own job had joined.
+
+    Any of them may be complete on all nodes, so they stay until the newer job has completed a save.
+    """
+    saves = [ledger.save_in(slot) for slot in slots]
+    return all(
+        save and save.id.attempt < ledger.attempt and not _obsolete(ledger, slot)
+        for slot, save in zip(slots, saves)
+    ) and any(_unsettled_by_earlier_attempt(ledger, slot) for slot in slots)
 
 
 def _failed(ledger: LedgerState, slot: Slot) -> bool:
     save = ledger.save_in(slot)
     return save is not None and bool(save.error)
+
+
+def _is_reserved_by_ousted_job(ledger: LedgerState, slot: Slot) -> bool:
+    is_older = slot.save is not None and slot.save.attempt < ledger.attempt
+    return slot.reserved and is_older and not (slot.growing or slot.fetching)
 
 
 def _rank_has_left(ledger: LedgerState, slot: Slot) -> bool:

@@ -18,6 +18,7 @@ class LedgerState:
         self.replication_problem = ""  # while it is set, no save waits for the peers
 
         self.owner = 0  # the highest attempt that the run's folder has shown to have saved, on any node
+        self.restored_attempt = 0  # the highest of which a trainer has finished a restore here
         # These describe the attempt that is saving.
         self.attempt = 0
         self.node_ranks: frozenset[int] | None = None  # None until one of its trainers has been admitted
@@ -123,6 +124,14 @@ class LedgerState:
         save = self.saves.get(save_id, Save(save_id))
         undecided = save.peers in (Peers.NONE, Peers.PENDING)
         return save_id.attempt == self.attempt and undecided and not save.error
+
+    def has_lost_own_part(self, save: Save) -> bool:
+        """Returns whether this node's ranks are past a save of which it has lost its own part.
+
+        Their verdict on it may have come before its replica did, and then none is to come.
+        """
+        later = (other.id for other in self.saves_in_own_slots() if other.id.attempt == save.id.attempt)
+        return not save.seals and max(later, default=NO_SAVE) > save.id
 
     def newest_replicated(self) -> Save | None:
         """Returns the save that would outlast the loss of a node."""
