@@ -25,7 +25,7 @@ def test_heartbeats_and_the_first_found_save_reach_the_launcher(tmp_path, monkey
 def test_waiting_for_the_disk_is_a_heartbeat_but_waiting_for_a_rank_is_not(tmp_path, monkeypatch):
     file = LivenessFile(tmp_path / "worker")
     monkeypatch.setenv(liveness.FILE_VARIABLE, str(file.path))
-    started, outcomes = file.last_heartbeat(), Outcomes(timeout=0.01)
+    started, outcomes = file.last_heartbeat(), Outcomes(directory="run", timeout=0.01)
     handle = outcomes.open(1, 1, DISK)
     with pytest.raises(CheckpointError, match="lacks a rank"):
         handle.wait()

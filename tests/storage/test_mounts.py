@@ -5,7 +5,9 @@ import os
 
 import pytest
 
-from flashckpt_proto.storage import mounts
+from flashckpt import Checkpointer, CheckpointWarning
+from flashckpt_proto.storage import local, mounts
+from harness import hooks
 
 
 def refuse(monkeypatch, call, number):
@@ -56,6 +58,27 @@ def test_only_fuse_mounts_are_written_in_order(tmp_path, monkeypatch, node, kind
     for path in (tmp_path, tmp_path / "not" / "yet", link / "file"):
         assert mounts.writes_in_order(str(path)) == in_order
     assert not mounts.writes_in_order("/proc")
+
+
+def test_a_job_is_told_of_a_mount_that_cannot_rename_when_it_joins(folder, monkeypatch):
+    monkeypatch.setattr(mounts, "_refusal", lambda *_: "Function not implemented")
+    with pytest.warns(CheckpointWarning, match="cannot rename.*s3://"):
+        Checkpointer(folder).close()
+
+
+def test_a_large_file_on_a_fuse_mount_is_written_from_start_to_end(tmp_path, monkeypatch):
+    def around(name, real, arguments):
+        if name in ("pwrite", "ftruncate"):
+            calls.append((name, arguments[-1], os.fstat(arguments[0]).st_size))
+        return real(*arguments)
+
+    calls, data = [], os.urandom(1 << 20) * 40
+    monkeypatch.setattr(local, "os", hooks.Os(around))
+    monkeypatch.setattr(local, "writes_in_order", lambda _: True)
+    local.LocalFolder(str(tmp_path)).write("file", memoryview(data))
+    assert calls
+    assert all(name == "pwrite" and offset == size for name, offset, size in calls)
+    assert (tmp_path / "file").read_bytes() == data
 
 
 def test_asking_about_a_mount_never_raises(tmp_path, monkeypatch):

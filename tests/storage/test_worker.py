@@ -101,7 +101,7 @@ def test_a_call_that_fails_with_an_old_worker_leaves_the_new_one_running(mock_s3
             released.wait(60)
 
     mock_s3.before = hold_the_first
-    call = Task(folder.list)
+    call = Task(folder.list).start()
     assert arrived.wait(60)
     (old,) = through_worker.workers()
     folder.store.stop()

@@ -16,6 +16,7 @@ from flashckpt import options
 from flashckpt.session.group import JOINING, Group, poll_storage
 from flashckpt_proto.errors import CheckpointWarning, UsageError
 from flashckpt_proto.formats import names
+from flashckpt_proto.helper_threads import within
 from flashckpt_proto.peers import wire
 from flashckpt_proto.peers.address import VARIABLE, Address
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -54,7 +55,8 @@ def connect_peers(
     peering = trainer.peering
 
     def listen() -> dict[str, Any]:
-        key = wire.run_secret(_read_secret(folder, group.timeout), trainer.run.id)
+        secret = within(group.timeout, folder.location, lambda: _read_secret(folder, group.timeout))
+        key = wire.run_secret(secret, trainer.run.id)
         peering.MergeFrom(pb.Peering(key=key, address=str(_own_address(group)), timeout=_timeout(group)))
         peering.address = update_agent()
         return {"address": peering.address, "secret": wire.fingerprint(key)}
@@ -68,7 +70,9 @@ def connect_peers(
         peering.world_size = len(node_of)
         update_agent()
 
-    group.agree(JOINING, lambda: None, lambda _: _make_secret(folder))
+    group.agree(
+        JOINING, lambda: None, lambda _: within(group.timeout, folder.location, lambda: _make_secret(folder))
+    )
     addresses: list[str] = group.agree(JOINING, listen, lambda reports: _addresses_by_node(reports, node_of))
     group.agree(JOINING, meet)
     return addresses

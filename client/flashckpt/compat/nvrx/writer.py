@@ -84,7 +84,7 @@ class FileSystemWriterAsync:
         writing = self._planned()
         return writing, list, [writing.run.group.rank, [], None]
 
-    def _save(self, state_dict: dict[str, Any], group: dist.ProcessGroup | None, planner: Any) -> None:
+    def _make_save(self, state_dict: dict[str, Any], group: dist.ProcessGroup | None, planner: Any) -> None:
         """Makes the whole save."""
         run = runs.get(self._directory, "save", group, allow_pickle=self._allow_pickle)
         name, step = self._name, runs.step_of(self._name)
@@ -142,7 +142,7 @@ def save_state_dict_async_plan(
         no_effect("coordinator_rank", coordinator_rank, "the agents write the metadata")
     if metadata_cache is not None:
         no_effect("metadata_cache", type(metadata_cache), "each run caches its own layout")
-    storage_writer._save(dict(state_dict), process_group, planner)
+    storage_writer._make_save(dict(state_dict), process_group, planner)
     return storage_writer, None, None
 
 
