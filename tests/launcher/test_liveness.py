@@ -6,6 +6,7 @@ import pytest
 from flashckpt import DISK, CheckpointError, liveness
 from flashckpt.launcher.report import Restart, say
 from flashckpt.liveness import LivenessFile, Resume
+from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.outcomes import Outcomes
 
 
@@ -26,7 +27,7 @@ def test_waiting_for_the_disk_is_a_heartbeat_but_waiting_for_a_rank_is_not(tmp_p
     file = LivenessFile(tmp_path / "worker")
     monkeypatch.setenv(liveness.FILE_VARIABLE, str(file.path))
     started, outcomes = file.last_heartbeat(), Outcomes(directory="run", timeout=0.01)
-    handle = outcomes.open(1, 1, DISK)
+    outcomes.add(handle := SaveHandle(outcomes, 1, 1, DISK))
     with pytest.raises(CheckpointError, match="lacks a rank"):
         handle.wait()
     assert file.last_heartbeat() == started
