@@ -15,7 +15,8 @@ from accelerate.utils import ProjectConfiguration
 
 import flashckpt
 from flashckpt import Checkpointer
-from flashckpt.compat import nvrx, runs
+from flashckpt import path_runs as runs
+from flashckpt.compat import nvrx
 from flashckpt.integrations.accelerate import Accelerator
 from flashckpt_proto import catalog
 

@@ -11,7 +11,7 @@ DATA = Path(__file__).parents[1] / "data"
 @pytest.fixture(autouse=True)
 def _no_open_runs():
     yield
-    if runs := sys.modules.get("flashckpt.compat.runs"):
+    if runs := sys.modules.get("flashckpt.path_runs"):
         runs._open.clear()
 
 

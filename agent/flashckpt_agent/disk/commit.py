@@ -176,6 +176,8 @@ class Commit:
         if not self.seal.folder:
             self._register()  # after the pending file, so that a record without either shows a lost manifest
         folder.publish(names.METADATA, metadata)
+        if writer.is_megatrons:
+            folder.publish(names.MEGATRON_FILE, [names.MEGATRON_CONFIG])
         folder.publish(names.save_file(save, names.MANIFEST), [manifest.encode()])
 
     def promote(self) -> None:

@@ -50,6 +50,7 @@ class _Body:
     layouts: list[tuple[int, int]]
     opening: list[bytes | memoryview]  # up to and with the tensors' entries of `storage_data`
     values: list[tuple[bytes, int, int]]  # the pickled key of `storage_data`, the rank, the value's number
+    is_megatrons: bool
 
 
 def signature(save: SaveId) -> bytes:
@@ -62,6 +63,11 @@ class MetadataWriter:
 
     def __init__(self) -> None:
         self._body: _Body | None = None
+
+    @property
+    def is_megatrons(self) -> bool:
+        """Whether the save of the last `chunks` has the keys of a Megatron checkpoint."""
+        return self._body is not None and self._body.is_megatrons
 
     def chunks(self, save: SaveId, indexes: list[Index]) -> list[bytes | memoryview]:
         """Returns the file's bytes, in several parts."""
@@ -85,7 +91,9 @@ class MetadataWriter:
 def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
     """Pickles DCP's `Metadata`, all but the file names and the positions of the plain values."""
     described, paths, stored, values = bytearray(), [], bytearray(), []
+    is_megatrons = False
     for number, item in enumerate(items(indexes), _FILES + len(indexes)):
+        is_megatrons |= item.key == names.MEGATRON_COMMON_KEY
         key = op.recall(number)
         described += op.text(item.key) + op.remember(number)
         paths.append(
@@ -103,7 +111,10 @@ def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
     middle = [op.SET_ITEMS, op.text("planner_data"), op.attributes(*paths)]
     middle += [op.text("storage_data"), op.EMPTY_DICT, op.MARK]
     return _Body(
-        layouts, [b"".join(head), memoryview(described), b"".join(middle), memoryview(stored)], values
+        layouts,
+        [b"".join(head), memoryview(described), b"".join(middle), memoryview(stored)],
+        values,
+        is_megatrons,
     )
 
 

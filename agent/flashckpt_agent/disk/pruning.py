@@ -153,13 +153,22 @@ def _remove_failed_saves(listing: StepFolder, committed: pb.Seal, in_progress: C
         _remove_files(listing, failed)
 
 
+def _is_megatron_file(folder: Folder, name: str) -> bool:
+    """Returns whether a commit has written this file for Megatron. A user's may have the same name."""
+    if name.partition(".tmp-")[0] != names.MEGATRON_FILE:
+        return False
+    with suppress(OSError):
+        return folder.read(name, len(names.MEGATRON_CONFIG)) == names.MEGATRON_CONFIG
+    return False
+
+
 def _remove_files(listing: StepFolder, saves: set[SaveId]) -> None:
     """Removes the files of `saves`, `.metadata` unless another save needs it, and the folder if empty."""
     folder = listing.folder
     staying = (file for file in listing.files.values() if file.save not in saves)
     if not any(file.kind in (names.PENDING, names.MANIFEST) for file in staying):
         for name in listing.others:
-            if name == names.METADATA or names.is_temporary_metadata(name):
+            if name == names.METADATA or names.is_temporary_metadata(name) or _is_megatron_file(folder, name):
                 folder.remove(name)
         folder.sync()  # Stock PyTorch must never find `.metadata` without its data.
     # Indexes go before the data that they vouch for, and the pending file goes last.

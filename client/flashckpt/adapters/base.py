@@ -89,6 +89,9 @@ class ObjectAdapter(Adapter):
     """
 
     keys_may_have_wrapper_prefixes: ClassVar[bool] = False  # such as `module.`, if another tool saved them
+    why_no_overlap: ClassVar[str | None] = (
+        None  # if it holds tensors that an optimizer steps, and cannot tell which
+    )
     path: KeyPath = ()  # where the state has it first
 
     def capture(self, *, use_cache: bool) -> Any:
@@ -136,6 +139,13 @@ class ObjectAdapter(Adapter):
     def expected_state(self) -> list[tuple[list[torch.Tensor], int]]:
         """Returns lists of parameters, each with how many tensors of their size training will add."""
         return []
+
+
+class StateAdapter(ObjectAdapter):
+    """The base for values that are saved under keys of their own, and not where the state has them.
+
+    `handles` is asked about the whole state, for which the adapter then stands.
+    """
 
 
 class TensorAdapter(Adapter):
@@ -215,6 +225,11 @@ def object_adapter(value: Any) -> ObjectAdapter | None:
     if isinstance(value, torch.Tensor | type):
         return None
     return _adapt(value, ObjectAdapter)  # type: ignore[type-abstract]
+
+
+def state_adapter(state: Any) -> StateAdapter | None:
+    """Returns the adapter that stands for a whole state, or None if it needs none."""
+    return state if isinstance(state, StateAdapter) else _adapt(state, StateAdapter)  # type: ignore[type-abstract]
 
 
 def tensor_adapter(value: Any) -> TensorAdapter | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flashckpt.adapters.base import Adapter, ObjectAdapter, object_adapter, tensor_adapter
+from flashckpt.adapters.base import Adapter, ObjectAdapter, object_adapter, state_adapter, tensor_adapter
 from flashckpt.state import packing, remedies, rng
 from flashckpt.state.containers import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt.state.sharding.dtensors import is_dtensor
@@ -29,14 +29,17 @@ class LiveState:
     """
 
     def __init__(self, state: Any, *, use_cache: bool = False) -> None:
-        self.state = state
+        whole = state_adapter(state)
+        self.state = whole or state
         self.adapters: dict[int, ObjectAdapter] = {}  # by the `id` of the object, which they keep alive
         self.packed: dict[int, packing.Packed] = {}  # the large containers of built-in values, by `id`
         self._loose_dtensors: list[torch.Tensor] = []  # those in containers, also inside other objects
         self._use_cache = use_cache
         self._guards_rng = False
         with ExitStack() as self._guards:
-            self._scan(state, ())
+            if whole:
+                self.adapters[id(whole)] = whole
+            self._scan(self._capture(whole) if whole else state, ())
         everyone = list(self.adapters.values())
         for adapter in everyone:
             adapter.link(everyone)

@@ -27,18 +27,24 @@ class ModuleAdapter(ObjectAdapter):
 
     @cached_property
     def state(self) -> ModuleState:
-        state = ModuleState(self.value)
+        state = self._read_state()
         vars(self).pop("_fingerprint", None)  # FSDP2's hook may have put other parameters in place
         return state
 
     @cached_property
     def _fingerprint(self) -> fingerprints.Fingerprint | None:
+        return self._take_fingerprint()
+
+    def _read_state(self) -> ModuleState:
+        return ModuleState(self.value)
+
+    def _take_fingerprint(self) -> fingerprints.Fingerprint | None:
         return fingerprints.of_module(self.value)
 
     def read(self) -> dict[str, Any]:
         return self.state.entries
 
-    def capture(self, *, use_cache: bool) -> None:
+    def capture(self, *, use_cache: bool) -> Any:
         if not (use_cache and self._fingerprint):
             _ = self.state
 

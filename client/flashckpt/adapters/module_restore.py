@@ -19,11 +19,15 @@ from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.values import dtype_name
 from flashckpt.torch_private.modules import EXTRA_STATE_SUFFIX
+from flashckpt_proto.errors import some_of
 from flashckpt_proto.formats import tree
 
 # An owner may also read or keep what the module has now, which filling in place would destroy. So owners get
 # new tensors even where all agrees, for as long as that costs less memory than this.
 _HANDED_BYTES = 32 << 20
+# A note on a module that was saved with its engine: the key of all that is the engine's. A module alone takes
+# only the master weights from there, and those only if it has their dtype.
+ENGINE_KEY, MASTER = "engine", "master"
 
 
 def plan_module(state: ModuleState, saved: SavedValue) -> set[str]:
@@ -59,20 +63,53 @@ class _ModulePlanner:
         self.owned: set[str] = set()
         extra_state = [key for key in state.entries if key.endswith(EXTRA_STATE_SUFFIX)]
         self._children: dict[Any, SavedValue] = saved.children() if self._owners or extra_state else {}
+        from_masters = self._leave_engine_out(saved.notes[ENGINE_KEY]) if ENGINE_KEY in saved.notes else {}
+        self._entries = {
+            k: v for k, v in state.entries.items() if k not in from_masters and k not in self._handed
+        }
         if self._owners:
             self._hand_to_owners()
         for key in extra_state:  # it may change its shape, and is never the module's own memory
             if key in self._children and key not in self._handed:
                 self._handed[key] = self._children[key].take()
         left_out = self.owned.union(self._handed)
-        self._in_place = {key: value for key, value in state.entries.items() if key not in left_out}
+        self._in_place = {key: value for key, value in self._entries.items() if key not in left_out}
         saved.fill(self._in_place)
+        self._in_place |= from_masters
         for key in self._loader.omitted():
             if not self._owners.cover(key):
                 saved.absent_child(key).report_missing()
 
+    def _leave_engine_out(self, engine_key: str) -> dict[str, Any]:
+        """Passes over an engine's own state, and returns the entries that its master weights will fill.
+
+        Those are the fp32 ones of a module that was trained in 16 bits. Its other fp32 entries are widened.
+        """
+        self._children = children = self._saved.children()
+        engine = children.pop(engine_key)
+        engine.claim()
+        masters = parts[MASTER].children() if MASTER in (parts := engine.children()) else {}
+        filled, widened = {}, []
+        for key, live in self._state.entries.items():
+            kind = children[key].tensor_type if key in children else None
+            if (
+                kind
+                and kind.dtype in ("float16", "bfloat16")
+                and getattr(live, "dtype", None) is torch.float32
+            ):
+                if master := masters.get(self._state.names.get(id(live), key)):
+                    children.pop(key).claim()
+                    filled[key] = master.fill(live)
+                elif _has_shape(live, kind.shape):
+                    self._handed[key] = self._take(key, live, [], may_cast=True)
+                    widened.append(key)
+                    del children[key]
+        if widened:
+            self._saved.warn(f"has no master weights of {some_of(widened)}, which were widened to float32")
+        return filled
+
     def _hand_to_owners(self) -> None:
-        entries, children, saved = self._state.entries, self._children, self._saved
+        entries, children, saved = self._entries, self._children, self._saved
         live = []
         for key in filter(self._owners.cover, entries):
             if not self._state.is_flattened(key):
@@ -85,7 +122,7 @@ class _ModulePlanner:
             saved.absent_child(key).report_left_alone()
         differing = [key for key in live if key not in children or not _agrees(entries[key], children[key])]
         assert saved.branch
-        saved_keys = saved.branch.children if saved.is_own() else children
+        saved_keys = filter(children.__contains__, saved.branch.children) if saved.is_own() else children
         extra = [key for key in saved_keys if type(key) is str and key not in entries]
         extra = [key for key in filter(self._owners.cover, extra) if children[key].is_for_this_rank()]
         changed = Prefixes(self._converting.union(*map(self._owners.above, (*differing, *extra))))
@@ -102,13 +139,13 @@ class _ModulePlanner:
                 children[key].reserve(entries[key], gets_this=True)
                 self._handed[key] = self._take(key, entries[key], [])
 
-    def _take(self, key: str, live: Any, unmatched: list[torch.Tensor]) -> Any:
+    def _take(self, key: str, live: Any, unmatched: list[torch.Tensor], *, may_cast: bool = False) -> Any:
         """Returns a saved value as a new one. A tensor is sharded as the one that it is likely to go to."""
         saved, kind = self._children[key], self._children[key].tensor_type
         if kind is None:
             return saved.take(like=live if isinstance(live, torch.Tensor) else None)
         would_cast = _has_shape(live, kind.shape) and live.numel() and dtype_name(live.dtype) != kind.dtype
-        if would_cast and not self._converting.cover(key):
+        if would_cast and not (may_cast or self._converting.cover(key)):
             saved.refuse(f"{dtype_name(live.dtype)} {list(live.shape)}")
         like: Any = live if live is not None else next((t for t in unmatched if t.shape == kind.shape), None)
         if dtensors.is_dtensor(like):

@@ -175,7 +175,9 @@ class _OptimizerPlanner:
             if len(lists) > 1:
                 theirs = "different parameters on different ranks"
             saved.refuse(str(len(names)), f"{theirs}, some known only by position,")
+        # DeepSpeed leaves frozen parameters out of its groups, and they have no state to miss.
+        frozen = set(self._live.names([p for p in parameters if not p.requires_grad]))
         for name in names:
-            if name not in known:
+            if name not in known and name not in frozen:
                 saved.absent_child(name).report_missing()
         return names, own_names

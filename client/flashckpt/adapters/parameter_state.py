@@ -12,14 +12,14 @@ import torch
 from flashckpt.adapters.interfaces import SavedValue
 from flashckpt.state.optimizers import OWN_ORDER, PLACED, STEP
 from flashckpt.state.sharding import dtensors
-from flashckpt.state.sharding.fsdp1 import Flat
+from flashckpt.state.sharding.flat_ranges import Flat
 from flashckpt.state.tensors import PLAIN, dtype_of, is_dense, order_of
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.schema import TensorType
 from flashckpt_proto.formats.tree import Key, dotted
 
 _CPU = torch.device("cpu")
-_ONE_STATE = "part of one flat parameter, which has one state for all. Wrap it with use_orig_params=True"
+_ONE_STATE = "part of one flat parameter, which has one state for all. Under FSDP1, set use_orig_params=True"
 
 
 class ParameterState:
@@ -101,7 +101,8 @@ class ParameterState:
     def _flat_item(self, flat: Flat, members: list[SavedValue]) -> Any:
         """Returns one value of a flat parameter's state, from that value of each of its members."""
         key, kind, parameter = members[0].path[-1], _tensor_type(members[0]), self._parameter.detach()
-        if kind is None or key == STEP or kind.shape != flat.members[0].spec.shape:
+        shapes = [its and its.shape for its in map(_tensor_type, members)]
+        if kind is None or key == STEP or shapes != [member.spec.shape for member in flat.members]:
             return self._shared_item(members, self._current.get(key))
         target = self._reusable(key, flat.shape, kind)
         if target is None and parameter.shape == flat.shape:

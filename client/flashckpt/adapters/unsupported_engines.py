@@ -22,5 +22,5 @@ class MegatronOptimizerAdapter(ObjectAdapter):
     def read(self) -> NoReturn:
         raise UnsupportedValueError(
             f"{dotted(self.path)} is Megatron's distributed optimizer, whose `state_dict` lacks the moments "
-            "and the master weights. Save it with Megatron's own `dist_checkpointing`."
+            "and the master weights. Put its `sharded_state_dict()` in the state."
         )

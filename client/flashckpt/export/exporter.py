@@ -13,7 +13,7 @@ from flashckpt.adapters.live_state import LiveState
 from flashckpt.export import safetensors
 from flashckpt.export.destination import Destination, Format
 from flashckpt.export.safetensors import Entry
-from flashckpt.export.selection import Chosen, leaves, select
+from flashckpt.export.selection import Chosen, engine_key, leaves, select
 from flashckpt.options import copy_threads
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import PartOpener
@@ -150,8 +150,9 @@ class _Exporter:
         """
         # The plan is of an empty state, so it reads only what is taken.
         plan = Plan(self._saved, LiveState({}), partial(read_all, threads=copy_threads(1)), union=True)
-        taken = {chosen.name: plan.take(chosen.subtrees, chosen.path) for chosen in self._chosen}
-        if len(taken) < len(self._chosen):
+        parts = self._leaves if any(map(engine_key, self._chosen)) else self._chosen
+        taken = {chosen.name: plan.take(chosen.subtrees, chosen.path) for chosen in parts}
+        if len(taken) < len(parts):
             raise UsageError(f"Two entries under {self._options.key!r} have one name. Choose a shorter key.")
         plan.targets.check()
         read_all(plan.targets.reads, copy_threads(1))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashckpt.adapters.base import COMPOSITE
+from flashckpt.adapters.module_restore import ENGINE_KEY
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import SavedSubtrees, branch_at, notes_at, tensor_at
 from flashckpt_proto.errors import UsageError, some_of
@@ -52,11 +53,18 @@ def leaves(saved: CheckpointReader, chosen: Chosen) -> Iterator[Chosen]:
         yield chosen._replace(name=chosen.name or str(chosen.path[-1]))
         return
     for key, subtrees in saved.children(chosen.subtrees).items():
+        if key == engine_key(chosen):
+            continue
         name = f"{chosen.name}.{key}" if chosen.name else str(key)
         is_inner = chosen.is_inner or COMPOSITE in notes_at(chosen.subtrees)
         yield from leaves(
             saved, _chosen(saved, name, subtrees, (*chosen.path, key))._replace(is_inner=is_inner)
         )
+
+
+def engine_key(chosen: Chosen) -> str | None:
+    """Returns the key of an engine's training state, if the export is of that engine's model alone."""
+    return None if chosen.name else notes_at(chosen.subtrees).get(ENGINE_KEY)
 
 
 def _below(saved: CheckpointReader, subtrees: SavedSubtrees, path: KeyPath, key: str) -> Iterator[Chosen]:

@@ -6,7 +6,10 @@ accelerate      accelerate_loaders (the position of a prepared loader), open_run
 transformers    trainer_loop (when to save and how to resume), trainer_saves (the folders)
 lightning       lightning_loops (when to save and how to resume), lightning_state (what a save holds)
 
-All three share these:
+megatron
+torchtitan      torchtitan_weights (the fused weights as boxes)
+
+They share these:
 
 epoch_position  how far an epoch has come, and how a loader gets back there
 loaders         what kind a loader is, its persistent workers, and skipping its batches

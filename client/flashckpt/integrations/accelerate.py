@@ -1,14 +1,16 @@
 """Provides an `Accelerator` whose `save_state` and `load_state` write and read flash checkpoints."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DeepSpeedOptimizerWrapper
 
 from flashckpt import options
+from flashckpt.adapters.deepspeed import is_engine
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations.accelerate_loaders import TrackedLoader, track
 from flashckpt.integrations.open_runs import OpenRuns
@@ -24,7 +26,7 @@ from flashckpt_proto.errors import AbsentError, MismatchError, UsageError
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.storage import open_folder
 
-_UNSUPPORTED = ("DEEPSPEED", "MEGATRON_LM", "XLA")
+_UNSUPPORTED = ("MEGATRON_LM", "XLA")
 # A folder with no number is a run of its own, as its parent may hold many jobs. Its save has this name.
 _LATEST = "latest"
 _STOCK_FILE = "random_states_0.pkl"  # every checkpoint that Accelerate itself writes has this file
@@ -87,7 +89,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if storage is DISK:
             make_folder(f"{run}/{name or ''}")
         for hook in prepared.save_hooks.values():
-            hook(prepared.models, [model.state_dict() for model in prepared.models], os.fspath(output_dir))
+            weights = [model.state_dict() for model in prepared.models if not is_engine(model)]
+            hook(prepared.models, weights, os.fspath(output_dir))
         named_step = catalog.step_in(name or "")
         step = earlier_saves if named_step is None else named_step
         state = {**self._live_objects(), "rng": RngState().state_dict(), "accelerator": self._progress(name)}
@@ -196,7 +199,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         models = [self._wrappers_by_model_id.get(id(model), model) for model in prepared.models]
         return {
             **numbered_keys("model", models),
-            **numbered_keys("optimizer", map(unwrap_optimizer, prepared.optimizers)),
+            **numbered_keys("optimizer", own_optimizers(prepared.optimizers)),
             **numbered_keys("scheduler", prepared.schedulers),
             **numbered_keys("scaler", [] if self.scaler is None else [self.scaler]),
             **numbered_keys("registered", prepared.registered),
@@ -233,7 +236,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _load_stock_folder(self, folder: Path, strict: bool) -> Restored:
         """Has Accelerate load a checkpoint of its own, for a job that switches to flashckpt in mid-run."""
-        if prepared_by(self).registered or self.distributed_type == accelerate.DistributedType.FSDP:
+        if prepared_by(self).registered or self.distributed_type.value in ("FSDP", "DEEPSPEED"):
             check_pickle_allowed("Accelerate", folder, self._options)
         super().load_state(str(folder), strict=strict)
         step = catalog.step_in(folder.name) or 0
@@ -248,11 +251,13 @@ def check_supported(accelerator: Any) -> None:
         raise UsageError(f"Flash checkpoints do not support {kind}, which keeps the state in its own engine.")
 
 
-def unwrap_optimizer(optimizer: Any) -> Any:
-    """Returns the torch optimizer inside Accelerate's wrappers."""
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
+def own_optimizers(optimizers: Iterable[Any]) -> Iterator[Any]:
+    """Yields the torch optimizers inside Accelerate's wrappers, but for those that an engine saves."""
+    for optimizer in optimizers:
+        if not isinstance(optimizer, DeepSpeedOptimizerWrapper):
+            while isinstance(optimizer, AcceleratedOptimizer):
+                optimizer = optimizer.optimizer
+            yield optimizer
 
 
 def _refuse_arguments(call: str, arguments: Mapping[str, Any]) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 
 from transformers.trainer_callback import ExportableState, TrainerState
 
-from flashckpt.integrations.accelerate import unwrap_optimizer
+from flashckpt.integrations.accelerate import own_optimizers
 from flashckpt.integrations.accelerate_loaders import TrackedLoader, track
 from flashckpt.integrations.private import transformers as private
 from flashckpt.integrations.private.transformers import RunningLoss, StartingPoint
 from flashckpt.integrations.save_folders import AnyPath
+from flashckpt.integrations.state_keys import numbered_keys
 from flashckpt.integrations.trainer_saves import TrainerSaves
 from flashckpt.options import DISK, MEMORY
 from flashckpt.state.rng import RngState
@@ -163,7 +164,7 @@ class TrainerLoop:
         trainer = self._trainer
         objects = {
             "model": trainer.model_wrapped,
-            "optimizer": unwrap_optimizer(trainer.optimizer),
+            **numbered_keys("optimizer", own_optimizers([trainer.optimizer])),
             "scheduler": trainer.lr_scheduler,
         }
         if trainer.accelerator.scaler is not None:

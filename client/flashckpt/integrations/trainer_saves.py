@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
+from flashckpt.adapters.deepspeed import EnginePart, is_engine
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations.save_folders import AnyPath, make_folder, restore_folder
 from flashckpt.integrations.user_errors import warn
@@ -84,7 +85,7 @@ class TrainerSaves(ExitStack):
 
         They are a run of their own, so that `save_total_limit` never prunes them.
         """
-        self._best_checkpointer().save_checkpoint(step, {"model": model})
+        self._best_checkpointer().save_checkpoint(step, _weights_alone(model))
         return os.path.join(self.directory, _BEST, f"step-{step}")
 
     def load_best(self, trainer_state: Any, model: Any) -> bool:
@@ -93,9 +94,9 @@ class TrainerSaves(ExitStack):
         if os.path.basename(run) != _BEST:
             return False
         if run == os.path.join(self.directory, _BEST):
-            restored = self._best_checkpointer().restore({"model": model}, strict=_is_strict(model))
+            restored = self._best_checkpointer().restore(_weights_alone(model), strict=_is_strict(model))
         else:  # the job was resumed from another job's folder
-            restored = self.restore({"model": model}, run)
+            restored = self.restore(_weights_alone(model), run)
         if restored is None:
             raise AbsentError(f"{trainer_state.best_model_checkpoint}, which had the best weights, is gone.")
         if restored.step != trainer_state.best_global_step:
@@ -112,6 +113,10 @@ class TrainerSaves(ExitStack):
         return self._best
 
 
+def _weights_alone(model: Any) -> dict[str, Any]:
+    return {"model": EnginePart(model) if is_engine(model) else model}
+
+
 def _is_strict(model: Any) -> bool:
     """Returns False for a model whose `state_dict` leaves weights out, which the stock Trainer resumes."""
-    return not ModuleLoader(ModuleState(model)).omitted()
+    return is_engine(model) or isinstance(model, EnginePart) or not ModuleLoader(ModuleState(model)).omitted()

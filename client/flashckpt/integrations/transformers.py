@@ -75,7 +75,7 @@ class Trainer(HookedTrainer):
             stock_folder = saves.find_stock_folder(resume_from_checkpoint)
             if stock_folder is not None:
                 resume = False  # the Trainer loads that folder itself
-                if self.is_fsdp_enabled:
+                if self.is_fsdp_enabled or self.is_deepspeed_enabled:
                     check_pickle_allowed("The Trainer", stock_folder, self.__options)
             self._flashckpt_hooks = TrainerLoop(self, saves, self.__memory_every, resume)
             try:

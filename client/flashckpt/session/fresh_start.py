@@ -33,6 +33,12 @@ def _signs_on_disk(run: Folder) -> Iterator[str]:
         yield f"there are other runs in it: {some_of(inner)}. To resume one, name its folder instead."
     if strays := restorable.strays(run):
         yield f"there are checkpoints in it: {some_of(strays)}. To resume from one, pass its name as folder=."
+    if "latest" in run.list() and (engines := restorable.children_where(run, _holds_deepspeed_files)):
+        yield f"DeepSpeed has saved {some_of(engines)} in it. To go on, call the engine's own `load_checkpoint` once."
+
+
+def _holds_deepspeed_files(folder: Folder) -> bool:
+    return any(name.endswith("_model_states.pt") for name in folder.list())
 
 
 def _signs_in_memory(session: RunSession, status: pb.StatusReply) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Reads a live module's entries, under the keys that it would have without its wrappers."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from flashckpt.state.sharding import fsdp1
+from flashckpt.state.sharding.flat_ranges import Flat, Member
 from flashckpt.state.sharding.shard_spec import Ranks, Sharded, group_ranks
+from flashckpt.torch_private import deepspeed
 from flashckpt.torch_private import fsdp1 as fsdp1_private
 from flashckpt.torch_private import modules as private
 from flashckpt_proto.errors import UnsupportedValueError
@@ -18,6 +20,8 @@ from flashckpt_proto.errors import UnsupportedValueError
 
 class ModuleState:
     """One module's `state_dict`, taken without gathering any sharded parameter.
+
+    Parameters that ZeRO-3 has partitioned are refused, unless `boxes_of_partitioned` describes them.
 
     Attributes:
         entries: the state dict under plain keys. Its tensors are the module's own, or views of them.
@@ -27,10 +31,13 @@ class ModuleState:
         copies: the entries that had to be copied, each with its original.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(
+        self, module: nn.Module, boxes_of_partitioned: Callable[[Any], Sharded] | None = None
+    ) -> None:
+        self._boxes_of_partitioned = boxes_of_partitioned
         self.names: dict[int, str] = {}
         self.replicas: dict[int, Ranks] = {}
-        self.flats: dict[int, fsdp1.Flat] = {}
+        self.flats: dict[int, Flat] = {}
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._plain_prefixes: dict[str, str] = {}  # by the prefix that `state_dict` gives the same module
         self._fsdp_class = fsdp1_private.WRAPPER.if_imported()
@@ -45,7 +52,7 @@ class ModuleState:
         submodules = list(module.modules()) if self._fsdp_class else []
         self._fsdp_wrappers = [inner for inner in submodules if isinstance(inner, self._fsdp_class)]
         self._units: list[fsdp1.Unit] = []
-        self._flattened: dict[int, list[tuple[str, fsdp1.Member, Sharded]]] = {}  # by their module's `id`
+        self._flattened: dict[int, list[tuple[str, Member, Sharded]]] = {}  # by their module's `id`
         # Each with the parameter that the module still lists under that key, if any.
         self._flat_views: dict[str, tuple[Sharded, nn.Parameter | None]] = {}
         self.unwrapped = module
@@ -70,8 +77,14 @@ class ModuleState:
         renames = any(prefix != plain for prefix, plain in self._plain_prefixes.items())
         self._plain_keys = list(map(self.plain_key, self._state_dict) if renames else self._state_dict)
         self.entries: dict[str, Any] = OrderedDict(zip(self._plain_keys, self._state_dict.values()))
-        if self._fsdp_wrappers:
+        if self._fsdp_wrappers or self._flat_views:
             self._unflatten()
+
+    @property
+    def parameter_names(self) -> dict[int, str]:
+        """`names` without the views of flattened parameters, which are new objects each time."""
+        views = {id(view) for view, _ in self._flat_views.values()}
+        return {identity: name for identity, name in self.names.items() if identity not in views}
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -129,11 +142,8 @@ class ModuleState:
             self.names.setdefault(id(member), plain + name)
             self.names.setdefault(id(view), plain + name)
         for name, parameter in parameters.items():
-            if hasattr(parameter, "ds_id"):
-                raise UnsupportedValueError(
-                    f"DeepSpeed's ZeRO-3 has partitioned {plain + name}, so a state dict has none of its "
-                    "values. Save such a model with the engine's own `save_checkpoint`."
-                )
+            if deepspeed.is_partitioned(parameter):
+                self._note_partitioned(parameter, plain + name)
             self.names.setdefault(id(parameter), plain + name)
         if not children:
             return
@@ -148,6 +158,16 @@ class ModuleState:
             else:
                 below = None if prefix is None else f"{prefix}{name}."
                 self._visit(child, below, plain if name == wrapped else f"{plain}{name}.")
+
+    def _note_partitioned(self, parameter: Any, key: str) -> None:
+        if self._boxes_of_partitioned is None:
+            raise UnsupportedValueError(
+                f"DeepSpeed's ZeRO-3 has partitioned {key}, so a state dict has none of its values. Put the "
+                "engine in the state, and not its module."
+            )
+        view = self._boxes_of_partitioned(parameter)
+        self._flat_views[key] = view, parameter
+        self.names[id(view)] = self.names.get(id(parameter), key)
 
     def _note_wrapper(self, wrapper: nn.Module, plain: str) -> None:
         """Records how a DDP or FSDP1 wrapper spreads its parameters over the ranks."""
@@ -175,7 +195,9 @@ class ModuleState:
                 self.copies.append((self.entries[key], value))
         for key, (view, listed) in self._flat_views.items():
             if listed is not None and key in self.entries and not self._is_itself(self.entries[key], listed):
-                raise _converts_flat_parameter(key)
+                raise _converts_flat_parameter(key, listed)
+            if key not in self.entries and deepspeed.is_partitioned(listed):  # it may be under another key
+                raise _converts_flat_parameter(key, listed)
             if key in self.entries or listed is None:  # otherwise a hook has left it out
                 self.entries[key] = view
 
@@ -189,7 +211,11 @@ class ModuleState:
         return _renamed(key, self._plain_prefixes)
 
 
-def _converts_flat_parameter(key: str) -> UnsupportedValueError:
+def _converts_flat_parameter(key: str, parameter: Any = None) -> UnsupportedValueError:
+    if deepspeed.is_partitioned(parameter):
+        return UnsupportedValueError(
+            f"The module's `state_dict` converts, renames or omits {key}, which ZeRO-3 has partitioned."
+        )
     return UnsupportedValueError(
         f"The module's `state_dict` converts {key}, of which FSDP1 leaves each rank only a flat part. Use "
         "`fully_shard`, or put an object in the state whose two methods call the wrapper's own."

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding import dtensors
-from flashckpt.state.sharding.fsdp1 import Flat
+from flashckpt.state.sharding.flat_ranges import Flat
 from flashckpt.state.tensors import is_dense, order_of
 from flashckpt.torch_private.distributed import DTENSOR, same_placements_and_shape
 from flashckpt.torch_private.optimizers import ZERO_REDUNDANCY, has_state_dict_hooks
@@ -93,7 +93,9 @@ class OptimizerState:
 
     def local_parameters(self) -> list[torch.Tensor]:
         """Returns the parameters whose state this rank keeps."""
-        parameters = [parameter for group in self._local.param_groups for parameter in group[PARAMS]]
+        parameters = self.parameters
+        if self._local is not self.optimizer:
+            parameters = [parameter for group in self._local.param_groups for parameter in group[PARAMS]]
         return [p for p in parameters if not self._is_elsewhere(p)] if self.flats else parameters
 
     def named_states(self) -> tuple[list[NamedState], dict[str, Any] | None]:

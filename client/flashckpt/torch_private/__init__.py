@@ -13,6 +13,7 @@ optimizers    an optimizer's hooks
 distributed   process groups, DTensor and ShardedTensor
 fsdp1         flat parameters and their handles
 loaders       DataLoader, and torchdata's StatefulDataLoader
+omegaconf, deepspeed, megatron   those of other libraries whose objects a state may hold
 
 torchelastic's private names are in `launcher/elastic.py`, because only the launcher imports torchelastic.
 """

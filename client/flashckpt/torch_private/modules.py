@@ -1,6 +1,7 @@
 """The private names of `nn.Module`, of its state dicts, and of the wrappers that add to its keys."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -64,6 +65,19 @@ def has_loading_logic(module: nn.Module) -> bool:
         return True
     hooks = (getattr(hook, "hook", hook) for name in LOAD_HOOKS for hook in getattr(module, name).values())
     return any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed.") for hook in hooks)
+
+
+@contextmanager
+def without_save_hook(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
+    """Takes one `state_dict` hook off the modules during the block."""
+    tables = [(module, module._state_dict_hooks) for module in modules]
+    try:
+        for module, hooks in tables:
+            vars(module)["_state_dict_hooks"] = {key: its for key, its in hooks.items() if its is not hook}
+        yield
+    finally:
+        for module, hooks in tables:
+            vars(module)["_state_dict_hooks"] = hooks
 
 
 def metadata_of(state_dict: Mapping[Any, Any]) -> Mapping[str, Any]:

@@ -9,6 +9,12 @@ from flashckpt_proto.saves import SaveId
 RUN_FOLDER = "_flashckpt"  # It is not hidden, so that `rm -r folder/*` starts afresh too.
 FOLDER_RECORDS = "folders"  # in RUN_FOLDER
 METADATA = ".metadata"
+# A save with this key is Megatron's, which reads a folder only if it has this file too. Its own has no newline.
+MEGATRON_COMMON_KEY = "common_state/shard_0_1"
+MEGATRON_FILE, MEGATRON_CONFIG = (
+    "metadata.json",
+    b'{"sharded_backend": "torch_dist", "sharded_backend_version": 1}\n',
+)
 # The kinds of a save's files. A temporary file is one of the others before it is renamed into place.
 MANIFEST, PENDING, DATA, INDEX, FAILED = "manifest.json", "pending", "distcp", "index", "failed"
 TEMPORARY = "temporary"

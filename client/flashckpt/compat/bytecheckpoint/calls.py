@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from flashckpt.compat import runs
+from flashckpt import path_runs as runs
 from flashckpt.options import whole_number
 from flashckpt.restore.load import load as load_folder
 from flashckpt_proto import catalog

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 from torch import nn
 from torch.optim import Optimizer
 
+from flashckpt import path_runs as runs
 from flashckpt.checkpointer import Checkpointer
-from flashckpt.compat import runs
 from flashckpt.compat.dlrover import paths
 from flashckpt.compat.dlrover.paths import Path
 from flashckpt.compat.dlrover.strategies import Strategy, retention
@@ -29,8 +29,8 @@ _UNLIKE = (
 )
 
 
-class _Base:
-    """What DLRover's three checkpointers share: where a state goes, and where it comes from."""
+class BaseCheckpointer:
+    """What DLRover's checkpointers share: where a state goes, and where it comes from."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class _Base:
         return load(path, allow_pickle=self._options["allow_pickle"])
 
 
-class DdpCheckpointer(_Base):
+class DdpCheckpointer(BaseCheckpointer):
     """Saves any state dict. With one shard it is the same on all ranks; with more, each rank has its own.
 
     All ranks make the same calls. For saves under `if rank == 0:`, pass `process_group=flashckpt.LOCAL`.
@@ -160,7 +160,7 @@ class DdpCheckpointer(_Base):
         return {} if tree is None else tree
 
 
-class _FsdpCheckpointer(_Base):
+class _FsdpCheckpointer(BaseCheckpointer):
     """Saves each rank's own pieces of the live model, and gathers nothing."""
 
     _optimizer_key: ClassVar[str]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from flashckpt.compat import runs
+from flashckpt import path_runs as runs
 from flashckpt.compat.nvrx.writer import Writing
 from flashckpt.session.group import Group, initialized
 from flashckpt_proto.errors import UsageError

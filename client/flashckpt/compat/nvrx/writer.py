@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from flashckpt.compat import runs
+from flashckpt import path_runs as runs
 from flashckpt.compat.notices import if_replicas_differ, no_effect
 from flashckpt.compat.nvrx import planning
 from flashckpt.dcp import FlashWriter
@@ -42,6 +42,10 @@ class Writing(NamedTuple):
         self.handle.wait()
 
 
+class CheckpointMetadataCache:
+    """Stands for NVRx's cache of plans. It holds nothing, because each run caches its own layout."""
+
+
 class FileSystemWriterAsync:
     """Writes one save to `path`, which may be a URL. `allow_pickle` is the Checkpointer's."""
 
@@ -57,6 +61,8 @@ class FileSystemWriterAsync:
         *,
         separation_hint: str | None = None,
         use_msc: bool = False,
+        use_cached_data_structure: bool = False,
+        use_cpu_shm_for_gpu_tensors: bool = False,
         allow_pickle: bool = False,
     ) -> None:
         if not single_file_per_rank:
@@ -140,7 +146,7 @@ def save_state_dict_async_plan(
         raise UsageError(f"state_dict must be a dict, not a {type(state_dict).__name__}.")
     if coordinator_rank:
         no_effect("coordinator_rank", coordinator_rank, "the agents write the metadata")
-    if metadata_cache is not None:
+    if not isinstance(metadata_cache, CheckpointMetadataCache | None):
         no_effect("metadata_cache", type(metadata_cache), "each run caches its own layout")
     storage_writer._make_save(dict(state_dict), process_group, planner)
     return storage_writer, None, None

@@ -261,6 +261,8 @@ class Targets:
         if other_path is path or not same_view:
             return False
         earlier, stored = self._saved.tensor(other_subtrees, other_path), self._saved.tensor(subtrees, path)
+        if earlier.type.shape != stored.type.shape:  # one is a box of a flat buffer that holds the other
+            return False
         if earlier.identity != stored.identity:
             self._saved.require_all_ranks()
             if earlier.fingerprint() != stored.fingerprint():

@@ -87,8 +87,7 @@ class Layout:
         schema = Schema(
             snapshot.root, owned.types, owned.aliases, len(snapshot.values), self._hints(snapshot)
         )
-        partners = {rank for partitioner in self.partitioners for rank in partitioner.node_replicas}
-        self.packed = index.PackedLayout.pack(schema, table, sorted(partners - {topology.rank}))
+        self.packed = index.PackedLayout.pack(schema, table, sorted(owned.partners - {topology.rank}))
 
     def fits(self, snapshot: Snapshot) -> bool:
         """Returns whether a later snapshot can be saved with this layout."""

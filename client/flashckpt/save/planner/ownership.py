@@ -1,6 +1,7 @@
 """Decides which boxes of each tensor this rank saves, so that each byte of the job's state is saved once."""
 
 import math
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Ownership:
         boxes: for each of the snapshot's tensors, its entry's number, its box of that entry, and its dtype.
         shares: the boxes that this rank copies, in the order of their tensors.
         partitioners: one for each set of ranks that holds the same tensors.
+        partners: the ranks of this node whose parts a restore of this rank will need.
     """
 
     def __init__(self, snapshot: Snapshot, topology: RankTopology, replicated: str) -> None:
@@ -34,6 +36,9 @@ class Ownership:
         self.ties: list[tuple[int, int]] = []
         self.boxes: dict[int, tuple[int, Box, torch.dtype]] = {}
         self.shares: list[Share] = []
+        self.partners: set[int] = set()
+        node = topology.node_of[topology.rank]
+        self._node_ranks = {rank for rank, its in enumerate(topology.node_of) if its == node}
         self._snapshot, self._topology, self._replicated = snapshot, topology, replicated
         self._everyone = tuple(topology.members)
         self._rank_of = {member: rank for rank, member in enumerate(topology.members)}
@@ -57,6 +62,7 @@ class Ownership:
         ]
         self.shares += [share for partitioner in self.partitioners for share in partitioner.shares()]
         self.shares.sort(key=lambda share: share.tensor_index)
+        self.partners.update(rank for partitioner in self.partitioners for rank in partitioner.node_replicas)
 
     def _add(self, number: int, entry: TensorEntry) -> None:
         """Files one tensor's boxes as this rank's own, as replicated, or as an alias of an earlier tensor."""
@@ -67,19 +73,31 @@ class Ownership:
             shape, dtype = tuple(snapshot.tensors[indexes[0]].shape), snapshot.tensors[indexes[0]].dtype
             boxes = (Box.whole(shape),) if math.prod(shape) else ()
         group, replicas = self._ranks_of(number, entry, math.prod(shape) * dtype.itemsize)
-        memory = (shape, dtype, boxes, *(memory_of(snapshot, index) for index in indexes))
+        elsewhere = entry.spec.stored_elsewhere if entry.spec else ()
+        memory = (shape, dtype, boxes, elsewhere, *(memory_of(snapshot, index) for index in indexes))
         original = self._entry_by_memory.setdefault(memory, number) if boxes else number
         if original != number:
             self.aliases[number], group, boxes = original, self.types[original].group, ()
             self.ties += zip(indexes, range(*self._first_tensors[original : original + 2]))
         self.types.append(TensorType(dtype_name(dtype), shape, entry.form, group, entry.trained))
-        for index, box in zip(indexes, boxes):
+        for index, box, is_copy in zip(indexes, boxes, elsewhere or repeat(False)):
             self.boxes[index] = (number, box, dtype)
-            if len(replicas) > 1:
+            if is_copy and entry.spec:
+                self.partners |= self._node_ranks
+                if self._keeps_copies(entry.spec.copy_ranks):
+                    self.shares.append(Share(index, box, durable=False))
+            elif len(replicas) > 1:
                 replicated = ReplicatedBox(ascii(self._paths[number]), index, box, dtype)
                 self._replicated_boxes.setdefault(id(replicas), (replicas, []))[1].append(replicated)
             else:
                 self.shares.append(Share(index, box, durable=True))
+
+    def _keeps_copies(self, copy_ranks: Ranks) -> bool:
+        """Returns whether this rank keeps boxes that another saves, so that its node can restore alone."""
+        if len(self._node_ranks) == len(self._everyone):
+            return False
+        on_this_node = self._node_ranks.intersection(self._in_run(copy_ranks))
+        return min(on_this_node, default=self._topology.rank) == self._topology.rank
 
     def _ranks_of(self, number: int, entry: TensorEntry, nbytes: int) -> tuple[Group | None, Ranks]:
         """Returns the group that saves one copy of a tensor, and those in it that hold this rank's boxes.

@@ -30,6 +30,7 @@ class Snapshot:
         self.live, leaves = LiveState(state, use_cache=cache is not None), Leaves()
         walks = CachedWalks(cache, self.live, leaves) if cache else None
         builder = TreeBuilder(self.live, leaves, walks, allow_pickle)
+        state = self.live.state
         root = builder.add_sequence(state, ()) if type(state) in SEQUENCES else builder.add(state, ())
         if not isinstance(root, Branch):
             raise not_a_state(state)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flashckpt.adapters.base import NESTED_OBJECT, ObjectAdapter, refusal
+from flashckpt.adapters.base import NESTED_OBJECT, ObjectAdapter, StateAdapter, refusal
 from flashckpt.adapters.interfaces import PLAIN_ENTRY, Result, TensorEntry
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.save.planner.leaves import Leaves
@@ -116,6 +116,8 @@ class TreeBuilder:
             self._walks.note_copies(copies)
 
     def _add_object(self, adapter: ObjectAdapter, path: KeyPath, entry: TensorEntry) -> Node:
+        if isinstance(adapter, StateAdapter):
+            return adapter.save(self, path, entry)
         self._open_objects += 1
         node = adapter.save(self, path, entry)
         self._open_objects -= 1

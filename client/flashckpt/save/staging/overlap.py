@@ -34,7 +34,10 @@ class Overlap:
 
         On an accelerator it is worth going on in the background even with none, since the host need not wait.
         """
-        held, reasons = [], []
+        held = []
+        reasons = [
+            reason for adapter in snapshot.live.adapters.values() if (reason := adapter.why_no_overlap)
+        ]
         for stepped in _stepped_in(snapshot):
             if reason := self._hook.why_not_held(stepped.optimizer):
                 reasons.append(reason)

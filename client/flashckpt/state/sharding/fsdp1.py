@@ -5,56 +5,18 @@ Nothing here communicates.
 
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from flashckpt.state.sharding.boxes import Box, flat_boxes
-from flashckpt.state.sharding.shard_spec import Ranks, Sharded, ShardSpec, group_ranks
+from flashckpt.state.sharding.flat_ranges import Flat, Member, RankSets
+from flashckpt.state.sharding.shard_spec import Sharded, group_ranks
 from flashckpt.torch_private.fsdp1 import Handle, is_flat_parameter, is_flattened_parameter
 from flashckpt.torch_private.modules import parameters_of
 from flashckpt.torch_private.tensors import base_of
 from flashckpt_proto.errors import UnsupportedValueError
-
-_RankSets = tuple[Ranks, Ranks, Ranks]  # the last three fields of a ShardSpec
-
-
-@dataclass(frozen=True, eq=False)
-class Member:
-    """One of the parameters in a flat parameter, and this rank's range of it."""
-
-    spec: ShardSpec
-    strides: tuple[int, ...]
-    starts: tuple[int, ...]  # of each box, in the range
-    offset: int  # of the range, in the rank's flat shard
-    count: int  # of the range's elements
-
-    def view(self, tensor: torch.Tensor, offset: int) -> Sharded:
-        """Returns the boxes of the range as views of `tensor`, in which the range starts at `offset`."""
-        if tensor.ndim != 1:  # NO_SHARD leaves parameters their shapes
-            return Sharded(self.spec, tensor.dtype, [tensor.detach()] if self.count else [])
-        step = tensor.stride(0)
-        strides = self.strides if step == 1 else [stride * step for stride in self.strides]
-        base = int(tensor.storage_offset()) + offset * step
-        boxes = zip(self.spec.boxes, self.starts)
-        parts = [tensor.as_strided(box.sizes, strides, base + start * step) for box, start in boxes]
-        return Sharded(self.spec, tensor.dtype, parts)
-
-
-class Flat(NamedTuple):
-    """What an optimizer's parameter stands for: one member with `use_orig_params`, else all of a unit's."""
-
-    members: Sequence[Member]
-    offsets: Sequence[int]  # of their ranges, in the parameter and in state of its shape
-    shape: tuple[int, ...]  # of the parameter on this rank
-    original: bool  # `use_orig_params` is on
-
-    def views(self, tensor: torch.Tensor) -> list[Sharded]:
-        """Returns each member's boxes in a tensor that is laid out like the parameter."""
-        return [member.view(tensor, offset) for member, offset in zip(self.members, self.offsets)]
 
 
 class Unit:
@@ -108,7 +70,7 @@ class Unit:
 
 
 _MEMBERS: "weakref.WeakKeyDictionary[Any, list[Member]]" = weakref.WeakKeyDictionary()  # by torch's handle
-_RANK_SETS: "weakref.WeakKeyDictionary[Any, dict[Any, _RankSets]]" = weakref.WeakKeyDictionary()  # by group
+_RANK_SETS: "weakref.WeakKeyDictionary[Any, dict[Any, RankSets]]" = weakref.WeakKeyDictionary()  # by group
 
 
 def check_not_inside_wrapper(module: nn.Module, units: Sequence[Unit]) -> None:
@@ -142,23 +104,11 @@ def _members(handle: Handle, name: str) -> list[Member]:
         raise _refusal(
             name, "wraps tensor-parallel parameters. Use its sharded `state_dict`, or `fully_shard`"
         )
-    ranks, members = _rank_sets(handle), []
-    for shape, strides, start, count, offset in handle.ranges():
-        boxes = _boxes(shape, strides, start, start + count)
-        starts = tuple(sum(map(int.__mul__, box.offsets, strides)) - start for box in boxes)
-        members.append(Member(ShardSpec(tuple(shape), boxes, *ranks), strides, starts, offset, count))
-    return members
+    ranks = _rank_sets(handle)
+    return [Member.of(*held, ranks) for held in handle.ranges()]
 
 
-def _boxes(shape: Sequence[int], strides: Sequence[int], start: int, end: int) -> tuple[Box, ...]:
-    """Returns the boxes of a range. A channels-last parameter is flattened in the order of its memory."""
-    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-    back = [order.index(dim) for dim in range(len(shape))]
-    boxes = flat_boxes(tuple(shape[dim] for dim in order), start, end)
-    return tuple(Box(*(tuple(values[at] for at in back) for values in box)) for box in boxes)
-
-
-def _rank_sets(handle: Handle) -> _RankSets:
+def _rank_sets(handle: Handle) -> RankSets:
     """Returns the ranks that shard a unit, replicate it and hold it. All units get the same objects."""
     rank, replica_group = dist.get_rank(), handle.replica_group
     across = (rank,) if replica_group is None else group_ranks(replica_group)

@@ -22,6 +22,10 @@ class ShardSpec:
     replica_ranks: Ranks  # they hold the same boxes as this rank
     all_ranks: Ranks  # every rank that holds any of it
     dims: tuple[int | None, ...] | None = None  # of a DTensor: what each dimension of its mesh shards
+    # For a framework that has chosen which replica is saved: whether each box is another rank's to save, and
+    # the ranks that probably hold the same such boxes. The first of those on each node keeps them in memory.
+    stored_elsewhere: tuple[bool, ...] = ()
+    copy_ranks: Ranks = ()
 
 
 class Sharded(NamedTuple):
