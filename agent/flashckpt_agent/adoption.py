@@ -30,6 +30,7 @@ class Adoption:
         self._node, self._run_of = node, run_of
         self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # by run key
         self._asked_at: dict[str, float] = {}
+        self.withheld: dict[str, pb.Seal] = {}  # the newest save that the last `fetch` of a run did not get
 
     def take(self, segments: list[Segment]) -> list[Run]:
         """Adds the useful segments to their runs, and returns those runs. The lock is held."""
@@ -61,6 +62,10 @@ class Adoption:
         if held is None or (held.is_live and time.monotonic() < asked_at + _JOINING_SECONDS):
             return []
         segments = node.store.ask_for([file.path for file in held.files], held.policy.timeout)
+        with node.lock:
+            self.withheld.pop(key, None)
+            if len(segments) < len(held.files) and not held.is_live and (newest := held.newest):
+                self.withheld[key] = newest
         unused = [file.path for file in files if file.header.state is header.State.EMPTY]
         return segments and segments + node.store.hold(unused)  # a dead agent's, which `take` removes
 
@@ -81,6 +86,7 @@ class Adoption:
                 with node.lock:
                     if key not in node.runs:
                         for run in self.take(node.store.hold([file.path for file in held.files])):
+                            run.may_be_of_another_container = True
                             run.finish_adoption()
 
     def hand_over(self) -> None:
@@ -88,6 +94,7 @@ class Adoption:
         now = time.monotonic()
         for key in [key for key, asked_at in self._asked_at.items() if now > asked_at + _JOINING_SECONDS]:
             del self._asked_at[key]
+            self.withheld.pop(key, None)
             if not self._turns[key].locked():
                 del self._turns[key]
         for key, run in list(self._node.runs.items()):

@@ -87,6 +87,10 @@ class Node:
         finally:
             self.lock.release()
 
+    def withheld(self, key: str) -> pb.Seal | None:
+        """Returns a save of the run that another agent did not hand over. The lock is held."""
+        return self._adoption.withheld.get(key)
+
     def join(self, trainer: pb.Trainer) -> str:
         """Registers a trainer, and returns the address of its peer port, if any. The lock is held."""
         run = self._run(trainer.run)
@@ -135,6 +139,8 @@ class Node:
             for key, run in list(self.runs.items()):
                 if run.replication:
                     run.replication.maintain()
+                if run.trainers:
+                    run.persister.wake()  # so that an ousted job hears of it at its next save
                 if run.trainers or run.persister.running:
                     continue
                 if not run.ledger.slots:

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -57,9 +58,10 @@ def folder_is_gone(run: Run) -> bool:
         return False
 
 
-def dead_runs(shm: Path) -> str:
+def dead_runs(shm: Path, live_keys: Collection[str]) -> str:
     """Returns the sentences that name the dead runs in a full tmpfs, or "" if it has none."""
-    dead = [run for run in slot_files.by_run(slot_files.scan(shm)).values() if not run.is_live]
+    held = slot_files.by_run(slot_files.scan(shm))
+    dead = [run for key, run in held.items() if not run.is_live and key not in live_keys]
     if not dead:
         return ""
     dead.sort(key=lambda run: run.nbytes, reverse=True)
@@ -93,6 +95,8 @@ def _probe(run: Run) -> bool:
         try:
             check_run(run.persister.folder, run.policy.id)
         except FolderGoneError:
+            if run.may_be_of_another_container and not run.was_opened:
+                return False
             return not run.policy.device or _device(Path(run.policy.directory)) == run.policy.device
         return False
 

@@ -47,6 +47,7 @@ class Run:
         self.persister = Persister(self.slots, folder, lambda: self.policy, counters)
         self.is_promised = False  # to another process that has asked for its slots
         self.was_opened = False
+        self.may_be_of_another_container = False  # then its path may mean another folder here
         self._newest_attempt = 0  # that has opened it
         self.replication: ReplicationService | None = None
         self.jobs = {policy.job}  # the launchers that may flush it

@@ -143,12 +143,13 @@ class Service(AgentServicer):
         with self._node.holding(request.run_key):
             if request.reader:
                 self._trainer(pb.TrainerRef(run_key=request.run_key, token=request.reader))
-            if (run := self._node.runs.get(request.run_key)) is None:
-                return pb.OfferReply(node=self._node.token)
-            attempt = max([run.ledger.attempt, *(trainer.attempt for trainer in run.trainers.values())])
-            return pb.OfferReply(
-                node=self._node.token, attempt=attempt, slots=run.slots.offer(request.reader)
-            )
+            reply = pb.OfferReply(node=self._node.token, withheld=self._node.withheld(request.run_key))
+            if run := self._node.runs.get(request.run_key):
+                reply.attempt = max(
+                    [run.ledger.attempt, *(trainer.attempt for trainer in run.trainers.values())]
+                )
+                reply.slots.extend(run.slots.offer(request.reader))
+            return reply
 
     @_rpc
     def Release(self, request: pb.TrainerRef) -> pb.Empty:
@@ -209,7 +210,9 @@ class Service(AgentServicer):
         try:
             return self._reserve(request)  # another rank's call may have freed some
         except NoSpaceError as error:
-            raise NoSpaceError(f"{error}{dead_runs(self._node.store.folder)}") from None
+            with self._node.lock:
+                live = [key for key, run in self._node.runs.items() if run.trainers]
+            raise NoSpaceError(f"{error}{dead_runs(self._node.store.folder, live)}") from None
 
     def _reserve(self, request: pb.ReserveRequest) -> pb.SlotFile:
         with self._node.lock:

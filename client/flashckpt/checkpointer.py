@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec
 
 import torch.distributed as dist
@@ -17,17 +18,33 @@ from flashckpt.restore.restorer import LatestSave, Request, Restored, Restorer
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
-from flashckpt.session import restorable
+from flashckpt.session import fresh_start, restorable
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
-from flashckpt_proto.errors import CheckpointError, UnavailableError, UsageError
+from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError
 from flashckpt_proto.helper_threads import Task, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
-from flashckpt_proto.storage import open_folder, urls
+from flashckpt_proto.storage import Folder, open_folder, urls
 
 _Path = str | os.PathLike[str]
 _Arguments = ParamSpec("_Arguments")
+
+
+def _open_local(directory: _Path) -> Folder:
+    """Returns the folder, or raises if it lies behind a dead link, whose target a save would make."""
+    folder = open_folder(directory)
+    path = Path(os.path.expanduser(urls.clean(os.fspath(directory))))
+    if dead := next(
+        (each for each in (path, *path.parents) if os.path.islink(each) and not os.path.exists(each)), None
+    ):
+        raise UsageError(f"{dead} is a link to {os.readlink(dead)}, which is not there. Mount or make that.")
+    return folder
+
+
+def _strikes_one_rank(error: BaseException) -> bool:
+    """Returns whether the other ranks may have gone on with the call: after an interrupt, or a hung mount."""
+    return isinstance(error, DeadlineError) or not isinstance(error, CheckpointError)
 
 
 def _collective(
@@ -41,7 +58,7 @@ def _collective(
         try:
             return keeping_modes(lambda: method(self, *arguments, **keywords))
         except BaseException as error:
-            if not isinstance(error, CheckpointError | TypeError):
+            if _strikes_one_rank(error) and not isinstance(error, TypeError):
                 self._session.group.leave_call(before, error)
             raise
 
@@ -86,7 +103,7 @@ class Checkpointer:
         if urls.is_url(urls.clean(str(directory))):
             folder = open_folder(directory)
         else:
-            folder = within(timeout, str(directory), lambda: open_folder(directory))
+            folder = within(timeout, str(directory), lambda: _open_local(directory))
         if folder.location != folder.location.encode(errors="replace").decode():
             raise UsageError(f"The folder's name {folder.location!a} is not valid UTF-8. Rename it.")
         policy = pb.Run(
@@ -143,7 +160,7 @@ class Checkpointer:
             handle = self._save_in_turn(options.whole_number("step", step, 0), state, storage, folder)
         except BaseException as error:
             # The other ranks count this save, so it counts here too, wherever the interrupt has landed.
-            if not isinstance(error, CheckpointError) and self._session.last_sequence <= sequence:
+            if _strikes_one_rank(error) and self._session.last_sequence <= sequence:
                 self._session.last_sequence = sequence
                 self._saver.abandon(sequence, error)
             raise
@@ -175,7 +192,10 @@ class Checkpointer:
 
         It reads no tensor, so a restore may still find damage in one and fall back to an older save.
         """
-        return self.internals.with_restorer(self._request(None, None, template=False), Restorer.latest)
+        latest = self.internals.with_restorer(self._request(None, None, template=False), Restorer.latest)
+        if latest is None:
+            fresh_start.warn_of_earlier_saves(self._session)
+        return latest
 
     def prepare(self, state: Any) -> None:
         """Allocates the slots for `state` in the background, so that the first save is as fast as any."""
@@ -234,8 +254,7 @@ class Checkpointer:
         name = self.internals.folder_name(folder, step) or ""
 
         def save() -> SaveHandle:
-            if session.read_only:
-                raise CheckpointError(f"Cannot save to {self.directory}: {session.read_only}.")
+            session.check_may_save()
             session.last_sequence += 1
             return self._saver.save(state, session.last_sequence, step, storage, name)
 

@@ -74,9 +74,10 @@ class CheckpointerInternals:
                 self._outcomes.wait(self._outcomes.pending(), for_disk=False)
                 memory.locate()
                 threads = options.copy_threads(len(session.trainer.node_ranks))
-                result = use(
-                    Restorer(request, session.folder, group, group.rank, group.size, threads, memory)
-                )
+                restorer = Restorer(request, session.folder, group, group.rank, group.size, threads, memory)
+                result = use(restorer)
+                if not (request.folder or session.last_sequence):
+                    session.newest_seen = restorer.newest_listed.message()
                 memory.release()  # here too, because an interrupt can skip a `finally`
             finally:
                 memory.release()
@@ -98,6 +99,8 @@ class CheckpointerInternals:
             liveness.report_fresh_start()
             fresh_start.warn_of_earlier_saves(self._session)
             return None
+        if request.step is None and not request.folder:
+            fresh_start.warn_of_withheld_save(self._session, outcome.candidate.id)
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
         self._session.agent.restored(pb.RestoredRequest(source=outcome.restored.source))
         self.resumed_from = outcome.candidate if request.step is None and not request.folder else None

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from flashckpt.options import Local
 from flashckpt.session.group import Group, initialized
 from flashckpt.state.sharding.shard_spec import Ranks
 from flashckpt_proto import catalog
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import run_ids

@@ -4,6 +4,7 @@ A restore is a whole save, the same on all ranks, and no older than the last tha
 save that reported success stays for as long as retention should keep it.
 """
 
+import glob
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -102,9 +103,10 @@ def check_history(history, ranks, setbacks=None):
 def manifests(folder):
     """The committed saves in a run's folder, each as the dict of its manifest."""
     found = []
-    for path in Path(folder).glob("step-*/*.manifest.json"):
+    # Unlike `Path.glob`, this passes over a folder that is removed meanwhile.
+    for name in glob.glob("step-*/*.manifest.json", root_dir=folder):
         with suppress(FileNotFoundError):  # it is being pruned
-            found.append(json.JSONDecoder().raw_decode(path.read_text())[0])
+            found.append(json.JSONDecoder().raw_decode(Path(folder, name).read_text())[0])
     return found
 
 

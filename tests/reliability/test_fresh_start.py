@@ -3,10 +3,12 @@
 import errno
 import os
 import shutil
+import signal
+import zlib
 
 import pytest
 
-from flashckpt import DISK, MEMORY, Checkpointer, CheckpointWarning
+from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, CheckpointWarning, NoSpaceError, UsageError
 from flashckpt_proto.storage import local
 from harness import hooks, until
 from harness.states import assert_same, stamped
@@ -92,12 +94,53 @@ def test_a_job_that_starts_on_a_disk_without_inodes_saves_once_there_are_some(fo
     save_steps(folder, 1)
     with monkeypatch.context() as patch:
         patch.setattr(local, "os", hooks.Os(full))
-        ckpt = Checkpointer(folder)
-    with ckpt:
+        ckpt, overtaken = Checkpointer(folder), Checkpointer(folder)
+        with pytest.raises(NoSpaceError, match="No space"):
+            ckpt.save_checkpoint(2, stamped(2), MEMORY)
+    with ckpt, overtaken:
         assert ckpt.restore(stamped(0)).step == 1
         ckpt.save_checkpoint(2, stamped(2)).wait()
-    save_steps(folder, 3)
+        save_steps(folder, 3)
+        with pytest.raises(CheckpointError, match="another job has opened the run since"):
+            overtaken.save_checkpoint(2, stamped(2), MEMORY)
     assert restored_step(folder) == 3
+
+
+@pytest.mark.parametrize("below", ["", "gpt"])
+def test_a_folder_behind_a_dead_link_is_refused_and_not_made(tmp_path, below):
+    (tmp_path / "runs").symlink_to(tmp_path / "share/runs")
+    with pytest.raises(UsageError, match=r"runs is a link to .* which is not there"):
+        Checkpointer(tmp_path / "runs" / below)
+    assert not (tmp_path / "share").exists()
+
+
+def test_latest_warns_of_the_signs_that_a_restore_does(folder):
+    save_steps(folder / "gpt", 1)
+    with Checkpointer(folder) as ckpt, pytest.warns(CheckpointWarning, match="other runs in it: gpt"):
+        assert ckpt.latest() is None
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, ValueError])
+def test_a_signal_handlers_error_is_not_taken_for_damage(folder, monkeypatch, kind):
+    def handler(*_):
+        raise kind("the alarm")
+
+    def alarmed(*_):
+        signal.raise_signal(signal.SIGUSR1)
+
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, stamped(1)).wait()
+        ckpt.save_checkpoint(2, stamped(2), MEMORY).wait()
+        earlier = signal.signal(signal.SIGUSR1, handler)
+        try:
+            with monkeypatch.context() as patch, pytest.raises(kind, match="the alarm"):
+                if kind is TimeoutError:
+                    patch.setattr(local.FileSource, "read_into", alarmed)
+                else:
+                    patch.setattr(zlib, "decompressobj", alarmed)
+                ckpt.restore(stamped(0))
+        finally:
+            signal.signal(signal.SIGUSR1, earlier)
 
 
 def test_a_rotten_slot_is_reported_to_the_next_job_and_then_forgotten(folder, node):

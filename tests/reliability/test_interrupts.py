@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from functools import partial
 
@@ -90,8 +91,8 @@ def on_another_thread(call):
     """A lock that the interrupted thread has leaked would show only there."""
     thread = threading.Thread(target=call, daemon=True)
     thread.start()
-    thread.join(60)
-    assert not thread.is_alive()
+    thread.join(20)
+    assert not thread.is_alive(), "".join(traceback.format_stack(sys._current_frames()[thread.ident]))
 
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -24,7 +24,7 @@ def save_steps(folder, *steps, storage=DISK, **options):
 
 
 def steps_in(folder):
-    return sorted(int(path.name[5:]) for path in folder.glob("step-*"))
+    return sorted(int(path.name[5:]) for path in folder.glob("step-*[0-9]"))
 
 
 def test_a_job_that_a_duplicate_on_another_node_has_ousted_is_told(folder, nodes):
@@ -78,6 +78,47 @@ def test_a_step_that_is_copied_in_from_another_run_takes_nothing_over(folder, tm
             assert ckpt.restore(stamped(0)).step == 3
         ckpt.restore(state := stamped(0), folder="step-9")
     assert_same(state, stamped(9))
+
+
+def test_a_step_of_a_copy_of_the_run_takes_nothing_over(folder, tmp_path):
+    save_steps(folder, 1)
+    shutil.copytree(folder, fork := tmp_path / "fork")
+    save_steps(folder, 100)
+    save_steps(fork, 7, 8, 9)
+    shutil.copytree(fork / "step-9", folder / "step-9")
+    with Checkpointer(folder, keep_last=1) as ckpt:
+        with pytest.warns(CheckpointWarning, match="step-9, which another run wrote"):
+            assert ckpt.restore(stamped(0)).step == 100
+        ckpt.save_checkpoint(101, stamped(101))
+    assert steps_in(folder) == [9, 101]
+
+
+def test_a_save_does_not_replace_an_older_step_of_another_run(folder, tmp_path):
+    save_steps(tmp_path / "other", 4)
+    save_steps(folder, 1)
+    (tmp_path / "other/step-4").rename(folder / "step-4")
+    with Checkpointer(folder, rescue=False) as ckpt, pytest.raises(CheckpointError, match="another run"):
+        ckpt.save_checkpoint(4, stamped(-4)).wait()
+    assert_same(flashckpt.load(folder / "step-4"), stamped(4))
+
+
+def test_a_duplicate_that_saves_late_leaves_the_saves_that_it_never_saw(folder):
+    with Checkpointer(folder) as first, pytest.warns(CheckpointWarning, match="Another job saved step 300"):
+        with Checkpointer(folder, keep_last=2) as late:
+            assert late.restore(stamped(0)) is None
+            for step in (200, 300):
+                first.save_checkpoint(step, stamped(step)).wait()
+            first.close()
+            for step in (1, 2, 3):
+                late.save_checkpoint(step, stamped(step)).wait()
+    assert steps_in(folder) == [2, 3, 200, 300]
+
+
+def test_a_link_that_a_save_replaces_steps_aside(folder, tmp_path):
+    save_steps(folder, 5)
+    (folder / "step-5").symlink_to(archive := (folder / "step-5").rename(tmp_path / "archive"))
+    save_steps(folder, 5)
+    assert (folder / "step-5.archived").readlink() == archive
 
 
 @pytest.mark.parametrize("later_steps", [(2, 3), (1,)], ids=["it expires", "it is saved again"])

@@ -80,6 +80,24 @@ def test_a_job_resumes_from_the_memory_of_another_container_whose_agent(folder, 
     until(lambda: not node.segments())
 
 
+def test_a_save_that_a_frozen_agent_of_another_container_holds_is_named(folder, container):
+    def start_afresh(_):
+        with (
+            Checkpointer(folder) as ckpt,
+            pytest.warns(CheckpointWarning, match="Step 1.*did not hand it over"),
+        ):
+            return ckpt.restore(stamped(0))
+
+    first, second = container(), container()
+    run_ranks([first], lambda rank: crash(rank, folder, stamped(1), rescue=False), group=False)
+    (agent,) = map(psutil.Process, first.agents())
+    agent.suspend()
+    try:
+        assert run_ranks([second], start_afresh, group=False) == [None]
+    finally:
+        agent.resume()
+
+
 def test_a_container_starts_beside_one_that_trains(tmp_path, container, monkeypatch):
     monkeypatch.setenv("FLASHCKPT_RUNTIME_DIR", str(container().runtime))
     with Checkpointer(tmp_path / "first", rescue=False) as first:

@@ -92,13 +92,23 @@ class Commit:
             raise CheckpointError(
                 f"{self.folder.location} holds a checkpoint that flashckpt did not write. Move it away."
             )
-        # A link in a step's place leads to an archived save, which this one would replace.
+        # A link in a step's place leads to an archived save, which this one would replace. It steps aside.
         if (
             not self.seal.folder
             and is_link(self.folder)
             and (step.committed or not os.path.exists(self.folder.location))
         ):
+            with suppress(
+                OSError
+            ):  # another node has done it. A rename could hit the folder that it has made.
+                os.symlink(os.readlink(self.folder.location), f"{self.folder.location}.archived")
             remove_link(self.folder)
+        elif (
+            step.committed
+            and not self.seal.folder
+            and self._is_of_another_run(step.committed, if_damaged=False)
+        ):
+            raise CheckpointError(f"{self.folder.location} holds a save of another run. Move it away.")
         if self.seal.folder:
             self._register()
         for parent in reversed(PurePosixPath(self.seal.folder).parents[:-1]):
@@ -211,10 +221,12 @@ class Commit:
         folder.remove_all([name for name in superseded if step.files[name].kind == names.MANIFEST])
         folder.remove_all([name for name in superseded if step.files[name].kind != names.MANIFEST])
 
-    def _is_of_another_run(self, save: SaveId) -> bool:
+    def _is_of_another_run(self, save: SaveId, *, if_damaged: bool | None = None) -> bool:
         try:
             return read_manifest(self.folder, save).run_id != self.seal.run_id
         except DamagedError:
+            if if_damaged is not None:
+                return if_damaged
             if self.seal.folder or StepFolder.list(self.folder).committed == save:
                 raise
             return False  # it was pruned or replaced this instant

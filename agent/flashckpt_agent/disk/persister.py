@@ -277,6 +277,12 @@ class Persister:
                 retention = RetentionPolicy(policy.keep_last, policy.keep_every)
                 self._pruner.prune(retention, commit.seal, under_way)
             self.prune_error = ""
+            if may_prune and (steps := self._pruner.unseen):
+                self.prune_error = (
+                    f"Another job saved step {max(steps)} to {self.folder.location} after this one had "
+                    "restored. "
+                    "Its saves stay until this job has passed them, but a restart resumes this job's"
+                )
         except (OSError, CheckpointError) as error:
             self.last_error = f"Old saves in {self.folder.location} were not removed: {error}"
             self.prune_error = self.last_error

@@ -29,6 +29,7 @@ class Pruner:
 
     def __init__(self, run: Folder) -> None:
         self._run = run
+        self.unseen: list[int] = []  # the steps that the last pruning has left out, as `_is_unseen` says
         self._policy = RetentionPolicy()
         self._permanent: dict[str, SaveId] = {}  # by folder: the saves that are kept for good
         self._kept: dict[str, Manifest] = {}  # and those that will expire some day
@@ -48,13 +49,14 @@ class Pruner:
         folder_of = {manifest: name for name, manifest in self._kept.items()}
         removals: list[Callable[[], None]] = []
         for stored in listing.saves():
-            if stored.manifest and stored.manifest.run_id == committed.run_id:
+            if stored.manifest and stored.is_own([committed.run_id]):
                 folder_of[stored.manifest] = stored.name
             elif not is_link(stored.listing.folder):
                 removals.append(partial(remove_failed, stored.listing))
         removals.append(partial(self._remove_records, listing.stale_records, SaveId.of(committed)))
 
-        plan = plan_retention(folder_of, policy)
+        self.unseen = [manifest.step for manifest in folder_of if _is_unseen(manifest, committed)]
+        plan = plan_retention([save for save in folder_of if not _is_unseen(save, committed)], policy)
         for manifest in plan.expired:
             removals.append(
                 partial(_remove_expired, self._run.child(folder_of.pop(manifest)), manifest, remove_failed)
@@ -100,11 +102,20 @@ class Pruner:
         )
 
 
+def _is_unseen(save: Manifest, committed: pb.Seal) -> bool:
+    """Returns whether an earlier job made a save after this one had restored, and is still ahead of it.
+
+    That is a job which was submitted twice, and whose second copy has saved only once the first was far
+    along.
+    """
+    is_later = committed.HasField("newest_seen") and save.id > SaveId.of(committed.newest_seen)
+    return is_later and save.attempt < committed.attempt and save.step > committed.step
+
+
 def was_removed_uncommitted(run: Folder, policy: RetentionPolicy, seal: pb.Seal) -> bool:
     """Returns whether a save whose files are gone was taken for failed, and retention would have kept it."""
     save, name = SaveId.of(seal), seal.folder or names.step_folder(seal.step)
-    was_published = not seal.folder and names.folder_record(save, name) in folder_records(run).list()
-    if was_published or StepFolder.list(run.child(name)).committed:
+    if StepFolder.list(run.child(name)).committed:
         return False
     stored = (found.manifest for found in catalog.list_run(run).saves())
     others = [manifest for manifest in stored if manifest and manifest.run_id == seal.run_id]

@@ -6,7 +6,7 @@ import os
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
 from flashckpt.state.checked_copies import copy_into
 from flashckpt.state.sharding.shard_spec import Ranks
 from flashckpt.state.values import dtype_name
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import UnsupportedValueError
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node, dotted
 

@@ -1,6 +1,7 @@
 """The adapter for a DeepSpeed engine.
 
-An engine is saved as its module would be, so a plain module can take the save. All else is under one more key:
+An engine is saved as its module would be, so a plain module can take the save. All else is under one more
+key:
 
     _deepspeed.master.<parameter>    the master weights, if they are not the weights' own memory
     _deepspeed.optimizer             the torch optimizer, by the names of the module's parameters
@@ -11,7 +12,7 @@ An engine is saved as its module would be, so a plain module can take the save. 
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding import zero
 from flashckpt.state.sharding.shard_spec import Ranks, group_ranks
 from flashckpt.torch_private import deepspeed as private
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node, dotted
 
 _KEY, _OPTIMIZER, _PROGRESS, _SCHEDULER = "_deepspeed", "optimizer", "progress", "lr_scheduler"
@@ -181,7 +183,10 @@ class DeepSpeedAdapter(ModuleAdapter):
         return self.engine.stage < 3 and children.keys() == {f"module.{key}" for key in self.state.entries}
 
     def _restore_masters(self, engine: SavedValue, saved: SavedValue | None) -> None:
-        """Fills the master weights, or sets them from the weights. The next step would bring old ones back."""
+        """Fills the master weights, or sets them from the weights.
+
+        The next step would bring old ones back.
+        """
         if self.engine.masters_are_the_weights():
             return
         if saved is None:

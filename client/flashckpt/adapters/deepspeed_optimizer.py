@@ -1,7 +1,7 @@
 """The adapters for the optimizers of a DeepSpeed engine: the torch optimizer, and ZeRO's around it."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from flashckpt.state.containers import SCALARS
 from flashckpt.state.sharding.zero import Master
 from flashckpt.state.tensors import is_dense
 from flashckpt.torch_private import deepspeed as private
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node, dotted
 
 _PARTITIONS = "partitions"  # a note: the state fits only masters that are laid out as these were

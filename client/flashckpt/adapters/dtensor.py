@@ -1,6 +1,5 @@
 """The adapter for `DTensor`, which FSDP2 and tensor parallelism use."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from flashckpt.adapters.base import TensorAdapter, refusal
 from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
 from flashckpt.state import subclasses, tensors
 from flashckpt.state.sharding import dtensors
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.tree import KeyPath, Node, dotted
 
 _LOCAL, _LAYOUT = "local", "layout"

@@ -1,7 +1,6 @@
 """Finds the objects in a state, and gives each its adapter."""
 
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from flashckpt.state.containers import MAPPINGS, SCALARS, SEQUENCES
 from flashckpt.state.sharding.dtensors import is_dtensor
 from flashckpt.state.sharding.shard_spec import Ranks, Sharded
 from flashckpt.state.tensors import PLAIN, is_dense
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import UnsupportedValueError, UsageError
 from flashckpt_proto.formats.tree import MAX_DEPTH, dotted
 

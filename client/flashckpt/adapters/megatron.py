@@ -34,7 +34,10 @@ _SHARD = TensorEntry(trained=True)
 
 
 class MegatronState(StateAdapter):
-    """Saves a state by Megatron's keys. A restore leaves in it what `dist_checkpointing.load` would return."""
+    """Saves a state by Megatron's keys.
+
+    A restore leaves in it what `dist_checkpointing.load` would return.
+    """
 
     why_no_overlap = "a sharded state dict of Megatron does not tell which optimizer steps its tensors"
 
@@ -73,7 +76,7 @@ class MegatronState(StateAdapter):
         return object_adapter(value) is not None
 
     def _sort(self, value: Any, path: KeyPath) -> Any:
-        """Files the sharded values below `value`, and returns its plain part, as Megatron would cut it out."""
+        """Files the sharded values below `value`, and returns its plain part as Megatron would."""
         if type(value) in SCALARS:
             return value
         if isinstance(value, dict):
@@ -114,8 +117,8 @@ class MegatronState(StateAdapter):
     def restore(self, saved: SavedValue) -> Any:
         children, wanted = saved.children(), self.keys()
         loaded: dict[int, Any] = {}  # by the `id` of the live value
-        for key in wanted - children.keys():
-            saved.absent_child(key).report_missing()
+        for absent in sorted(wanted - children.keys()):
+            saved.absent_child(absent).report_missing()
         for key, child in children.items():
             if key in self._tensors:
                 self._fill_tensor(self._tensors[key], child, loaded)
@@ -157,7 +160,10 @@ class MegatronState(StateAdapter):
     def _plan_container(
         self, live: Any, common: Any, loaded: dict[int, Any], saved: SavedValue, path: KeyPath
     ) -> None:
-        """Has each item of a dict or a list replaced by its loaded value. `common` is its saved plain part."""
+        """Has each item of a dict or a list replaced by its loaded value.
+
+        `common` is its saved plain part.
+        """
         if isinstance(live, dict):
             plain, items = common if isinstance(common, dict) else {}, list(live.items())
             for key in (key for key in plain if key not in live):
@@ -210,7 +216,10 @@ class MegatronState(StateAdapter):
         return partial(self._merged, item, loaded)
 
     def _merged(self, factory: Any, loaded: dict[int, Any]) -> Any:
-        """Returns a factory's tensor. If its shards are no views of that, they are merged and copied into it."""
+        """Returns a factory's tensor.
+
+        If its shards are no views of that, they are merged and copied into it.
+        """
         parts: list[Any] = []
 
         def value_of(built: Any) -> Any:

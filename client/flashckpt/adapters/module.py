@@ -1,7 +1,7 @@
 """The adapter for `nn.Module`, with or without DDP, FSDP, `torch.compile` or activation checkpointing."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,7 @@ from flashckpt.adapters.module_restore import plan_module
 from flashckpt.state import fingerprints, module_metadata
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding.shard_spec import Ranks
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node
 
 

@@ -1,7 +1,7 @@
 """The adapter for `torch.optim.Optimizer`."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ from flashckpt.adapters.optimizer_restore import plan_optimizer
 from flashckpt.state import fingerprints, optimizers
 from flashckpt.state.optimizers import GROUPS, KIND, PARAMS, SHARED, STATE, Name, OptimizerState
 from flashckpt.state.tensors import PLAIN
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node, dotted
 
 _NO_PARAMETER = 0  # an `id` that no parameter has

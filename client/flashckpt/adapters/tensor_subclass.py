@@ -1,6 +1,5 @@
 """The adapters for the subclasses of `torch.Tensor` that have none of their own."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from flashckpt.adapters.base import TensorAdapter, refusal
 from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
 from flashckpt.state import subclasses, tensors
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.tree import KeyPath, Node, dotted
 
 DESCRIPTION = "~description"  # no attribute can have this name

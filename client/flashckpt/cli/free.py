@@ -4,6 +4,7 @@ It goes by the files in shared memory, so it also finds those of other runtime f
 """
 
 import os
+import time
 from contextlib import ExitStack, suppress
 
 from rich.text import Text
@@ -11,7 +12,7 @@ from rich.text import Text
 from flashckpt.cli import output
 from flashckpt.cli.output import Exit, counted
 from flashckpt_proto import slot_files
-from flashckpt_proto.catalog import newest_committed
+from flashckpt_proto.catalog import NewestSaves
 from flashckpt_proto.errors import AbsentError, CheckpointError
 from flashckpt_proto.formats.folder import run_ids
 from flashckpt_proto.formats.slot import State
@@ -23,7 +24,8 @@ from flashckpt_proto.slot_files import HeldRun
 from flashckpt_proto.storage import open_folder
 
 _STORAGE_SECONDS = 20.0
-_WRITE_SECONDS = 60.0  # that an agent gets to finish a rescue
+_RESCUE_SECONDS, _POLL = 3.0, 0.05  # that the rescue of a job which has just ended gets to appear
+_WRITE_SECONDS = 60.0  # that an agent gets to finish its other writes
 
 
 def hint() -> list[Text]:
@@ -69,8 +71,14 @@ def drop(path: str, force: bool, as_json: bool) -> Exit:
 
 
 def _drop_run(run: HeldRun, force: bool) -> None:
-    if not force and not run.policy.rescue:
-        _check_on_disk(run)  # with no rescue to wait for, a refusal should leave the slots with their agent
+    if not force:  # first, so that a refusal leaves the slots with their agent, which may yet write them
+        deadline = time.monotonic() + (_RESCUE_SECONDS if run.policy.rescue else 0)
+        while time.monotonic() < deadline:
+            with suppress(CheckpointError):
+                _check_on_disk(run)
+                break
+            time.sleep(_POLL)
+        _check_on_disk(run)
     with ExitStack() as stack:
         fds = []
         for file in run.files:
@@ -98,7 +106,8 @@ def _check_on_disk(run: HeldRun) -> None:
 
     def is_on_disk() -> bool:
         folder = open_folder(run.policy.directory)
-        return run.policy.id in run_ids(folder) and newest_committed(folder) >= SaveId.of(seal)
+        newest = NewestSaves(folder).manifest if run.policy.id in run_ids(folder) else None
+        return newest is not None and newest.id >= SaveId.of(seal)
 
     try:
         if within(_STORAGE_SECONDS, run.policy.directory, is_on_disk):

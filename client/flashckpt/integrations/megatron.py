@@ -67,8 +67,9 @@ def save(
 ) -> Any:
     """Copies the state to shared memory, and returns. A DISK save is then written to `checkpoint_dir`.
 
-    With `async_sharded_save` it returns an `AsyncRequest`, which ends with the save. The sharding is validated
-    at a run's first save only, because that is collective. The other arguments of Megatron have no use here.
+    With `async_sharded_save` it returns an `AsyncRequest`, which ends with the save. The sharding is
+    validated at a run's first save only, because that is collective. The other arguments of Megatron have no
+    use here.
     """
     storage = options.storage_type(storage)
     directory, name = _place(checkpoint_dir)

@@ -1,4 +1,4 @@
-"""Provides a checkpoint manager for torchtitan: `config.checkpoint = CheckpointManager.Config(enable=True)`."""
+"""A checkpoint manager for torchtitan: `config.checkpoint = CheckpointManager.Config(enable=True)`."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class CheckpointManager(HookedManager):
 
     resumed: Restored | None = None  # what `load` has restored
 
-    def __init__(self, config: Config, *, model_parts: list[torch.nn.Module], **parts: Any) -> None:
+    def __init__(self, config: Any, *, model_parts: list[torch.nn.Module], **parts: Any) -> None:
         self._checkpointer: Checkpointer | None = None
         # The agent writes and prunes, so the stock manager needs no thread and no process group.
         super().__init__(
@@ -122,7 +122,7 @@ class CheckpointManager(HookedManager):
         return True
 
     def finish(self) -> None:
-        """Closes the run. torchtitan also closes while it handles an error, and then the memory stays warm."""
+        """Closes the run. If torchtitan is handling an error, the memory stays warm for the restart."""
         if self._checkpointer and sys.exc_info()[1] is not None:
             self._checkpointer.abort()
         elif self._checkpointer:
@@ -158,11 +158,12 @@ class CheckpointManager(HookedManager):
         found = self._look_at(earlier[-1]) if earlier else None
         if found is None:
             raise MismatchError(
-                f"Step {last.step} in {self.folder} has only the model, and there is no earlier save to resume "
-                "from. Name it as initial_load_path of a job with another folder."
+                f"Step {last.step} in {self.folder} has only the model, and there is no earlier save to "
+                "resume from. Name it as initial_load_path of a job with another folder."
             )
         warn(
-            f"Step {last.step} in {self.folder} has only the model, so the job resumes from step {found.step}."
+            f"Step {last.step} in {self.folder} has only the model, so the job resumes from step "
+            f"{found.step}."
         )
         return found
 
@@ -192,6 +193,6 @@ def _check_pickles(state: dict[str, Any]) -> None:
                 Rebuilder(lambda record, lazy: None).value(records.parse(data), False)
         except NotPlainError as needed:
             raise UnsupportedValueError(
-                f"The data loader's state is a pickle that needs {needed}, and reading that runs code. If you "
-                "trust this job's checkpoints, set checkpoint.allow_pickle."
+                f"The data loader's state is a pickle that needs {needed}, and reading that runs code. If "
+                "you trust this job's checkpoints, set checkpoint.allow_pickle."
             ) from None

@@ -1,7 +1,7 @@
 """Lists a torchtitan model's weights under the keys of its `state_dict`, with no gather and no copy.
 
-The model's own `state_dict` gathers each fused `wqkv`, and copies it into `wq`, `wk` and `wv`. Here those three
-are boxes of this rank's part of the fused weight.
+The model's own `state_dict` gathers each fused `wqkv`, and copies it into `wq`, `wk` and `wv`. Here those
+three are boxes of this rank's part of the fused weight.
 """
 
 from collections.abc import Sequence

@@ -48,7 +48,8 @@ def load(
     )
     outcome = keeping_modes(restorer.restore)
     if outcome is None:
-        raise AbsentError(f"There is no committed checkpoint at {folder.location}.{_advice(folder)}")
+        advice = within(_TIMEOUT, folder.location, lambda: _advice(folder))
+        raise AbsentError(f"There is no committed checkpoint at {folder.location}.{advice}")
     return outcome.restored if request.template else outcome.plan.tree
 
 

@@ -32,7 +32,7 @@ from flashckpt_proto.catalog import LostSave
 from flashckpt_proto.errors import DamagedError, UnavailableError, some_of
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
 from flashckpt_proto.helper_threads import within
-from flashckpt_proto.saves import SaveId
+from flashckpt_proto.saves import NO_SAVE, SaveId
 from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
@@ -108,6 +108,7 @@ class Restorer:
     def __post_init__(self) -> None:
         folder = f", folder={self.request.folder!r}" if self.request.folder else ""
         self._call = f"restore(step={self.request.step}{folder})"  # the ranks check that all are in this call
+        self.newest_listed = NO_SAVE
         self._live: LiveState | None = None
         self._lost: list[LostSave] = []
         self._fallback = FallbackOrder(self.request.step, self.request.folder)
@@ -118,9 +119,6 @@ class Restorer:
     def restore(self) -> Outcome | None:
         """Restores the newest save that can be read. Returns None if the run has none. Collective."""
         outcome = self._try_newest_first(self._restore_from)
-        if not outcome and self.memory and self._lost:
-            lost = some_of([save.reason for save in self._lost], "; ")
-            user_warnings.warn(f"This is a fresh start, after passing over {lost}.")
         if outcome:
             for message in self._warnings(outcome):
                 user_warnings.warn(message)
@@ -169,6 +167,9 @@ class Restorer:
                     reason = str(error) if copy.candidate.foreign else f"step {step}: {error}"
                     self._fallback.pass_over(copy, reason)
         self._fallback.raise_unless_fresh(self.run, candidates, overwritten=self._untouched_keys is not None)
+        if self.memory and self._lost:
+            lost = some_of([save.reason for save in self._lost], "; ")
+            user_warnings.warn(f"This is a fresh start, after passing over {lost}.")
         return None
 
     def _list_saves(self, *, only_newest: bool = False) -> list[Candidate]:
@@ -197,7 +198,9 @@ class Restorer:
         )
         if only_newest:
             self._lost = [LostSave(SaveId(*save), *rest) for save, *rest in lost]
-        return [Candidate.from_json(fields) for fields in listed]
+        candidates = [Candidate.from_json(fields) for fields in listed]
+        self.newest_listed = max((save.id for save in candidates if not save.is_copied_in), default=NO_SAVE)
+        return candidates
 
     def _in_time(self, work: Callable[[], Result]) -> Result:
         return within(self.group.timeout, self.run.location, work)
@@ -279,7 +282,7 @@ class Restorer:
         if copy.candidate.foreign:
             saved = self._open_foreign(copy.candidate)
             plan = self._match(saved, offered)
-            saved.finish(plan)
+            self._in_time(partial(saved.finish, plan))
             return plan
         parts = self._parts(copy)
         try:
@@ -301,7 +304,7 @@ class Restorer:
 
     def _open_foreign(self, candidate: Candidate) -> ForeignCheckpointReader:
         options = ReadOptions(self.rank, self.world_size, self.request.allow_pickle)
-        return ForeignCheckpointReader(candidate, self.run, options, self._live)
+        return self._in_time(partial(ForeignCheckpointReader, candidate, self.run, options, self._live))
 
     def _match(self, saved: CheckpointReader, offered: set[str] | None) -> Plan:
         request, read = self.request, partial(read_all, threads=self.threads, timeout=self.group.timeout)

@@ -249,6 +249,7 @@ class Saver:
             replicas=len(trainer.peering.holders),
             time=time.time(),
             folder=folder,
+            newest_seen=self._session.newest_seen,
         )
 
     @torch.no_grad()

@@ -220,6 +220,11 @@ class AgentClient:
         if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, *_AGENT_LOST):
             if agent := stopped_agent(self.runtime_dir):
                 log_hint = f"Its process, {agent.pid}, is stopped. Send it SIGCONT or SIGKILL."
+            elif agent := stopped_agent(self.runtime_dir, "zombie"):
+                log_hint = (
+                    f"Its process, {agent.pid}, was killed and cannot end, as when it is writing to a "
+                    "share that hangs. Unmount that by force, or set another FLASHCKPT_RUNTIME_DIR."
+                )
             return DeadlineError(f"The agent did not answer {rpc_name} in {timeout:g} s. {log_hint}")
         return CheckpointError(f"The agent failed in {rpc_name}: {error.details()}. {log_hint}")
 

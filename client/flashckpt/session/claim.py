@@ -1,12 +1,11 @@
 """Rank 0's writes to a run's folder as a job joins: the run's id, and the attempt."""
 
 import errno
-import secrets
 from contextlib import suppress
 from typing import NamedTuple
 
 from flashckpt_proto.catalog import claim_attempt, newest_attempt
-from flashckpt_proto.errors import UsageError
+from flashckpt_proto.errors import CheckpointError, NoSpaceError, UsageError
 from flashckpt_proto.formats import folder as formats
 from flashckpt_proto.formats import names
 from flashckpt_proto.storage import Folder
@@ -15,7 +14,6 @@ from flashckpt_proto.storage.mounts import rename_problem
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
-_UNCLAIMED_SPREAD = 1 << 24
 
 
 class Claim(NamedTuple):
@@ -59,5 +57,18 @@ def claim_run(folder: Folder, run_id: str, above: int) -> Claim:
             return Claim(0, str(error.strerror))
         if error.errno not in _FULL:
             raise UsageError(f"Cannot write to {folder.location}: {error}.") from error
-    # A full disk may have room by the next save. Until then, only chance keeps two jobs' numbers apart.
-    return Claim(max(above, newest_attempt(folder)) + 1 + secrets.randbelow(_UNCLAIMED_SPREAD))
+    return Claim(max(above, newest_attempt(folder)) + 1)  # a full disk may have room by the first save
+
+
+def claim_late(folder: Folder, attempt: int) -> None:
+    """Claims the attempt of a job that joined on a full disk, or raises. No save may be made before that."""
+    try:
+        if newest_attempt(folder) < attempt and folder.child(names.RUN_FOLDER).claim(f"attempt-{attempt}"):
+            return
+    except OSError as error:
+        kind = NoSpaceError if error.errno in _FULL else CheckpointError
+        raise kind(f"Cannot save to {folder.location}: {error.strerror}.") from error
+    raise CheckpointError(
+        f"Cannot save to {folder.location}: its disk was full when this job started, and another job has "
+        "opened the run since. Make a new Checkpointer."
+    )

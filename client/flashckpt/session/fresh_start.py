@@ -10,6 +10,7 @@ from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError, some_of
 from flashckpt_proto.formats.folder import run_ids
 from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import NO_SAVE, SaveId
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import LocalFolder
 
@@ -26,6 +27,17 @@ def warn_of_earlier_saves(session: RunSession) -> None:
         user_warnings.warn(
             f"{session.folder.location} has no save of its own, so this is a fresh start, but {sign}"
         )
+    warn_of_withheld_save(session, NO_SAVE)
+
+
+def warn_of_withheld_save(session: RunSession, restored: SaveId) -> None:
+    """Warns if an agent in another container has a newer save than `restored`, and did not hand it over."""
+    if (seal := session.withheld) and SaveId.of(seal) > restored:
+        user_warnings.warn(
+            f"Step {seal.step} of {session.folder.location} was passed over: it is in the memory of another "
+            "agent on this node, which did not hand it over. To resume from it, end that agent and start "
+            "again."
+        )
 
 
 def _signs_on_disk(run: Folder) -> Iterator[str]:
@@ -34,7 +46,7 @@ def _signs_on_disk(run: Folder) -> Iterator[str]:
     if strays := restorable.strays(run):
         yield f"there are checkpoints in it: {some_of(strays)}. To resume from one, pass its name as folder=."
     if "latest" in run.list() and (engines := restorable.children_where(run, _holds_deepspeed_files)):
-        yield f"DeepSpeed has saved {some_of(engines)} in it. To go on, call the engine's own `load_checkpoint` once."
+        yield f"DeepSpeed has saved {some_of(engines)} in it. To resume that, call its `load_checkpoint`."
 
 
 def _holds_deepspeed_files(folder: Folder) -> bool:

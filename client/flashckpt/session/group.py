@@ -242,7 +242,7 @@ def _absent(store: dist.Store, keys: list[str]) -> str:
 
 
 def _describe(error: Exception, rank: int) -> dict[str, Any]:
-    return {"error": type(error).__name__, "message": f"On rank {rank}: {error}"}
+    return {"error": type(error).__name__, "message": f"On rank {rank}: {str(error) or type(error).__name__}"}
 
 
 def _verdict(what: str, reports: list[dict[str, Any]], merge: Callable[[list[Any]], Any]) -> dict[str, Any]:

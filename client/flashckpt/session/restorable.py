@@ -191,7 +191,8 @@ def _listing(run: Folder) -> Iterator[None]:
 
 
 def _of_run(saves: list[catalog.StoredSave], own_ids: list[str]) -> list[Candidate]:
-    return [save._replace(is_copied_in=save.run_id not in ("", *own_ids)) for save in _from_stored(saves)]
+    copied_in = {save.name for save in saves if save.manifest and not save.is_own(own_ids)}
+    return [save._replace(is_copied_in=save.folder in copied_in) for save in _from_stored(saves)]
 
 
 def _from_slots(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Candidate:

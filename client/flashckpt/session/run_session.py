@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from flashckpt import user_warnings
 from flashckpt.session import job_terms, peer_setup, restorable
 from flashckpt.session.agent_client import AgentClient
-from flashckpt.session.claim import claim_run, run_id
+from flashckpt.session.claim import claim_late, claim_run, run_id
 from flashckpt.session.group import JOINING, Group, Result, poll_storage
 from flashckpt_proto import runtime
 from flashckpt_proto.errors import CheckpointError, UsageError
@@ -38,7 +38,9 @@ class RunSession:
         self.node_of: list[int] = []  # by rank
         self.addresses: list[str] = []  # of the nodes' peer ports, with replicas
         self.last_sequence = 0  # the number of this attempt's newest save; 0 before the first
-        self._replicas = replicas
+        self.newest_seen: pb.SaveId | None = None  # the newest save when this attempt last restored
+        self.withheld: pb.Seal | None = None  # the newest save here that another agent did not hand over
+        self._replicas, self._is_claimed = replicas, False
         self._leases: list[BinaryIO] = []
         self._lease_lock, self._has_left = threading.Lock(), False
         try:
@@ -57,6 +59,17 @@ class RunSession:
     def with_deadline(self, work: Callable[[Folder], Result]) -> Result:
         """Returns `work` of the run's folder, or raises DeadlineError if its storage hangs."""
         return within(self.timeout, self.folder.location, partial(work, self.folder))
+
+    def check_may_save(self) -> None:
+        """Raises unless this job may write the run. It is collective only after a start on a full disk."""
+        if self.read_only:
+            raise CheckpointError(f"Cannot save to {self.folder.location}: {self.read_only}.")
+        if not self._is_claimed:
+            claim = partial(self.with_deadline, partial(claim_late, attempt=self.trainer.attempt))
+            self.group.in_own_phase(
+                lambda: self.group.agree("save_checkpoint()", lambda: None, lambda _: claim())
+            )
+            self._is_claimed = True
 
     def offer(self, *, hold: bool) -> pb.OfferReply:
         """Returns the run's sealed slots on this node.
@@ -94,7 +107,8 @@ class RunSession:
         trainer.partial.extend(_messages(terms["partial"]))
         for name, save in terms["newest"].items():
             getattr(trainer, name).CopyFrom(SaveId(*save).message())
-        self.group.agree(JOINING, partial(self._enter, is_claimed=terms["is_claimed"]))
+        self._is_claimed = terms["is_claimed"]
+        self.group.agree(JOINING, self._enter)
         if trainer.attempt and not trainer.rank:
             for warning in filter(None, [terms["warning"], job_terms.slurm_warning(trainer.run)]):
                 user_warnings.warn(warning)
@@ -106,6 +120,7 @@ class RunSession:
     def _report_node(self) -> dict[str, Any]:
         """Returns what this node's agent holds of the run, for rank 0."""
         offer = self.offer(hold=False)
+        self.withheld = offer.withheld if offer.HasField("withheld") else None
         node = f"{offer.node} {self.folder.location}"
         held = [[*SaveId.of(slot.seal), slot.seal.rank] for slot in offer.slots]
         return {
@@ -134,12 +149,12 @@ class RunSession:
         claim = claim_run(self.folder, self.trainer.run.id, max(report["attempt"] for report in reports))
         return terms | claim._asdict()
 
-    def _enter(self, *, is_claimed: bool) -> None:
+    def _enter(self) -> None:
         """Waits until this node sees the attempt in the folder, and then registers with the agent."""
 
         def visible(folder: Folder) -> bool:
             ours = self.trainer.run.id in formats.run_ids(folder)
-            return ours and (not is_claimed or self.trainer.attempt in formats.attempts(folder))
+            return ours and (not self._is_claimed or self.trainer.attempt in formats.attempts(folder))
 
         if self.trainer.attempt and not poll_storage(partial(self.with_deadline, visible), self.timeout):
             raise UsageError(

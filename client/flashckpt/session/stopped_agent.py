@@ -56,10 +56,10 @@ class StoppedAgentWatch:
                     agent.kill()
 
 
-def stopped_agent(runtime_dir: Path) -> psutil.Process | None:
-    """Returns the agent if it is stopped, though not by a debugger, and in sight of this pid namespace."""
+def stopped_agent(runtime_dir: Path, status: str = psutil.STATUS_STOPPED) -> psutil.Process | None:
+    """Returns the agent if it has this status, and is in sight of this pid namespace."""
     with suppress(OSError, psutil.Error), open(runtime_dir / runtime.LOCK, "rb") as lock:
         pid = file_locks.holder(lock.fileno(), 0)
-        if pid and pid > 0 and (agent := psutil.Process(pid)).status() == psutil.STATUS_STOPPED:
+        if pid and pid > 0 and (agent := psutil.Process(pid)).status() == status:
             return agent
     return None

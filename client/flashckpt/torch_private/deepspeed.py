@@ -86,6 +86,9 @@ class Engine:
         self.stage = int(engine.zero_optimization_stage())
         self.group = engine.seq_data_parallel_group
 
+    def _is(self, *kinds: LazyClass) -> bool:
+        return any(isinstance(self.wrapper, kind.if_imported()) for kind in kinds)
+
     def unsupported_mode(self) -> str | None:
         """Returns the name of a mode in which some of the state is out of our reach, if it is in one."""
         engine, wrapper = self.raw, self.wrapper
@@ -109,14 +112,14 @@ class Engine:
     @property
     def is_flat(self) -> bool:
         """Whether the masters are flat tensors of several parameters."""
-        return self.wrapper is not self.optimizer and not isinstance(self.wrapper, _UNFUSED.if_imported())
+        return self.wrapper is not self.optimizer and not self._is(_UNFUSED)
 
     def masters(self) -> list[torch.Tensor]:
         """Returns the tensors that the optimizer steps in place of the module's parameters."""
         wrapper = self.wrapper
         if self.optimizer is None or wrapper is self.optimizer:
             return []
-        if isinstance(wrapper, _STAGE_3.if_imported()):
+        if self._is(_STAGE_3):
             return list(wrapper.fp32_partitioned_groups_flat)
         return [master for group in self.optimizer.param_groups for master in group["params"]]
 
@@ -125,17 +128,17 @@ class Engine:
         wrapper, masters = self.wrapper, self.masters()
         if not masters:
             return []
-        if isinstance(wrapper, _STAGE_3.if_imported()):
+        if self._is(_STAGE_3):
             return [
                 list(map(range_of, group, accumulate((partition_of(p).numel() for p in group), initial=0)))
                 for group in wrapper.fp16_groups
             ]
         if not self.is_flat:
             return [[Range(p, 0, p.numel(), 0)] for group in wrapper.fp16_groups for p in group]
-        if isinstance(wrapper, _STAGE_1_AND_2.if_imported()):
+        if self._is(_STAGE_1_AND_2):
             groups, offsets = wrapper.round_robin_bit16_groups, wrapper.round_robin_bit16_offsets
         else:
-            groups = wrapper.bf16_groups if isinstance(wrapper, _BF16.if_imported()) else wrapper.fp16_groups
+            groups = wrapper.bf16_groups if self._is(_BF16) else wrapper.fp16_groups
             offsets = [accumulate((p.numel() for p in group), initial=0) for group in groups]
         rank = dist.get_rank(self.group) if self.stage else 0
         return [
@@ -149,7 +152,7 @@ class Engine:
         return all(master is weight for master, weight in zip(self.masters(), weights or [None]))
 
     def list_masters(self, are_listed: bool) -> None:
-        """Puts ZeRO-3's masters into the optimizer's groups, or takes them out. Between steps they are out."""
+        """Puts ZeRO-3's masters into the optimizer's groups, or takes them out as between steps."""
         if self.stage == 3 and self.optimizer:
             self.wrapper._clear_fp32_optimizer_param_groups()
             if are_listed:
@@ -172,7 +175,7 @@ class Engine:
 
     def relink_optimizer_state(self) -> None:
         """Points DeepSpeed's views for `safe_get_full_optimizer_state` at the restored state."""
-        if isinstance(self.wrapper, (*_STAGE_1_AND_2.if_imported(), *_BF16.if_imported())):
+        if self._is(_STAGE_1_AND_2, _BF16):
             self.wrapper._hp_optimizer_states_linked = False
             if self.optimizer and self.optimizer.state:
                 self.wrapper._lazy_init_hp_params_optimizer_state()

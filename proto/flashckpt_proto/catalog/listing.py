@@ -6,15 +6,15 @@ A restore, retention, the agent's reports and the command line all use this one 
 import enum
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 from xxhash import xxh3_64_hexdigest
 
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.catalog.step_names import step_in
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
-from flashckpt_proto.formats.folder import StepFolder, read_manifest, recorded_folders
+from flashckpt_proto.formats.folder import StepFolder, attempts, owners, read_manifest, recorded_folders
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.helper_threads import in_parallel
 from flashckpt_proto.saves import NO_SAVE, SaveId
@@ -46,6 +46,11 @@ class StoredSave:
     id: SaveId = NO_SAVE  # of a committed or damaged save
     manifest: Manifest | None = None  # of a committed save
     problem: str = ""  # why a damaged or displaced save cannot be read
+    is_of_a_copy: bool = False  # it has the run's id, and a copy of the run has made it
+
+    def is_own(self, run_ids: Collection[str]) -> bool:
+        """Returns whether it is a committed save that the run with these ids has made."""
+        return self.manifest is not None and self.manifest.run_id in run_ids and not self.is_of_a_copy
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,12 @@ class RunListing:
     stale_records: dict[
         str, set[SaveId]
     ]  # by folder: the saves that are recorded for it, and have no file in it
+    of_copies: Collection[str] = ()  # the folders whose saves a copy of the run has made
 
     def saves(self) -> list[StoredSave]:
         """Reads the manifests, and returns the verdict on each folder, in no order."""
-        return in_parallel(lambda name: examine(self.folders[name], name), self.folders, REQUESTS_AT_ONCE)
+        found = in_parallel(lambda name: examine(self.folders[name], name), self.folders, REQUESTS_AT_ONCE)
+        return [replace(save, is_of_a_copy=True) if save.name in self.of_copies else save for save in found]
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,29 @@ class RunFolders:
                 folders[name] = listing
             if absent := recorded - listing.save_ids:
                 stale_records[name] = absent
-        return RunListing(folders, stale_records)
+        return RunListing(folders, stale_records, self._of_copies(folders))
+
+    def _of_copies(self, folders: dict[str, StepFolder]) -> set[str]:
+        """Returns the folders whose saves have no record, though this run would have made one.
+
+        Only an earlier release saved without a record. Its attempts were claimed here, and have no owner's
+        marker.
+        """
+        committed = {name: save for name, listing in folders.items() if (save := listing.committed)}
+        unrecorded = {
+            name: save for name, save in committed.items() if save not in self.records.get(name, ())
+        }
+        if not (unrecorded and self.records):
+            return set()
+        claimed, owning = attempts(self.run), owners(self.run)
+        records = recorded_folders(self.run)  # again, for a save that was committed since the first listing
+        return {
+            name
+            for name, save in unrecorded.items()
+            if save.attempt in owning
+            or (save.attempt not in claimed and claimed and save.attempt > claimed[0])
+            if save not in records.get(name, ())
+        }
 
 
 def list_run(run: Folder) -> RunListing:

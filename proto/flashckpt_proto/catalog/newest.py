@@ -57,7 +57,7 @@ class NewestSaves:
     @property
     def manifest(self) -> Manifest | None:
         """That of the newest sound save which this run has made."""
-        own = (save.manifest for save in self.saves if save.manifest and save.manifest.run_id in self.own_ids)
+        own = (save.manifest for save in self.saves if save.manifest and save.is_own(self.own_ids))
         return max(own, key=lambda manifest: manifest.id, default=None)
 
     def half_copied(self) -> Iterator[LostSave]:
@@ -110,5 +110,5 @@ def newest_manifest(run: Folder) -> Manifest | None:
 def newest_committed(run: Folder) -> SaveId:
     """Returns the highest id that has a manifest, readable or not, or NO_SAVE. Other runs' do not count."""
     newest = NewestSaves(run)
-    own = (save for save in newest.saves if not save.manifest or save.manifest.run_id in newest.own_ids)
+    own = (save for save in newest.saves if not save.manifest or save.is_own(newest.own_ids))
     return max((save.listing.committed or NO_SAVE for save in own), default=NO_SAVE)

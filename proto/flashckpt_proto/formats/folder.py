@@ -8,8 +8,8 @@ import secrets
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import index, manifest, names
 from flashckpt_proto.formats.index import Index

@@ -7,13 +7,13 @@ draft, which is all but the checksums; the agent appends those.
 import struct
 import zlib
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats.parsing import VERSION, check_version, parsing
 from flashckpt_proto.formats.schema import ITEM_SIZES, MAX_DIMENSIONS, Schema

@@ -9,7 +9,8 @@ from flashckpt_proto.saves import SaveId
 RUN_FOLDER = "_flashckpt"  # It is not hidden, so that `rm -r folder/*` starts afresh too.
 FOLDER_RECORDS = "folders"  # in RUN_FOLDER
 METADATA = ".metadata"
-# A save with this key is Megatron's, which reads a folder only if it has this file too. Its own has no newline.
+# A save with this key is Megatron's, which reads a folder only if it has this file too. Its own has no
+# newline.
 MEGATRON_COMMON_KEY = "common_state/shard_0_1"
 MEGATRON_FILE, MEGATRON_CONFIG = (
     "metadata.json",

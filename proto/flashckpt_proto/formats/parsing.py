@@ -1,6 +1,8 @@
 """Turns whatever a parser trips over in stored bytes into one error that names the file."""
 
+import signal
 import struct
+import traceback
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +31,16 @@ def parsing(name: str) -> Iterator[None]:
     try:
         yield
     except MALFORMED as error:
+        reraise_interrupt(error)
         raise DamagedError(f"{name} is damaged: {str(error)[:200]}") from error
+
+
+def reraise_interrupt(error: BaseException) -> None:
+    """Raises `error` again if a signal handler has raised it. Taking it for damage would pass a save over."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
 
 
 def check_version(name: str, version: object) -> None:

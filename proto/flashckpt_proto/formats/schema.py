@@ -6,12 +6,12 @@ The ranks of one parallel layout mostly share one schema, so readers parse it on
 import json
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats import tree
 
 VERSION = 2  # of what a schema and its plain values may hold. An agent stores any version.

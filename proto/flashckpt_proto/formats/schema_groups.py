@@ -1,11 +1,11 @@
 """Groups the indexes of one save by schema, and sorts each group's pieces by tensor."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.index import TENSOR, Index, Table, check_against
 
 

@@ -112,7 +112,7 @@ class TrainerRef(_message.Message):
     def __init__(self, run_key: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder", "replicas")
+    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder", "replicas", "newest_seen")
     class SamplesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +135,7 @@ class Seal(_message.Message):
     VALUES_OFFSET_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_SEEN_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     sequence: int
@@ -150,7 +151,8 @@ class Seal(_message.Message):
     values_offset: int
     folder: str
     replicas: int
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ..., replicas: _Optional[int] = ...) -> None: ...
+    newest_seen: SaveId
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ..., replicas: _Optional[int] = ..., newest_seen: _Optional[_Union[SaveId, _Mapping]] = ...) -> None: ...
 
 class SlotRecord(_message.Message):
     __slots__ = ("run", "seal", "replica")
@@ -322,14 +324,16 @@ class OfferedSlot(_message.Message):
     def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ..., committed: bool = ..., replica: bool = ...) -> None: ...
 
 class OfferReply(_message.Message):
-    __slots__ = ("node", "attempt", "slots")
+    __slots__ = ("node", "attempt", "slots", "withheld")
     NODE_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_FIELD_NUMBER: _ClassVar[int]
     node: str
     attempt: int
     slots: _containers.RepeatedCompositeFieldContainer[OfferedSlot]
-    def __init__(self, node: _Optional[str] = ..., attempt: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[OfferedSlot, _Mapping]]] = ...) -> None: ...
+    withheld: Seal
+    def __init__(self, node: _Optional[str] = ..., attempt: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[OfferedSlot, _Mapping]]] = ..., withheld: _Optional[_Union[Seal, _Mapping]] = ...) -> None: ...
 
 class RestoredRequest(_message.Message):
     __slots__ = ("source",)

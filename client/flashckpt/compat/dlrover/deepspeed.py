@@ -97,8 +97,8 @@ class DeepSpeedCheckpointer(BaseCheckpointer):
             return None, None
         if not self._options["allow_pickle"]:
             raise UsageError(
-                f"DeepSpeed wrote the checkpoint in {folder.location} with pickle, and reading that runs code. "
-                "If you trust it, pass allow_pickle=True."
+                f"DeepSpeed wrote the checkpoint in {folder.location} with pickle, and reading that runs "
+                "code. If you trust it, pass allow_pickle=True."
             )
         options = (load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only)
         return tuple(self.engine.load_checkpoint(load_dir, tag, *options))

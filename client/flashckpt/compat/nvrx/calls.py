@@ -4,7 +4,6 @@ import copy
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from flashckpt import path_runs as runs
 from flashckpt.compat.nvrx.writer import Writing
 from flashckpt.session.group import Group, initialized
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import UsageError
 
 

@@ -58,7 +58,7 @@ class HookedManager(CheckpointManager):  # type: ignore[misc]
 
 
 class FusedHeads(NamedTuple):
-    """The rows of a fused `wqkv`: for each key and value head, its query heads, then the key, then the value."""
+    """The rows of a fused `wqkv` come in groups: some query heads, their key head, and their value head."""
 
     head_size: int
     queries_per_key: int

@@ -44,7 +44,7 @@ class FallbackOrder:
             if candidate.in_memory and in_memory.key not in self._passed_over:
                 return in_memory
             if candidate.problem:
-                self.pass_over(on_disk, candidate.problem)
+                self.pass_over(on_disk, f"step {candidate.step}: {candidate.problem}")
             elif candidate.folder is not None and on_disk.key not in self._passed_over:
                 return on_disk
         return None
@@ -59,7 +59,7 @@ class FallbackOrder:
                 self._passed_over[save.id, save.step, False] = save.reason
         for other in self._candidates[self._candidates.index(chosen) + 1 :]:
             if other.problem and other.id == NOT_OURS and other.step > chosen.step:
-                self.pass_over(SaveCopy(other, False), other.problem)
+                self.pass_over(SaveCopy(other, False), f"step {other.step}: {other.problem}")
             elif (
                 other.is_copied_in
                 and not chosen.is_copied_in

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
 from flashckpt.session.restorable import Candidate
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import DamagedError, UnavailableError
 from flashckpt_proto.formats import index as indexes
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import read_index
 from flashckpt_proto.formats.index import Index
+from flashckpt_proto.formats.parsing import reraise_interrupt
 from flashckpt_proto.helper_threads import in_parallel, shielded, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
@@ -189,4 +191,5 @@ def _read(file: Source, offset: int, buffers: Sequence[memoryview]) -> None:
 
 
 def _unreadable(file: Source, error: OSError) -> DamagedError:
+    reraise_interrupt(error)
     return DamagedError(f"Cannot read {file.name}: {error.strerror or error}")

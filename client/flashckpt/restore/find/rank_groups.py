@@ -6,7 +6,6 @@ for each rank, which is what keeps a save of a thousand ranks cheap to plan.
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from flashckpt.adapters.base import COMPOSITE
 from flashckpt.restore.find.parts import RankPart
 from flashckpt.state.sharding.boxes import Box
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats import index
 from flashckpt_proto.formats.schema import NO_HINT, TensorHint, TensorType
 from flashckpt_proto.formats.schema_groups import SchemaGroup

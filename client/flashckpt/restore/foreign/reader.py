@@ -5,7 +5,6 @@ import copy
 import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from flashckpt.restore.match import key_mapping
 from flashckpt.restore.match.plan import Plan
 from flashckpt.session.restorable import Candidate
 from flashckpt.state.sharding.boxes import Box
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import DamagedError, MismatchError, UnsupportedValueError
 from flashckpt_proto.formats.index import BLOCK_BYTES, NBYTES, PAYLOAD
 from flashckpt_proto.formats.tree import KeyPath, dotted

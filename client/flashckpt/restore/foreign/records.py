@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from zipfile import BadZipFile
 
 from flashckpt_proto.errors import CheckpointError, DamagedError
-from flashckpt_proto.formats.parsing import MALFORMED
+from flashckpt_proto.formats.parsing import MALFORMED, reraise_interrupt
 
 MAX_PICKLE_BYTES = 2 << 30
 
@@ -66,6 +66,8 @@ def reading(name: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except OSError as error:
+        reraise_interrupt(error)
         raise DamagedError(f"Cannot read {name}: {error.strerror or error}") from error
     except (*MALFORMED, pickle.PickleError, BadZipFile, EOFError, MemoryError, RuntimeError) as error:
+        reraise_interrupt(error)
         raise DamagedError(f"{name} is damaged, or of an unknown format: {str(error)[:200]!r}") from error

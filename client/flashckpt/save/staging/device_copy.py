@@ -17,7 +17,7 @@ Three limits of CUDA shape the transfers:
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from flashckpt import devices
 from flashckpt.save.planner.layout import Layout, Piece
 from flashckpt.save.staging.mappings import Mapping
 from flashckpt.state.sharding.boxes import Box
+from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.frames import ALIGNMENT
 
 WINDOW_BYTES = 16 << 20
