@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-long chaos test-gpu bench-gpu bench figures lint format stubs
+.PHONY: setup demo test test-long test-frameworks bench-frameworks chaos test-gpu bench-gpu bench figures lint format stubs
 
 setup: $(VENV)/.ready
 
@@ -23,6 +23,23 @@ $(VENV)/.ready: $(VENV)/.installed
 .venv-timm: | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ pillow timm==1.0.32 torchvision==0.28.0
 
+# Each framework has a folder of its own. None brings its dependencies, which would replace torch.
+FRAMEWORKS := .venv-deepspeed .venv-megatron .venv-torchtitan
+
+.venv-deepspeed: | setup
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --no-deps --no-build-isolation --target $@ \
+		deepspeed==0.19.8 einops hjson msgpack py-cpuinfo
+
+# It declares Python 3.12, and runs on 3.11 too.
+.venv-megatron: | setup
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
+		--target $@ megatron-core==0.19.2
+
+.venv-torchtitan: | setup
+	$(BIN)/pip install --quiet --no-deps --target $@ torchtitan==0.3.0 torch_checkpointing==0.1.1 spmd_types==0.2.3 \
+		torchao==0.18.0 datasets==4.7.0 dill==0.4.0 multiprocess==0.70.18 pyarrow pandas httpx httpcore \
+		tyro docstring_parser typeguard einops pillow tensorboard absl-py
+
 demo: $(VENV)/.installed
 	$(BIN)/flashckpt demo
 
@@ -33,6 +50,12 @@ test: setup .venv-libraries
 
 test-long: setup .venv-libraries .venv-timm
 	$(BIN)/pytest -m long --timeout 3600
+
+test-frameworks: setup $(FRAMEWORKS)
+	$(BIN)/pytest -m frameworks --timeout 600 tests/frameworks $(ARGS)
+
+bench-frameworks: setup $(FRAMEWORKS)
+	$(BIN)/python benchmarks/frameworks.py $(ARGS)
 
 chaos: setup
 	$(BIN)/pytest -m long -s tests/reliability/test_chaos.py

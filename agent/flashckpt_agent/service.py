@@ -143,13 +143,12 @@ class Service(AgentServicer):
         with self._node.holding(request.run_key):
             if request.reader:
                 self._trainer(pb.TrainerRef(run_key=request.run_key, token=request.reader))
-            reply = pb.OfferReply(node=self._node.token, withheld=self._node.withheld(request.run_key))
+            attempt, slots = 0, []
             if run := self._node.runs.get(request.run_key):
-                reply.attempt = max(
-                    [run.ledger.attempt, *(trainer.attempt for trainer in run.trainers.values())]
-                )
-                reply.slots.extend(run.slots.offer(request.reader))
-            return reply
+                attempt = max([run.ledger.attempt, *(trainer.attempt for trainer in run.trainers.values())])
+                slots = run.slots.offer(request.reader)
+            withheld = self._node.withheld(request.run_key)
+            return pb.OfferReply(node=self._node.token, attempt=attempt, slots=slots, withheld=withheld)
 
     @_rpc
     def Release(self, request: pb.TrainerRef) -> pb.Empty:

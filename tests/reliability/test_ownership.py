@@ -103,14 +103,14 @@ def test_a_save_does_not_replace_an_older_step_of_another_run(folder, tmp_path):
 
 
 def test_a_duplicate_that_saves_late_leaves_the_saves_that_it_never_saw(folder):
-    with Checkpointer(folder) as first, pytest.warns(CheckpointWarning, match="Another job saved step 300"):
-        with Checkpointer(folder, keep_last=2) as late:
-            assert late.restore(stamped(0)) is None
-            for step in (200, 300):
-                first.save_checkpoint(step, stamped(step)).wait()
-            first.close()
-            for step in (1, 2, 3):
-                late.save_checkpoint(step, stamped(step)).wait()
+    first, late = Checkpointer(folder), Checkpointer(folder, keep_last=2)
+    assert late.restore(stamped(0)) is None
+    with first:
+        for step in (200, 300):
+            first.save_checkpoint(step, stamped(step)).wait()
+    with pytest.warns(CheckpointWarning, match="Another job saved step 300"), late:
+        for step in (1, 2, 3):
+            late.save_checkpoint(step, stamped(step)).wait()
     assert steps_in(folder) == [2, 3, 200, 300]
 
 

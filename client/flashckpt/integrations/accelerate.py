@@ -7,7 +7,7 @@ from typing import Any
 
 import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DeepSpeedOptimizerWrapper
+from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 
 from flashckpt import options
 from flashckpt.adapters.deepspeed import is_engine

@@ -31,6 +31,7 @@ from flashckpt_proto.storage import open_folder
 __all__ = [
     "close",
     "configure",
+    "last_restored",
     "latest",
     "load",
     "load_common_state_dict",
@@ -42,6 +43,7 @@ __all__ = [
 _CONTENT_METADATA = "content_metadata"
 _LEGACY_COMMON_FILE = "common.pt"  # where earlier versions of Megatron kept the plain values
 _options: dict[str, Any] = {}
+_restored: list[Restored] = []
 _runs: dict[str, path_runs.OpenRun] = {}  # those that these calls have opened, by folder
 
 
@@ -142,6 +144,11 @@ def latest(directory: AnyPath) -> str | None:
     return run.folder.path(newest.folder) if newest else None
 
 
+def last_restored() -> Restored | None:
+    """Returns the step and the source of what `load` has read last."""
+    return _restored[-1] if _restored else None
+
+
 def wait() -> None:
     """Waits until the DISK saves are committed, and raises if a save has failed."""
     for run in _runs.values():
@@ -202,6 +209,7 @@ def _restore(state: _StockState, path: AnyPath, *, strict: bool) -> Restored:
         restored = load_without_agent(location, state, strict=strict, allow_pickle=_allows_pickle())
     if restored is None:
         raise AbsentError(f"{location} has no save. `latest` tells that beforehand.")
+    _restored[:] = [restored]
     return restored
 
 

@@ -1,6 +1,7 @@
 """The counterpart of DLRover's `DeepSpeedCheckpointer`, whose calls are those of a DeepSpeed engine."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -85,13 +86,19 @@ class DeepSpeedCheckpointer(BaseCheckpointer):
         )
         state, self._strict = {"model": part, _CLIENT_STATE: None}, load_module_strict
         folder, absent = open_folder(load_dir), None
+        stock_files = folder.list() if tag is None else folder.child(str(tag)).list()
+        has_stock = any(name == _LATEST or name.endswith("_model_states.pt") for name in stock_files)
         try:
-            if self._read_from(folder.location, tag, state):
+            with warnings.catch_warnings():
+                warnings.filterwarnings(
+                    "ignore", ".*a fresh start, but DeepSpeed has saved"
+                )  # that is read below
+                found = self._read_from(folder.location, tag, state)
+            if found:
                 return self._loaded_from, state[_CLIENT_STATE]  # type: ignore[return-value]
         except AbsentError as error:
             absent = error
-        stock_files = folder.list() if tag is None else folder.child(str(tag)).list()
-        if not any(name == _LATEST or name.endswith("_model_states.pt") for name in stock_files):
+        if not has_stock:
             if absent:
                 raise absent
             return None, None

@@ -106,6 +106,10 @@ class RankGroupIndex:
     def same_on_all_ranks(self, number: int) -> bool:
         """Returns whether a tensor that each rank saved for itself had the same bytes on all of them."""
         digests = self._digests[self._schema_group.rows(number)]
+        if len(digests) > len(self.parts):  # a rank has it in several boxes
+            return all(
+                self.fingerprint(number, n) == self.fingerprint(number, 0) for n in range(len(self.parts))
+            )
         return not (digests != digests[:1]).any()
 
     @cached_property

@@ -1,0 +1,110 @@
+"""torchtitan's own Trainer with our checkpoint manager, against its own."""
+
+import os
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import flashckpt
+from flashckpt import CheckpointWarning, UnsupportedValueError
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore:.*gets rank 0's. flashckpt_rng")]
+WHOLE = {"last_save_model_only": False}
+
+
+def trainer_for(folder, steps, kind="ours", tp=1, **options):
+    import torchtitan_llama
+    from torchtitan.components import checkpointer as stock
+
+    config = torchtitan_llama.small_llama(folder, steps)
+    config.parallelism.tensor_parallel_degree = tp
+    manager = {"ours": torchtitan_llama, "stock": stock}[kind].CheckpointManager
+    config.checkpoint = manager.Config(**{"enable": True, "interval": 2, **options})
+    return config.build()
+
+
+def train(_, folder, steps, options):
+    """Returns the loss of each step."""
+    import torchtitan.trainer
+
+    trainer, losses = trainer_for(folder, steps, **options), {}
+    trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.update({step: loss})
+    torchtitan.trainer.time.sleep = lambda seconds, real=torchtitan.trainer.time.sleep: real(
+        min(seconds, 0.05)
+    )
+    trainer.train()
+    trainer.close()
+    return losses
+
+
+def tensors_of(folder):
+    found = flashckpt.load(folder)
+    found |= found.pop("optimizer", {})
+    return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
+
+
+@pytest.mark.parametrize("options", [{}, {"tp": 2}, {"overlap": True}], ids=["FSDP", "TP", "overlap"])
+def test_either_manager_resumes_the_others_folder_bit_for_bit(ranks, tmp_path, options):
+    ours, stock = {**WHOLE, **options}, {**WHOLE, "kind": "stock", "tp": options.get("tp", 1)}
+    unbroken = ranks(2, train, tmp_path / "unbroken", 6, stock)[0]
+    losses = {}
+    for steps, manager in ((2, stock), (4, ours), (6, stock)):
+        losses |= (its := ranks(2, train, tmp_path / "mixed", steps, manager)[0])
+        assert list(its) == [steps - 1, steps]
+    assert losses == unbroken
+    ours, stock = (tensors_of(tmp_path / name / "checkpoint/step-4") for name in ("mixed", "unbroken"))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+
+
+def test_the_model_and_the_optimizer_go_from_two_ranks_to_one(ranks, folder):
+    def load_and_save(_):
+        trainer = trainer_for(folder, 9, exclude_from_loading=["dataloader"])
+        assert trainer.checkpointer.load() and trainer.step == 2
+        trainer.checkpointer.save(4)
+        trainer.close()
+
+    ranks(2, train, folder, 2, WHOLE)
+    ranks(1, load_and_save)
+    saved, restored = (tensors_of(folder / f"checkpoint/step-{step}") for step in (2, 4))
+    assert "layers.0.attention.qkv_linear.wq.weight" in saved
+    torch.testing.assert_close(restored, saved, rtol=0, atol=0)
+    assert list(ranks(1, train, folder, 6, WHOLE)[0]) == [5, 6]
+
+
+def test_the_stock_options_are_honoured(ranks, tmp_path):
+    def extend(rank):
+        with pytest.warns(CheckpointWarning, match="Step 7 .* has only the model.* from step 6"):
+            return list(train(rank, first, 8, {"load_only": True}))
+
+    def warm_start(_):
+        trainer = trainer_for(tmp_path / "second", 9, initial_load_path=str(first / "checkpoint/step-7"))
+        assert trainer.checkpointer.load() and trainer.step == 0
+        norm = trainer.model_parts[0].norm.weight.full_tensor()
+        trainer.close()
+        return norm.detach()
+
+    first = tmp_path / "first"
+    ranks(2, train, first, 7, {"keep_latest_k": 2, "export_dtype": "bfloat16"})
+    assert ranks(2, extend)[0] == [7, 8]
+    assert sorted(os.listdir(first / "checkpoint")) == ["_flashckpt", "step-6", "step-7"]
+    last = flashckpt.load(first / "checkpoint/step-7")
+    assert {value.dtype for value in last.values()} == {torch.bfloat16}
+    assert torch.equal(ranks(2, warm_start)[0], last["norm.weight"].float())
+
+
+def test_a_save_gathers_nothing_and_a_loaders_pickle_runs_no_code(ranks, folder):
+    def job(_):
+        trainer = trainer_for(folder, 9)
+        trainer.train_step(trainer.batch_generator(trainer.dataloader))
+        group = trainer.model_parts[0].norm.weight.device_mesh.get_group()
+        before = group._get_sequence_number_for_group()
+        trainer.checkpointer.save(1)
+        assert group._get_sequence_number_for_group() == before
+        dist.barrier()
+        with pytest.raises(UnsupportedValueError, match=r"getpid.*allow_pickle"):
+            trainer.checkpointer.states["dataloader"].load_state_dict({"dp_rank_0": pickle.dumps(os.getpid)})
+        trainer.close()
+
+    ranks(2, job)
