@@ -90,6 +90,7 @@ class Job:
     def sharded_state(self, step=0, *, is_loading=False):
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         metadata = {"distrib_optim_sharding_type": self.sharding, "dp_cp_group": group}
+        metadata["chained_optim_avoid_prefix"] = True
         state = {"model": self.gpt.sharded_state_dict(metadata=metadata)}
         optimizer = self.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=metadata)
         return {**state, "optimizer": optimizer, "iteration": step}

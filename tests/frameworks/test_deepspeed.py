@@ -9,6 +9,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import flashckpt
@@ -231,7 +232,7 @@ def test_a_save_loads_into_a_plain_module_and_exports(ranks, folder, tmp_path):
         assert exported.keys() == net.state_dict().keys()
         assert_equal(exported, whole)
     state = {"model": net_in_bf16().state_dict()}
-    torch.distributed.checkpoint.load(state, checkpoint_id=folder / "step-2", no_dist=True)
+    dcp.load(state, checkpoint_id=folder / "step-2", no_dist=True)
     assert_equal(state["model"], whole)
 
 

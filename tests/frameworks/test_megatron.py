@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,8 +69,13 @@ def test_either_tool_resumes_the_others_folder_bit_for_bit(ranks, tmp_path, layo
 
 @pytest.mark.parametrize(
     ("before", "size", "after"),
-    [({"tp": 2}, 2, {"pp": 2}), ({}, 1, {}), ({"pp": 2}, 4, {"tp": 2}), ({"ep": 2, **EXPERTS}, 1, EXPERTS)],
-    ids=["TP to PP", "DP 2 to 1", "PP to TP and DP", "EP 2 to 1"],
+    [
+        ({"tp": 2}, 2, {"pp": 2}),
+        ({}, 1, {}),
+        ({"pp": 2}, 4, {"tp": 2}),
+        ({"ep": 2, **EXPERTS}, 4, {"ep": 4, **EXPERTS}),
+    ],
+    ids=["TP to PP", "DP 2 to 1", "PP to TP and DP", "EP 2 to 4"],
 )
 def test_a_save_moves_between_layouts(ranks, tmp_path, before, size, after):
     first, second = tmp_path / "first/iter_2", tmp_path / "second/iter_2"
@@ -87,12 +93,14 @@ def test_a_vocabulary_may_be_padded_to_another_size(ranks, folder):
         state = calls("ours").load(
             {"model": Job(tp=2, vocabulary=vocabulary).gpt.sharded_state_dict()}, folder
         )
-        return state["model"]["embedding.word_embeddings.weight"]
+        return state["model"]["embedding.word_embeddings.weight"].numpy()
 
     ranks(1, train_and_save, "ours", folder / "iter_2", {})
     saved = tensors_of(folder)["embedding.word_embeddings.weight"]
-    assert torch.equal(torch.cat(ranks(2, job, 600)), torch.cat([saved, torch.zeros(344, 128)]))
-    assert torch.equal(torch.cat(ranks(2, job, 200)), saved[:200])
+    assert torch.equal(
+        torch.from_numpy(np.vstack(ranks(2, job, 600))), torch.cat([saved, torch.zeros(344, 128)])
+    )
+    assert torch.equal(torch.from_numpy(np.vstack(ranks(2, job, 200))), saved[:200])
 
 
 def test_each_node_resumes_a_checkpointers_state_from_its_own_memory(ranks, folder, nodes):

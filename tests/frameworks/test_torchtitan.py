@@ -15,21 +15,36 @@ WHOLE = {"last_save_model_only": False}
 
 
 def trainer_for(folder, steps, kind="ours", tp=1, **options):
+    """Its batches have four rows in all, on any number of ranks."""
     import torchtitan_llama
     from torchtitan.components import checkpointer as stock
 
     config = torchtitan_llama.small_llama(folder, steps)
     config.parallelism.tensor_parallel_degree = tp
+    config.training.local_batch_size = 4 * tp // dist.get_world_size()
     manager = {"ours": torchtitan_llama, "stock": stock}[kind].CheckpointManager
     config.checkpoint = manager.Config(**{"enable": True, "interval": 2, **options})
     return config.build()
 
 
-def train(_, folder, steps, options):
+def same_rows_on_any_ranks(trainer, real):
+    def batches(loader):
+        for inputs, labels in real(loader):
+            rows = torch.randint(2048, (4, 33), generator=torch.Generator().manual_seed(trainer.step))
+            rows = rows.chunk(dist.get_world_size())[dist.get_rank()]
+            positions = torch.arange(32).expand_as(labels)
+            yield {**inputs, "input": rows[:, :-1], "positions": positions}, rows[:, 1:]
+
+    return batches
+
+
+def train(_, folder, steps, options, fixed_rows=False):
     """Returns the loss of each step."""
     import torchtitan.trainer
 
     trainer, losses = trainer_for(folder, steps, **options), {}
+    if fixed_rows:
+        trainer.batch_generator = same_rows_on_any_ranks(trainer, trainer.batch_generator)
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.update({step: loss})
     torchtitan.trainer.time.sleep = lambda seconds, real=torchtitan.trainer.time.sleep: real(
         min(seconds, 0.05)
@@ -60,17 +75,18 @@ def test_either_manager_resumes_the_others_folder_bit_for_bit(ranks, tmp_path, o
 
 def test_the_model_and_the_optimizer_go_from_two_ranks_to_one(ranks, folder):
     def load_and_save(_):
-        trainer = trainer_for(folder, 9, exclude_from_loading=["dataloader"])
-        assert trainer.checkpointer.load() and trainer.step == 2
-        trainer.checkpointer.save(4)
+        trainer = trainer_for(folder, 9, load_step=2, exclude_from_loading=["dataloader"])
+        assert trainer.checkpointer.load(2) and trainer.step == 2
+        trainer.checkpointer.save(8)
         trainer.close()
 
-    ranks(2, train, folder, 2, WHOLE)
+    unbroken = ranks(2, train, folder, 5, WHOLE, True)[0]
     ranks(1, load_and_save)
-    saved, restored = (tensors_of(folder / f"checkpoint/step-{step}") for step in (2, 4))
+    saved, restored = (tensors_of(folder / f"checkpoint/step-{step}") for step in (2, 8))
     assert "layers.0.attention.qkv_linear.wq.weight" in saved
     torch.testing.assert_close(restored, saved, rtol=0, atol=0)
-    assert list(ranks(1, train, folder, 6, WHOLE)[0]) == [5, 6]
+    resumed = ranks(1, train, folder, 5, WHOLE, True)[0]
+    assert resumed == pytest.approx({step: unbroken[step] for step in (3, 4, 5)}, rel=1e-5)
 
 
 def test_the_stock_options_are_honoured(ranks, tmp_path):

@@ -42,8 +42,8 @@ def test_the_newest_save_is_found_in_an_old_folder_and_without_records_and_damag
         next(folder.glob("step-2/*.distcp")).write_bytes(b"")
         with pytest.warns(CheckpointWarning, match="step 2"):
             assert ckpt.latest().step == 7
-        for record in folder.glob("_flashckpt/folders/*step-[27]"):
-            record.unlink()
+        for record in (*folder.glob("_flashckpt/folders/*step-[27]"), *folder.glob("_flashckpt/owner-*")):
+            record.unlink()  # as if an earlier release had saved those
         with pytest.warns(CheckpointWarning, match="step 2"):
             assert ckpt.latest().step == 7
 

@@ -7,6 +7,7 @@ a difference is refused before anything has changed.
 """
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,9 +65,7 @@ class _ModulePlanner:
         extra_state = [key for key in state.entries if key.endswith(EXTRA_STATE_SUFFIX)]
         self._children: dict[Any, SavedValue] = saved.children() if self._owners or extra_state else {}
         from_masters = self._leave_engine_out(saved.notes[ENGINE_KEY]) if ENGINE_KEY in saved.notes else {}
-        self._entries = {
-            k: v for k, v in state.entries.items() if k not in from_masters and k not in self._handed
-        }
+        self._entries = {k: v for k, v in state.entries.items() if k not in from_masters}
         if self._owners:
             self._hand_to_owners()
         for key in extra_state:  # it may change its shape, and is never the module's own memory
@@ -101,7 +100,8 @@ class _ModulePlanner:
                     children.pop(key).claim()
                     filled[key] = master.fill(live)
                 elif _has_shape(live, kind.shape):
-                    self._handed[key] = self._take(key, live, [], may_cast=True)
+                    self._saved.then(partial(live.copy_, self._take(key, live, [], may_cast=True)))
+                    filled[key] = live
                     widened.append(key)
                     del children[key]
         if widened:
