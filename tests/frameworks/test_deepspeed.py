@@ -402,3 +402,17 @@ def test_accelerate_resumes_bit_for_bit(ranks, folder):
         return losses
 
     assert [losses[3:] for losses in ranks(2, job, 0)] == ranks(2, job, 1)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_the_scripts_own_optimizer_may_stand_beside_its_engine(ranks, folder, stage):
+    def job(_):
+        engine, resumed = build(stage), build(stage, seed=1)
+        train(engine, 3)
+        with Checkpointer(folder) as ckpt:
+            ckpt.save_checkpoint(3, {"model": engine, "optimizer": engine.basic_optimizer}, MEMORY)
+            ckpt.restore({"model": resumed, "optimizer": resumed.basic_optimizer})
+        assert torch.equal(resumed.module.norm.bias, engine.module.norm.bias)  # ZeRO-3 keeps it whole
+        assert train(resumed, 3) == train(engine, 3)
+
+    ranks(2, job)

@@ -246,3 +246,35 @@ def test_megatrons_own_asynchronous_save_runs_on_the_nvrx_layer(
     assert list(save.glob("*.manifest.json"))
     for reader in ("stock", "ours"):
         assert str(ranks(2, resume, reader, save, {"tp": 2})[-1]) in done.stdout
+
+
+def test_a_run_that_megatron_began_goes_on_from_its_newest_save(ranks, folder):
+    def job(rank):
+        from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+
+        def state(value, dtype=torch.float32):
+            data = torch.full((4,), value, dtype=dtype)
+            return {"w": ours.ShardedTensor.from_rank_offsets("w", data, (0, rank, 2))}
+
+        def save_as_stock(step):
+            (folder / f"iter_{step}").mkdir(parents=True, exist_ok=True)
+            calls("stock").save(state(step), f"{folder}/iter_{step}")
+            dist.barrier()
+
+        ours, queue = calls("ours"), AsyncCallsQueue()
+        save_as_stock(10)
+        assert ours.latest(folder) == f"{folder}/iter_10"
+        queue.schedule_async_request(ours.save(state(20), folder / "iter_20", async_sharded_save=True))
+        queue.close()
+        assert ours.latest(folder) == f"{folder}/iter_20"
+        ours.close()
+        save_as_stock(30)
+        assert ours.load(state(0, torch.bfloat16), folder)["w"].tolist() == [30] * 4
+        with pytest.warns(CheckpointWarning, match="iter_30 moved"):
+            ours.save(state(21), folder / "iter_21", storage=MEMORY)
+        assert ours.latest(folder) == f"{folder}/iter_21"
+        assert ours.check_is_distributed_checkpoint(folder / "iter_21")
+        ours.close()
+
+    ranks(2, job)
+    assert flashckpt.load(folder / "replaced/iter_30")["w"].tolist() == [30] * 8

@@ -24,6 +24,7 @@ def join(rank, folder, history, control, **options):
     """Returns a rank that has joined the run, and does not take the warnings of these troubles for errors."""
     hooks.hanging_share(control)
     warnings.filterwarnings("default", f".*were not removed.*({_FULL})")
+    warnings.filterwarnings("default", "Another job saved step")  # a duplicate on other nodes
     if options.get("replicas"):
         warnings.filterwarnings("default", ".*(is not replicated|is complete, but)")
     return RecordingRank(rank, folder, history, keep_last=KEEP_LAST, timeout=100, **options)

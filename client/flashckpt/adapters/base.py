@@ -110,6 +110,10 @@ class ObjectAdapter(Adapter):
     def link(self, others: Sequence["ObjectAdapter"]) -> None:
         """Shows it the state's other objects, once all are captured."""
 
+    def includes(self, value: Any) -> bool:
+        """Returns whether it saves another object of the state as a part of its own."""
+        return False
+
     def cache_context(self) -> object:
         """Returns a value that changes whenever other adapters could learn something else from this one."""
         return None

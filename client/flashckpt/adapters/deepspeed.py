@@ -10,15 +10,15 @@ key:
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from flashckpt.adapters.base import Stepped, refusal
-from flashckpt.adapters.deepspeed_optimizer import InnerOptimizerAdapter
+from flashckpt.adapters.base import ObjectAdapter, Stepped, refusal
+from flashckpt.adapters.deepspeed_optimizer import InnerOptimizerAdapter, ZeroOptimizerAdapter
 from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
 from flashckpt.adapters.module import ModuleAdapter
 from flashckpt.adapters.module_restore import ENGINE_KEY, MASTER
@@ -77,6 +77,16 @@ class DeepSpeedAdapter(ModuleAdapter):
             self._optimizer = InnerOptimizerAdapter(self.engine, self._masters, self)
             self._optimizer.capture(use_cache=use_cache)
         return {_KEY: self._helpers}
+
+    def includes(self, value: Any) -> bool:
+        return self._part.optimizer and value is self.engine.optimizer
+
+    def link(self, others: Sequence[ObjectAdapter]) -> None:
+        super().link(others)
+        self._wrapper_restores_itself = any(
+            other.value is self.engine.wrapper and not isinstance(other, ZeroOptimizerAdapter)
+            for other in others
+        )
 
     @cached_property
     def _masters(self) -> list[zero.Master]:
@@ -172,7 +182,8 @@ class DeepSpeedAdapter(ModuleAdapter):
             saved.absent_child(_KEY).report_missing()
         super().restore(saved)
         parts = children[_KEY].children() if is_whole else {}
-        self._restore_masters(saved, parts.get(MASTER) if self._optimizer else None)
+        if is_whole or not self._wrapper_restores_itself:
+            self._restore_masters(saved, parts.get(MASTER) if self._optimizer else None)
         saved.then(self.engine.drop_gathered_weights)
         if is_whole:
             self._restore_parts(children[_KEY], parts)

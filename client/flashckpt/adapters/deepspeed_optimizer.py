@@ -29,6 +29,7 @@ class InnerOptimizerAdapter(OptimizerAdapter):
         self._engine, self._masters = engine, masters
         self.path = owner.path
         self.link([owner])
+        self._is_included = False  # this is the adapter through which the engine includes it
 
     @classmethod
     def handles(cls, value: Any) -> bool:
@@ -107,6 +108,8 @@ class ZeroOptimizerAdapter(ObjectAdapter):
             )
 
     def restore(self, saved: SavedValue) -> Any:
+        if saved.branch and saved.branch.children:
+            saved.warn("is left out, because ZeRO cannot take one rank's `state_dict` back")
         saved.claim()
         return self.value
 

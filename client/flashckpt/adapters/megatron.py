@@ -22,6 +22,7 @@ from flashckpt.state import tensors
 from flashckpt.state.checked_copies import copy_into
 from flashckpt.state.containers import SCALARS
 from flashckpt.state.sharding import megatron as shards
+from flashckpt.state.sharding.shard_spec import Sharded
 from flashckpt.torch_private import megatron as private
 from flashckpt_proto.formats.names import MEGATRON_COMMON_KEY
 from flashckpt_proto.formats.schema import SMALL_BYTES
@@ -40,6 +41,7 @@ class MegatronState(StateAdapter):
     """
 
     why_no_overlap = "a sharded state dict of Megatron does not tell which optimizer steps its tensors"
+    casts = False  # a saved tensor of another dtype
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
@@ -152,6 +154,11 @@ class MegatronState(StateAdapter):
         except ValueError as error:
             saved.claim()
             return saved.reject(f"cannot be filled, because {error}")
+        if saved.tensor_type and self.casts and (dtype := tensors.dtype_of(saved.tensor_type)) != boxes.dtype:
+            parts = [torch.empty_like(part, dtype=dtype) for part in boxes.parts]
+            for part, as_saved in zip(boxes.parts, parts):
+                saved.then(partial(part.detach().copy_, as_saved))
+            boxes = Sharded(boxes.spec, dtype, parts)
         saved.fill(boxes)
         for part in padding:
             saved.then(part.zero_)

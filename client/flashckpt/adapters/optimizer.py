@@ -46,6 +46,7 @@ class OptimizerAdapter(ObjectAdapter):
 
     def link(self, others: Sequence[ObjectAdapter]) -> None:
         self._modules = [other for other in others if isinstance(other, ModuleAdapter)]
+        self._is_included = any(module.includes(self.value) for module in self._modules)
 
     @property
     def _state(self) -> OptimizerState | None:
@@ -63,6 +64,8 @@ class OptimizerAdapter(ObjectAdapter):
         return {STATE: {}, GROUPS: None} if self._state else self.contents
 
     def save(self, tree: TreeWriter, path: KeyPath, entry: TensorEntry) -> Node:
+        if self._is_included:
+            return tree.branch("dict", (), ())
         if not (state := self._state):
             return super().save(tree, path, entry)
         per_parameter, names = tree.cached(
@@ -101,6 +104,9 @@ class OptimizerAdapter(ObjectAdapter):
         return branch, list(map(state.names, state.groups))
 
     def restore(self, saved: SavedValue) -> Any:
+        if self._is_included and saved.branch and not saved.branch.children:
+            saved.claim()
+            return self.value
         if not self._state:
             return super().restore(saved)
         resizable = {id(module.state.entries[key]) for module in self._modules for key in module.owned_keys}
@@ -108,7 +114,7 @@ class OptimizerAdapter(ObjectAdapter):
         return self.value
 
     def stepped(self) -> Stepped | None:
-        if not (state := self._state):
+        if self._is_included or not (state := self._state):
             return None
         if self._fingerprint:
             return Stepped(self.value, self._fingerprint.stepped)
@@ -117,7 +123,7 @@ class OptimizerAdapter(ObjectAdapter):
 
     def expected_state(self) -> list[tuple[list[torch.Tensor], int]]:
         """Foresees the state of a fresh Adam or SGD."""
-        if not self._state or self._state.states() or self._named_state.partial:
+        if self._is_included or not self._state or self._state.states() or self._named_state.partial:
             return []
         return [
             (

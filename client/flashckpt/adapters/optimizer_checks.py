@@ -8,6 +8,7 @@ from flashckpt_proto.errors import some_of
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.tree import dotted
 
+_DEEPSPEED_ADAMS = {"FusedAdam", "DeepSpeedCPUAdam"}  # it picks one by whether the optimizer is offloaded
 # What torch and its schedulers put into any optimizer's groups.
 _COMMON_SETTINGS = {
     PARAMS,
@@ -33,6 +34,7 @@ def check_kind(live: OptimizerState, saved: SavedValue, first_group: SavedValue)
         if saved_classes[:1] == classes[:1] or not (classes and saved_classes):
             return
         is_related = classes[0] in saved_classes or saved_classes[0] in classes
+        is_related |= {classes[0], saved_classes[0]} == _DEEPSPEED_ADAMS
         differs = not is_related and bool((set(saved_settings) ^ set(settings)) - _COMMON_SETTINGS)
         message = f"was saved from {saved_classes[0]}, and is {classes[0]} here"
     else:  # other tools do not record the class. One version of it rarely both adds and drops settings.

@@ -3,11 +3,15 @@
 Each call names one save's folder, as Megatron's do. The folder above it is the run, which stays open.
 """
 
+import os
+import tempfile
+import time
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor, validation
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess
@@ -17,18 +21,20 @@ from flashckpt import options, path_runs
 from flashckpt.adapters.interfaces import SavedValue
 from flashckpt.adapters.megatron import MegatronState
 from flashckpt.integrations.save_folders import AnyPath
+from flashckpt.integrations.stock_saves import StockSaves
 from flashckpt.integrations.user_errors import checked_options, warn
 from flashckpt.options import DISK, StorageType
 from flashckpt.restore.load import load as load_without_agent
-from flashckpt.restore.restorer import Restored
+from flashckpt.restore.restorer import Request, Restored, Restorer
 from flashckpt.session.group import initialized
 from flashckpt.torch_private.megatron import sharded_classes
 from flashckpt_proto import catalog
-from flashckpt_proto.errors import AbsentError, some_of
+from flashckpt_proto.errors import AbsentError, MismatchError, UsageError, some_of
 from flashckpt_proto.formats.names import MEGATRON_COMMON_KEY
 from flashckpt_proto.storage import open_folder
 
 __all__ = [
+    "check_is_distributed_checkpoint",
     "close",
     "configure",
     "last_restored",
@@ -45,6 +51,14 @@ _LEGACY_COMMON_FILE = "common.pt"  # where earlier versions of Megatron kept the
 _options: dict[str, Any] = {}
 _restored: list[Restored] = []
 _runs: dict[str, path_runs.OpenRun] = {}  # those that these calls have opened, by folder
+_stock_saves: dict[str, StockSaves] = {}  # of each of those
+
+
+def __getattr__(name: str) -> Any:
+    """Gives Megatron's own for the names that are not replaced here, such as `ShardedObject`."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(dist_checkpointing, name)
 
 
 def configure(**checkpointer_options: Any) -> None:
@@ -83,12 +97,21 @@ def save(
         state[_CONTENT_METADATA] = {
             k: v for k, v in content_metadata.items() if not isinstance(v, dist.ProcessGroup)
         }
+    _stock_saves[directory].make_way(name)
     if storage is DISK:
         run.make(name)
     iteration = state.get("iteration")
     step = path_runs.step_of(name, iteration if type(iteration) is int and iteration >= 0 else None)
     handle = run.checkpointer.save_checkpoint(step, _StockState(state), storage, folder=name)
-    return AsyncRequest(None, (), [handle.wait]) if async_sharded_save else None
+    if not async_sharded_save:
+        return None
+    if storage is not DISK:
+        return AsyncRequest(None, (), [handle.wait])
+    # Megatron's queue polls only a process. So one waits for a file to go, which the save's end removes.
+    descriptor, flag = tempfile.mkstemp(prefix="flashckpt-saving-")
+    os.close(descriptor)
+    handle.add_done_callback(lambda _: os.remove(flag))
+    return AsyncRequest(_wait_until_gone, (flag,), [handle.wait])
 
 
 def load(
@@ -104,12 +127,19 @@ def load(
 
     `checkpoint_dir` is a save's folder, which Megatron itself may have written, or a run's for its newest.
     """
+    if process_group is not None and dist.get_world_size(process_group) < dist.get_world_size():
+        raise UsageError(
+            "All ranks take part in `load`. For some of them, call Megatron's own on the folder."
+        )
     handling = validation.parse_strict_flag(strict).value
     action, _, scope = handling.partition("_")
     state = _StockState(_sharded_part(sharded_state_dict))
     if scope == "all" and action != "ignore":
         state.asked_for = _keys_of_all_ranks(state, process_group)
-    restored = _restore(state, checkpoint_dir, strict=action in ("assume", "raise"))
+    try:
+        restored = _restore(state, checkpoint_dir, strict=action in ("assume", "raise"))
+    except MismatchError as error:
+        raise MismatchError(str(error).replace("strict=False", 'strict="log_all"')) from None
     # Megatron calls a key missing if only the checkpoint has it, and unexpected if only the state does.
     missing, unexpected = (
         {key.partition("/")[0] for key in keys} for keys in (restored.unexpected, restored.missing)
@@ -134,14 +164,27 @@ def load_content_metadata(
     return preloaded_state_dict.get(_CONTENT_METADATA)
 
 
+def check_is_distributed_checkpoint(checkpoint_dir: AnyPath) -> bool:
+    """Returns what Megatron's does, and True for a save of an open run that is only in memory."""
+    if dist_checkpointing.check_is_distributed_checkpoint(os.fspath(checkpoint_dir)):
+        return True
+    directory, name = catalog.split_by_name(checkpoint_dir)
+    return directory in _runs and _runs[directory].checkpointer.internals.has_save(name)
+
+
 def latest(directory: AnyPath) -> str | None:
     """Returns the folder of the newest save below `directory`, or None if there is none. Collective.
 
     That of a MEMORY save does not exist, and `load` takes it all the same.
     """
     run = _open(open_folder(directory).location, "load")
-    newest = run.checkpointer.latest()
-    return run.folder.path(newest.folder) if newest else None
+    stock = _stock_saves[run.folder.location] = StockSaves(run.checkpointer)
+    if stock.newest_above(-1):  # so it is no fresh start, of which `latest` would warn
+        newest = run.checkpointer.internals.with_restorer(Request(template=False), Restorer.latest)
+    else:
+        newest = run.checkpointer.latest()
+    name = stock.newest_above(newest.step if newest else -1) or (newest and newest.folder)
+    return run.folder.path(name) if name else None
 
 
 def last_restored() -> Restored | None:
@@ -157,6 +200,7 @@ def wait() -> None:
 
 def close() -> None:
     """Puts the newest save on disk, and frees the memory."""
+    _stock_saves.clear()
     while _runs:
         path_runs.close(_runs.popitem()[1])
 
@@ -166,6 +210,7 @@ class _StockState(MegatronState):
 
     asked_for: Collection[str] | None = None  # by any rank, if a key that none asks for is to be reported
     folder = ""
+    casts = True
 
     @classmethod
     def handles(cls, value: Any) -> bool:
@@ -190,8 +235,16 @@ class _StockState(MegatronState):
 
 
 def _open(directory: str, purpose: Any) -> path_runs.OpenRun:
-    run = _runs[directory] = path_runs.get(directory, purpose, **_options)
+    run = path_runs.get(directory, purpose, **_options)
+    if _runs.get(directory) is not run:
+        _runs[directory], _stock_saves[directory] = run, StockSaves(run.checkpointer)
     return run
+
+
+def _wait_until_gone(path: str) -> None:
+    parent = os.getppid()
+    while os.path.exists(path) and os.getppid() == parent:
+        time.sleep(0.01)
 
 
 def _place(path: AnyPath) -> catalog.SavePath:
@@ -203,6 +256,9 @@ def _place(path: AnyPath) -> catalog.SavePath:
 def _restore(state: _StockState, path: AnyPath, *, strict: bool) -> Restored:
     state.folder = location = open_folder(path).location
     directory, name = (location, None) if catalog.is_run(location) else catalog.split(location)
+    if name is None and _open(directory, "load") and _stock_saves[directory].newest_above(-1):
+        state.folder = latest(directory) or location
+        name = state.folder.removeprefix(f"{directory}/")
     if catalog.is_run(directory):
         restored = _open(directory, "load").checkpointer.restore(state, strict=strict, folder=name)
     else:  # to open the folder above would make it a run

@@ -1,6 +1,7 @@
 """A checkpoint manager for torchtitan: `config.checkpoint = CheckpointManager.Config(enable=True)`."""
 
 import sys
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,15 +13,16 @@ from torchtitan.tools.logging import logger
 from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations.private.torchtitan import HookedManager
+from flashckpt.integrations.stock_saves import StockSaves
+from flashckpt.integrations.torchtitan_loader import CheckedLoader
 from flashckpt.integrations.torchtitan_weights import load_weights, weights_of
 from flashckpt.integrations.user_errors import warn
 from flashckpt.options import DISK, MEMORY
-from flashckpt.restore.foreign import records
-from flashckpt.restore.foreign.rebuilding import NotPlainError, Rebuilder
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.restorer import Request, Restored
 from flashckpt.state.rng import RngState
-from flashckpt_proto.errors import MismatchError, UnsupportedValueError, UsageError
+from flashckpt_proto.errors import CheckpointWarning, MismatchError, UsageError
+from flashckpt_proto.formats import names
 
 _RNG = "flashckpt_rng"  # torchtitan itself saves no random state, and passes over this key
 
@@ -62,8 +64,8 @@ class CheckpointManager(HookedManager):
             return
         self._model_parts = model_parts
         self._memory_interval = options.whole_number("memory_interval", config.memory_interval, 1)
-        if self.states[DATALOADER] is not None and not config.allow_pickle:
-            self.states[DATALOADER] = _CheckedLoader(self.states[DATALOADER])
+        if self.states[DATALOADER] is not None:
+            self.states[DATALOADER] = CheckedLoader(self.states[DATALOADER], config.allow_pickle)
         self._checkpointer = Checkpointer(
             self.folder,
             keep_last=config.keep_latest_k or None,
@@ -72,6 +74,7 @@ class CheckpointManager(HookedManager):
             rescue=not config.load_only,
             allow_pickle=config.allow_pickle,
         )
+        self._stock_saves = StockSaves(self._checkpointer)
 
     def __del__(self) -> None:
         """Does nothing. The stock manager closes here, which would wait for other ranks at any moment."""
@@ -84,6 +87,7 @@ class CheckpointManager(HookedManager):
 
     @torch.no_grad()
     def save_step(self, step: int, is_due: bool, is_last: bool) -> bool:
+        self._stock_saves.make_way(names.step_folder(step))
         if is_last and self.last_save_in_hf:
             self.save_last_step_as_stock(step)
         elif is_last and self.last_save_model_only:
@@ -101,13 +105,16 @@ class CheckpointManager(HookedManager):
 
     @torch.no_grad()
     def resume(self, step: int | None) -> bool:
+        is_newest = step is None
+        if is_newest and self._stock_saves.names:
+            step = self._step_of_newer_stock_save()
         if (found := self._look_at(step)) is None:
             return False
         objects = self._objects()
         if unknown := set(self.exclude_from_loading) - objects.keys():
             raise UsageError(f"exclude_from_loading names {unknown.pop()}, which is not in the state.")
         objects = {key: value for key, value in objects.items() if key not in self.exclude_from_loading}
-        if step is None and found.step and OPTIMIZER in objects and OPTIMIZER not in found.keys:
+        if is_newest and found.step and OPTIMIZER in objects and OPTIMIZER not in found.keys:
             found = self._before_last_save(found)
             step = found.step
         if not found.step:  # a seed checkpoint
@@ -137,7 +144,16 @@ class CheckpointManager(HookedManager):
             return value.to(self.export_dtype) if is_float else value
 
         weights = self.states[MODEL].state_dict()
-        self.checkpointer.save_checkpoint(step, {key: exported(value) for key, value in weights.items()})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "overlap=True cannot")  # no step follows
+            self.checkpointer.save_checkpoint(step, {key: exported(value) for key, value in weights.items()})
+
+    def _step_of_newer_stock_save(self) -> int | None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CheckpointWarning)  # the restore will tell what it passes over
+            newest = self.checkpointer.latest()
+        name = self._stock_saves.newest_above(newest.step) if newest else None
+        return names.parse_step(name) if name else None
 
     def _look_at(self, step: int | None) -> _Found | None:
         """Returns the top-level keys of the save that a restore would pick, without reading a tensor."""
@@ -166,33 +182,3 @@ class CheckpointManager(HookedManager):
             f"{found.step}."
         )
         return found
-
-
-class _CheckedLoader:
-    """Stands for the data loader, whose state is a pickle that it would run. This lets only plain data by."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader, self._is_checked = loader, False
-
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = self._loader.state_dict()
-        if not self._is_checked:
-            _check_pickles(state)
-            self._is_checked = True
-        return state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        _check_pickles(state)
-        self._loader.load_state_dict(state)
-
-
-def _check_pickles(state: dict[str, Any]) -> None:
-    for data in (value for value in state.values() if isinstance(value, bytes)):
-        try:
-            with records.reading("The data loader's state"):
-                Rebuilder(lambda record, lazy: None).value(records.parse(data), False)
-        except NotPlainError as needed:
-            raise UnsupportedValueError(
-                f"The data loader's state is a pickle that needs {needed}, and reading that runs code. If "
-                "you trust this job's checkpoints, set checkpoint.allow_pickle."
-            ) from None

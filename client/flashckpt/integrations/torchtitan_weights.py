@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from flashckpt.integrations.private.torchtitan import FusedHeads, left_fused
+from flashckpt.adapters.base import refusal
+from flashckpt.integrations.private.torchtitan import FusedHeads, fused_state_dict
 from flashckpt.state.sharding import dtensors
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shard_spec import Sharded, ShardSpec
@@ -23,12 +24,12 @@ _Source = tuple[int, int, int]  # the number of one of the fused weight's boxes,
 def weights_of(model_parts: Sequence[nn.Module]) -> dict[str, Any]:
     weights: dict[str, Any] = {}
     for model in model_parts:
-        with left_fused(model) as fused:
-            for key, value in model.state_dict(keep_vars=True).items():
-                if heads := fused.get(id(value)):
-                    weights.update(_split(key, value, heads))
-                else:
-                    weights[key] = value
+        state, fused = fused_state_dict(model)
+        for key, value in state.items():
+            if heads := fused.get(id(value)):
+                weights.update(_split(key, value, heads))
+            else:
+                weights[key] = value
     return weights
 
 
@@ -59,7 +60,9 @@ def _split_spec(fused: ShardSpec, heads: FusedHeads) -> list[tuple[ShardSpec, li
     """Returns the sharding of `wq`, `wk` and `wv`, each with where its boxes lie in the fused weight's."""
     size, queries = heads.head_size, heads.head_size * heads.queries_per_key
     period, found = queries + 2 * size, []
-    groups = fused.shape[0] // period
+    groups, rest = divmod(fused.shape[0], period)
+    if rest:
+        raise refusal("wqkv", f"its {fused.shape[0]} rows are no whole number of groups of {period}")
     for start, length in ((0, queries), (queries, size), (queries + size, size)):
         boxes, sources = [], []
         for number, box in enumerate(fused.boxes):

@@ -167,11 +167,14 @@ class Engine:
             self.list_masters(False)
 
     def drop_gathered_weights(self) -> None:
-        """Makes ZeRO-3 gather every parameter anew at its next use. It does not communicate."""
+        """Makes ZeRO-3 gather the persistent parameters anew now, and the others at their next use."""
         if self.stage == 3:
-            getattr(self.wrapper, "parameter_offload", self.wrapper).partition_all_parameters()
+            offload = getattr(self.wrapper, "parameter_offload", self.wrapper)
+            offload.partition_all_parameters()
             for parameter in self.raw.module.parameters():
                 parameter.ds_secondary_tensor = None
+            if persistent := offload.persistent_parameters:
+                persistent[0].all_gather(persistent)
 
     def relink_optimizer_state(self) -> None:
         """Points DeepSpeed's views for `safe_get_full_optimizer_state` at the restored state."""

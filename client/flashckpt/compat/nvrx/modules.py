@@ -1,7 +1,8 @@
 """Makes this package importable as NVRx, for Megatron-Core, which imports that by name."""
 
 import sys
-import types
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any
 
 from torch.distributed.checkpoint import FileSystemReader
@@ -44,8 +45,8 @@ def install() -> None:
         try:
             __import__(name)
         except ImportError:
-            sys.modules[name] = stand_in = types.ModuleType(name)
-            vars(stand_in).update(__path__=[], __version__=_VERSION)
+            sys.modules[name] = stand_in = module_from_spec(ModuleSpec(name, None, is_package=True))
+            vars(stand_in).update(__version__=_VERSION)
     sys.modules.update(
         dict.fromkeys((_PACKAGE, *(f"{_PACKAGE}.{name}" for name in _MODULES)), sys.modules[__package__])
     )

@@ -1,7 +1,5 @@
 """Overrides the private steps of torchtitan's checkpoint manager, and reads its fused attention weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -64,13 +62,15 @@ class FusedHeads(NamedTuple):
     queries_per_key: int
 
 
-@contextmanager
-def left_fused(model: nn.Module) -> Iterator[dict[int, FusedHeads]]:
-    """Keeps `state_dict` from gathering and splitting fused weights, and yields those by their `id`."""
+def fused_state_dict(model: nn.Module) -> tuple[dict[str, Any], dict[int, FusedHeads]]:
+    """Returns a `state_dict` that has not gathered and split the fused weights, and those by their `id`."""
     layers: list[Any] = [module for module in model.modules() if isinstance(module, FusedQKVLinear)]
     with without_save_hook(layers, FusedQKVLinear._split_qkv_on_save):
-        yield {
-            id(parameter): FusedHeads(layer.head_dim, layer.heads_per_kv)
-            for layer in layers
-            for parameter in layer.wqkv.parameters()
-        }
+        state = model.state_dict(keep_vars=True)
+    # Only now has FSDP put its sharded parameters back. Others in `wqkv`, such as LoRA's, are not split.
+    return state, {
+        id(parameter): FusedHeads(layer.head_dim, layer.heads_per_kv)
+        for layer in layers
+        for parameter in (layer.wqkv.weight, layer.wqkv.bias)
+        if parameter is not None
+    }

@@ -60,6 +60,9 @@ class FallbackOrder:
         for other in self._candidates[self._candidates.index(chosen) + 1 :]:
             if other.problem and other.id == NOT_OURS and other.step > chosen.step:
                 self.pass_over(SaveCopy(other, False), f"step {other.step}: {other.problem}")
+            elif other.foreign and not chosen.foreign and other.step > chosen.step:
+                reason = f"{other.home}, which another tool wrote. To restore that, pass step={other.step}"
+                self.pass_over(SaveCopy(other, False), reason)
             elif (
                 other.is_copied_in
                 and not chosen.is_copied_in
