@@ -1,6 +1,7 @@
 """Serves Prometheus metrics, which are read from the node at each scrape. Only `--metrics` imports it."""
 
 import itertools
+import math
 import re
 import time
 from collections.abc import Iterator
@@ -12,9 +13,14 @@ from prometheus_client.registry import Collector
 from flashckpt_agent.counters import Counters, Durations
 from flashckpt_agent.node import Node
 from flashckpt_agent.run import Run
+from flashckpt_proto import goodput
 from flashckpt_proto.errors import UsageError
+from flashckpt_proto.formats import journal
+from flashckpt_proto.helper_threads import Task
+from flashckpt_proto.storage import Folder
 
 _ADDRESS = re.compile(r"(?:(?:\[([^\]]+)\]|([^:/\[\]\s]*)):)?([0-9]{1,5})")
+_JOURNAL_SECONDS = 30.0
 _RUN_GAUGES = {
     "trainers": "Trainers of the run on this node.",
     "pending_writes": "Saves on their way to disk.",
@@ -51,6 +57,9 @@ class _NodeCollector(Collector):
 
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._goodput: dict[str, float | None] = {}  # by the run's folder
+        self._reading: Task[None] | None = None
+        self._read_at = -math.inf
 
     def collect(self) -> list[Metric]:
         budget = self._node.store.budget
@@ -61,7 +70,30 @@ class _NodeCollector(Collector):
             ),
         ]
         with self._node.lock:
-            return [*memory, *_counts(self._node.counters), *_runs(list(self._node.runs.values()))]
+            runs = list(self._node.runs.values())
+            figures = [*memory, *_counts(self._node.counters), *_runs(runs)]
+            folders = [run.persister.folder for run in runs if any(not t.rank for t in run.trainers.values())]
+        return [*figures, self._goodput_of(folders)]
+
+    def _goodput_of(self, runs: list[Folder]) -> Metric:
+        """Reads the journals in the background, so that a share which hangs cannot hold a scrape up."""
+
+        def read() -> None:
+            self._goodput = {run.location: goodput.account(journal.read(run)).goodput for run in runs}
+
+        is_stale = time.monotonic() > self._read_at + _JOURNAL_SECONDS
+        if (is_stale or not all(self._goodput.get(run.location) for run in runs)) and (
+            self._reading is None or self._reading.ended.is_set
+        ):
+            self._read_at, self._reading = time.monotonic(), Task(read).start()
+            self._reading.ended.wait(1)
+        family = GaugeMetricFamily(
+            "flashckpt_goodput_ratio", "The share of the run's time that trained.", labels=["run"]
+        )
+        for location in {run.location for run in runs}:
+            if (ratio := self._goodput.get(location)) is not None:
+                family.add_metric([location], ratio)
+        return family
 
 
 def _counts(counters: Counters) -> Iterator[Metric]:

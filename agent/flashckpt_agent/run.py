@@ -45,6 +45,7 @@ class Run:
                 folder, umask=lambda: self.policy.umask if self.policy.HasField("umask") else None
             )
         self.persister = Persister(self.slots, folder, lambda: self.policy, counters)
+        self.slots.on_verdict = self.persister.wake
         self.is_promised = False  # to another process that has asked for its slots
         self.was_opened = False
         self.may_be_of_another_container = False  # then its path may mean another folder here
@@ -95,7 +96,8 @@ class Run:
         self.wake()
 
     def wake(self) -> None:
-        """Starts the persister and the sender if they have work."""
+        """Starts the scanner, the persister and the sender if they have work."""
+        self.slots.scanner.wake()
         self.persister.wake()
         if self.replication:
             self.replication.wake()
@@ -132,6 +134,25 @@ class Run:
         self.publish()
         return in_memory
 
+    def promote(self, save: SaveId) -> bool:
+        """Queues a save for the disk. Returns False if it is no longer in memory."""
+        self.slots.tickets.revoke_all()
+        in_memory = self.ledger.request(save)
+        self.publish()
+        return in_memory
+
+    def news(self, trainer: pb.Trainer, *, until_written: bool) -> pb.News:
+        """Returns the news once this node's saves are scanned, and perhaps the promoted ones written."""
+        for slot in self.ledger.slots_to_scan():
+            self.slots.scanner.scan(slot)
+
+        def are_written() -> bool:
+            return not any(save.promoted and save.needs_slots for save in self.ledger.saves.values())
+
+        if until_written and not self.slots.changed.wait_for(are_written, trainer.run.timeout):
+            raise DeadlineError(f"The agent is still writing to {self.policy.directory}.")
+        return self.ledger.news(trainer)
+
     def finish_adoption(self) -> None:
         """Does what the deaths of trainers would have caused, had an agent been running at the time."""
         for slot in slot_choice.orphaned_slots(self.ledger):
@@ -150,7 +171,7 @@ class Run:
 
         A launcher is `leaving`, and does not wait for the other nodes' parts of a rescue.
         """
-        while self.persister.behind(leaving=leaving):
+        while self.persister.behind(leaving=leaving) or self.slots.scanner.is_running:
             if time.monotonic() > deadline:
                 raise DeadlineError(f"The agent is still writing to {self.policy.directory}.")
             self.slots.changed.wait(0.25)
@@ -202,7 +223,11 @@ class Run:
             delivered=save.delivered,
             peer_error=save.peer_error,
             replicated=save.peers is Peers.REPLICATED,
+            awaits_verdict=save.awaits_verdict,
+            to_disk=save.is_chosen_for_disk,
         )
+        if finding := save.verdict or save.node_finding:
+            reply.finding.CopyFrom(finding._replace(tolerated=None).message())
         if save.peers is Peers.GIVEN_UP:
             reply.unreplicated = save.peer_error or "It was given up before the agent started again."
             if fallback := self.ledger.newest_replicated():

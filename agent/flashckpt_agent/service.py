@@ -16,6 +16,7 @@ from flashckpt_agent.node import Node
 from flashckpt_agent.retirement import dead_runs, retire
 from flashckpt_agent.run import Run
 from flashckpt_proto.errors import CheckpointError, DeadlineError, NoSpaceError, UnavailableError, UsageError
+from flashckpt_proto.findings import Finding
 from flashckpt_proto.helper_threads import within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.rpc.agent_pb2_grpc import AgentServicer
@@ -106,6 +107,8 @@ class Service(AgentServicer):
             run.wake()
             progress = run.progress(SaveId.of(request.seal))
             run.note_failure(SaveId.of(request.seal), progress.error)
+            if request.seal.HasField("review"):
+                progress.news.CopyFrom(run.ledger.news(trainer))
             return progress
 
     @_rpc
@@ -131,6 +134,28 @@ class Service(AgentServicer):
         return pb.Empty()
 
     @_rpc
+    def Promote(self, request: pb.PersistRequest) -> pb.Empty:
+        with self._node.lock:
+            run, _ = self._trainer(request.trainer)
+            if not run.promote(SaveId.of(request.save)):
+                raise UnavailableError(f"That save of {run.policy.directory} is not in this node's memory.")
+        return pb.Empty()
+
+    @_rpc
+    def Judge(self, request: pb.JudgeRequest) -> pb.Empty:
+        with self._node.lock:
+            run, verdict = self._run(request.run_key), request.verdict
+            run.ledger.judge(SaveId.of(verdict.save), Finding.of(verdict.finding), to_disk=verdict.to_disk)
+            run.publish()
+        return pb.Empty()
+
+    @_rpc
+    def GetNews(self, request: pb.NewsRequest) -> pb.News:
+        with self._node.lock:
+            run, trainer = self._trainer(request.trainer)
+            return run.news(trainer, until_written=request.until_written)
+
+    @_rpc
     def Watch(self, request: pb.WatchRequest) -> pb.WatchReply:
         with self._node.lock:
             run = self._run(request.run_key)
@@ -146,7 +171,7 @@ class Service(AgentServicer):
             attempt, slots = 0, []
             if run := self._node.runs.get(request.run_key):
                 attempt = max([run.ledger.attempt, *(trainer.attempt for trainer in run.trainers.values())])
-                slots = run.slots.offer(request.reader)
+                slots = run.slots.offer(request.reader, with_findings=request.wants_findings)
             withheld = self._node.withheld(request.run_key)
             return pb.OfferReply(node=self._node.token, attempt=attempt, slots=slots, withheld=withheld)
 

@@ -3,19 +3,23 @@
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec
 
 import torch.distributed as dist
 
-from flashckpt import exit_hooks, gc_pause, options
+from flashckpt import exit_hooks, gc_pause, options, pins
 from flashckpt.call_guard import CallGuard, Result, keeping_modes
 from flashckpt.internals import CheckpointerInternals
+from flashckpt.journal import Journal
 from flashckpt.options import DISK, MEMORY, Local, StorageType
 from flashckpt.restore.restorer import LatestSave, Request, Restored, Restorer
 from flashckpt.save.completion.handle import SaveHandle
+from flashckpt.save.completion.reviews import Reviews
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
 from flashckpt.session import fresh_start, restorable
@@ -81,6 +85,9 @@ class Checkpointer:
         allow_pickle: save and read values that only pickle can hold. Reading those runs code.
         process_group: the ranks of this run: by default all, and with `flashckpt.LOCAL` this one alone.
         timeout: the seconds that any one wait may take.
+        check_finite: have the agent scan each save for new NaNs and infinities, keep the last finite save on
+            disk, and restore that.
+        disk_interval: so often, in seconds or as a `timedelta`, a MEMORY save becomes a DISK save.
     """
 
     def __init__(
@@ -96,6 +103,8 @@ class Checkpointer:
         allow_pickle: bool = False,
         process_group: "dist.ProcessGroup | Local | None" = None,
         timeout: float = 600,
+        check_finite: bool = True,
+        disk_interval: float | timedelta | None = None,
     ) -> None:
         if replicated not in ("auto", "all", "none"):
             raise UsageError(f'replicated must be "auto", "all" or "none", not {replicated!r}.')
@@ -118,17 +127,20 @@ class Checkpointer:
         allow_pickle = options.switch("allow_pickle", allow_pickle)
         overlap = options.switch("overlap", overlap)
         replicas = options.whole_number("replicas", replicas, 0)
+        check_finite = options.switch("check_finite", check_finite)
+        interval = None if disk_interval is None else options.duration("disk_interval", disk_interval)
         self.directory = folder.location
         self._guard = CallGuard(self.directory)
         self._session = RunSession(folder, policy, Group(process_group, policy.timeout), replicas)
         try:
-            self._tracker = Tracker(self._session)
+            self._journal = Journal(self._session)
+            self._tracker = Tracker(self._session, Reviews(self._session, check_finite, interval))
             self._outcomes = self._tracker.outcomes
             self._saver = Saver(
                 self._session, self._tracker, replicated, allow_pickle=allow_pickle, overlap=overlap
             )
             self.internals = CheckpointerInternals(
-                self._session, self._guard, self._outcomes, self._saver, allow_pickle
+                self._session, self._guard, self._tracker, self._saver, self._journal, allow_pickle
             )
             self._closing = threading.Lock()  # held by the helper thread that carries `close` out
             self._close_errors: list[Exception] = []  # for the call of `close` that is not interrupted
@@ -157,6 +169,7 @@ class Checkpointer:
         """
         sequence = self._session.last_sequence + 1
         try:
+            began = time.time()
             handle = self._save_in_turn(options.whole_number("step", step, 0), state, storage, folder)
         except BaseException as error:
             # The other ranks count this save, so it counts here too, wherever the interrupt has landed.
@@ -164,6 +177,7 @@ class Checkpointer:
                 self._session.last_sequence = sequence
                 self._saver.abandon(sequence, error)
             raise
+        self._journal.note_save(began, handle.step)
         self._report_failures(but=handle)
         return handle
 
@@ -197,6 +211,18 @@ class Checkpointer:
             fresh_start.warn_of_earlier_saves(self._session)
         return latest
 
+    @_collective
+    def pin(self, step: int) -> None:
+        """Keeps the save of `step` from being pruned. One that is only in memory goes to disk. Collective."""
+        step = options.whole_number("step", step, 0)
+        if save := pins.pin(self._session, self.internals, step):
+            self._tracker.follow(save, step, DISK, None).wait()
+
+    @_collective
+    def unpin(self, step: int) -> None:
+        """Leaves the save of `step` to `keep_last` again, from the next commit on. Collective."""
+        pins.unpin(self._session, self.internals, options.whole_number("step", step, 0))
+
     def prepare(self, state: Any) -> None:
         """Allocates the slots for `state` in the background, so that the first save is as fast as any."""
         self._guard.exclusive(lambda: self._saver.prepare(state))
@@ -207,16 +233,21 @@ class Checkpointer:
         self._saver.wait_settled()
         self._outcomes.wait_for_all()
         self._saver.wait()
+        if not self._guard.closed:
+            self._tracker.wait_for_reviews(for_verdicts=self._tracker.reviews.disk_interval is not None)
         self._report_failures()
 
     def steps(self) -> list[int]:
         """Returns the steps on disk and the newest in this node's memory, in ascending order."""
         self._guard.check_process()
-        steps = {save.step for save in self._session.with_deadline(restorable.on_disk) if not save.problem}
+        marks, stored = self._session.with_deadline(
+            lambda run: (restorable.marks_of(run), restorable.on_disk(run))
+        )
+        steps = {save.step for save in restorable.marked(stored, marks) if not save.problem}
         if not self._guard.closed:
             self._saver.wait_sealed()
             complete = [slot.seal for slot in self._session.offer(hold=False).slots if slot.complete]
-            if complete:
+            if complete := [seal for seal in complete if not marks.is_removed(SaveId.of(seal), seal.step)]:
                 steps.add(max(complete, key=SaveId.of).step)
         return sorted(steps)
 
@@ -265,10 +296,12 @@ class Checkpointer:
 
         def sign_off() -> None:
             self._tracker.end_at(self._session.last_sequence)
+            self._tracker.wait_for_reviews(for_verdicts=True)
             self._persist_newest()
             self._saver.close()
             self._tracker.close()
             self._session.agent.close_trainer(self._session.reference)
+            self._journal.close(is_finished=True)
             self._leave_here()
 
         with self._closing:
@@ -293,6 +326,7 @@ class Checkpointer:
         """Warns of what went wrong in the background, and raises for the saves that failed, once for each."""
         self._tracker.warn()
         self._outcomes.raise_unreported(but=but)
+        self._tracker.reviews.report()
 
     def _persist_newest(self) -> None:
         """Writes the run's newest save to disk unless it is there, because `close` frees the memory next.
@@ -326,6 +360,7 @@ class Checkpointer:
         self._tracker.stop()
         self._saver.finish_briefly()  # an overlapped save whose call has returned should still be sealed
         self._session.leave()
+        self._journal.close()
         self._guard.when_idle(self._close_saver)
 
     def _close_saver(self) -> None:
@@ -340,6 +375,8 @@ class Checkpointer:
         if not self._outcomes.pending():  # a pending MEMORY save would hold the callbacks up
             self._outcomes.wait_for_all()
         self._saver.wait_sealed()
+        if self._tracker.reviews.disk_interval is not None and not self._outcomes.pending():
+            self._tracker.wait_for_reviews(for_verdicts=True)
         self._outcomes.raise_unreported()
 
     def _stop_at_exit(self) -> None:
@@ -347,3 +384,4 @@ class Checkpointer:
         if not self._guard.in_forked_child:
             self._tracker.stop()
             self._saver.close()
+            self._journal.close()

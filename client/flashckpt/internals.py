@@ -5,6 +5,7 @@ no private attribute of the Checkpointer. It is not public, and may change in an
 """
 
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -12,9 +13,10 @@ import torch
 
 from flashckpt import gc_pause, liveness, options
 from flashckpt.call_guard import CallGuard, Result
+from flashckpt.journal import Journal
 from flashckpt.restore.find.pinned_saves import PinnedSaves
 from flashckpt.restore.restorer import Outcome, Request, Restorer
-from flashckpt.save.completion.outcomes import Outcomes
+from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
 from flashckpt.session import fresh_start, restorable
 from flashckpt.session.run_session import RunSession
@@ -33,14 +35,21 @@ class CheckpointerInternals:
     """
 
     def __init__(
-        self, session: RunSession, guard: CallGuard, outcomes: Outcomes, saver: Saver, allow_pickle: bool
+        self,
+        session: RunSession,
+        guard: CallGuard,
+        tracker: Tracker,
+        saver: Saver,
+        journal: Journal,
+        allow_pickle: bool,
     ) -> None:
         self.group = session.group
         self.allow_pickle = allow_pickle
         self.resumed_from: restorable.Candidate | None = None
         self._session = session
         self._guard = guard
-        self._outcomes = outcomes
+        self._outcomes, self._reviews = tracker.outcomes, tracker.reviews
+        self._journal = journal
         self._saver = saver
 
     def collective(self, work: Callable[[], Result]) -> Result:
@@ -74,7 +83,16 @@ class CheckpointerInternals:
                 self._outcomes.wait(self._outcomes.pending(), for_disk=False)
                 memory.locate()
                 threads = options.copy_threads(len(session.trainer.node_ranks))
-                restorer = Restorer(request, session.folder, group, group.rank, group.size, threads, memory)
+                restorer = Restorer(
+                    request,
+                    session.folder,
+                    group,
+                    group.rank,
+                    group.size,
+                    threads,
+                    memory,
+                    check_finite=self._reviews.check_finite,
+                )
                 result = use(restorer)
                 if not (request.folder or session.last_sequence):
                     session.newest_seen = restorer.newest_listed.message()
@@ -94,7 +112,9 @@ class CheckpointerInternals:
 
         The launcher and the agent's metrics hear of it, and the slots are allocated for the first save.
         """
+        began = time.time()
         outcome = self.read(request)
+        self._journal.note_restore(began, outcome.restored if outcome else None)
         if outcome is None:
             liveness.report_fresh_start()
             fresh_start.warn_of_earlier_saves(self._session)
@@ -104,6 +124,7 @@ class CheckpointerInternals:
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
         self._session.agent.restored(pb.RestoredRequest(source=outcome.restored.source))
         self.resumed_from = outcome.candidate if request.step is None and not request.folder else None
+        self._reviews.start_from(outcome.candidate.finding)
         self._preallocate_slots(outcome)
         return outcome
 

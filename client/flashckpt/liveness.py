@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FILE_VARIABLE = "FLASHCKPT_LIVENESS_FILE"
+CAUSE_VARIABLE = "FLASHCKPT_RESTART_CAUSE"  # when the launcher noticed it, a space, and the cause
 
 # The file holds the last heartbeat, the time of the first restore, and that restore's step and source.
 _TIME = struct.Struct("=d")
@@ -40,6 +41,12 @@ def report_resume(step: int, source: str) -> None:
 def report_fresh_start() -> None:
     """Tells the launcher that a restore found no save, unless an earlier one did."""
     _report(_STEP_AND_SOURCE.pack(b"", b""))
+
+
+def restart_cause() -> tuple[str, float]:
+    """Returns why the launcher has started this worker again, and the time at which it noticed that."""
+    noticed, _, cause = os.environ.get(CAUSE_VARIABLE, "0 ").partition(" ")
+    return cause, float(noticed)
 
 
 def _report(step_and_source: bytes) -> None:

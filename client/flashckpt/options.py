@@ -4,6 +4,7 @@ import enum
 import numbers
 import operator
 import os
+from datetime import timedelta
 from typing import Any
 
 from flashckpt_proto.errors import UsageError
@@ -50,6 +51,11 @@ def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
     return min(float(value), _MAX_SECONDS)
+
+
+def duration(name: str, value: Any) -> float:
+    """Returns an argument that is seconds or a `timedelta` as seconds."""
+    return seconds(name, value.total_seconds() if isinstance(value, timedelta) else value)
 
 
 def storage_type(value: Any) -> StorageType:

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from flashckpt import Checkpointer
@@ -57,9 +58,10 @@ def kill_launcher(campaign):
     try:
         while True:
             campaign.wait_for_progress(after_attempt=before)
-            workers = [
-                process.pid for process in campaign.processes() if endless.__file__ in process.cmdline()
-            ]
+            workers = []
+            for process in campaign.processes():
+                with suppress(psutil.NoSuchProcess):
+                    workers += [process.pid] * (endless.__file__ in process.cmdline())
             workers.remove(launcher.pid)
             if (luck := campaign.choices.random()) < 0.6:
                 break

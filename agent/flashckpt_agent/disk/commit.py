@@ -5,6 +5,7 @@ durable before the next, and every committer of one save writes the same bytes.
 """
 
 import enum
+import json
 import os
 import secrets
 from collections.abc import Sequence
@@ -18,10 +19,12 @@ import xxhash
 from flashckpt_agent.disk.metadata import MetadataWriter, signature
 from flashckpt_proto.catalog import newest_committed
 from flashckpt_proto.errors import CheckpointError, DamagedError
+from flashckpt_proto.findings import CLEAN, UNSCANNED, Finding, merge
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import (
     StepFolder,
     folder_records,
+    read_finding,
     read_index,
     read_manifest,
     run_ids,
@@ -125,6 +128,20 @@ class Commit:
         else:
             self.folder.write(name, data)
 
+    def write_finding(self, rank: int, finding: Finding) -> None:
+        """Tells the committer, ahead of a rank's index, what the scan of its part has found."""
+        if self.seal.review.scan and finding != CLEAN:
+            self.folder.publish(
+                names.save_file(self.save, names.FINDING, rank), [json.dumps(finding).encode()]
+            )
+
+    def finding(self) -> Finding:
+        """Returns that of the whole save, all of whose indexes are in the folder."""
+        if not self.seal.review.scan:
+            return UNSCANNED
+        ranks = StepFolder.list(self.folder).ranks(self.save, names.FINDING)
+        return merge([CLEAN, *in_parallel(partial(read_finding, self.folder, self.save), ranks, _READERS)])
+
     def write_index(self, rank: int, index: memoryview) -> None:
         """Writes one rank's index, which tells every node that its data file is whole."""
         self.folder.publish(names.save_file(self.save, names.INDEX, rank), [index])
@@ -178,6 +195,7 @@ class Commit:
             time=max(index.seal.time for index in indexes),
             nbytes=sum(index.seal.size for index in indexes),
             metadata_checksum=_checksum(metadata),
+            finding=self.finding(),
         )
         if self.seal.folder:
             self._register()  # again: retention may have removed the entry before any file was there

@@ -21,6 +21,7 @@ from flashckpt_agent.memory.checksums import checksums
 from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.scheduling import lower_priority, running_on
 from flashckpt_proto.errors import CheckpointError, DamagedError
+from flashckpt_proto.findings import UNSCANNED
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
@@ -158,8 +159,11 @@ class Persister:
             with self._slots.unlocked():
                 commit.write_data(slot.rank, segment.data(seal))
             self._slots.finish_index(slot, commit.save)
+            self._slots.scanner.scan(slot)
+            finding = self._slots.ledger.saves[commit.save].findings.get(slot.rank, UNSCANNED)
             segment = self._slots.segments[slot]
             with self._slots.unlocked():
+                commit.write_finding(slot.rank, finding)
                 commit.write_index(slot.rank, Index(str(segment.path), segment.index(seal)).data)
         except Exception as error:
             if not slot.replica:
@@ -211,9 +215,7 @@ class Persister:
         pending, policy, requested = self._pending[save.id], self._policy(), save.requested
         if save.error:
             raise CheckpointError(save.error)
-        under_way = [
-            other.id for other in self._slots.ledger.saves.values() if other.requested and other.needs_slots
-        ]
+        under_way = self._under_way()
         with self._slots.unlocked():
             status = self._advance(pending, requested)
             if status is CommitStatus.OVERTAKEN and requested:  # a full disk takes no marker of a failure
@@ -223,6 +225,13 @@ class Persister:
         waited = time.monotonic() - pending.since
         if status in (CommitStatus.COMMITTED, CommitStatus.OVERTAKEN):
             self._fence.check(save)
+            if (
+                status is CommitStatus.COMMITTED and save.awaits_verdict
+            ):  # the job may have died before its vote
+                with self._slots.unlocked():
+                    finding = pending.commit.finding()
+                self._slots.ledger.judge(save.id, finding)
+            under_way += self._under_way()
             # A newer job on other nodes has its own policy, and saves of its own under way.
             may_prune = self._slots.ledger.owner <= self._slots.ledger.attempt
             # Rank 0's node is the committer unless it is late, and then it finishes what a dead one has left.
@@ -241,6 +250,15 @@ class Persister:
                 pending.may_be_last = False
                 self._write_from_replicas(pending)
             pending.next_poll = time.monotonic() + min(max(waited / 10, _POLL[0]), _POLL[1])
+
+    def _under_way(self) -> list[SaveId]:
+        """Returns the saves whose files must not be taken for those of a failed one."""
+        ledger = self._slots.ledger
+        return [
+            save.id
+            for save in ledger.saves.values()
+            if ((save.requested or save.promoted) and (save.needs_slots or save.disk is Disk.WRITTEN))
+        ] + [save.id for save in ledger.saves_in_own_slots() if ledger.is_held_for_verdict(save)]
 
     def _advance(self, pending: _PendingCommit, requested: bool) -> CommitStatus:
         """Commits the save if all parts are there and it is this node's turn. Returns how it then stands."""

@@ -11,6 +11,8 @@ from functools import partial
 
 from flashckpt_agent.disk.retention import RetentionPolicy, plan_retention
 from flashckpt_proto import catalog
+from flashckpt_proto.catalog import marks
+from flashckpt_proto.catalog.removal import remove_committed_save, remove_files
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, folder_records, is_of_another_run, read_manifest
@@ -56,7 +58,9 @@ class Pruner:
         removals.append(partial(self._remove_records, listing.stale_records, SaveId.of(committed)))
 
         self.unseen = [manifest.step for manifest in folder_of if _is_unseen(manifest, committed)]
-        plan = plan_retention([save for save in folder_of if not _is_unseen(save, committed)], policy)
+        plan = plan_retention(
+            [save for save in folder_of if not _is_unseen(save, committed)], policy, marks.read(self._run)
+        )
         for manifest in plan.expired:
             removals.append(
                 partial(_remove_expired, self._run.child(folder_of.pop(manifest)), manifest, remove_failed)
@@ -122,7 +126,7 @@ def was_removed_uncommitted(run: Folder, policy: RetentionPolicy, seal: pb.Seal)
     if not others:
         return True
     absent = replace(others[0], attempt=save.attempt, sequence=save.sequence, step=seal.step, rescued=False)
-    return absent not in plan_retention([*others, absent], policy).expired
+    return absent not in plan_retention([*others, absent], policy, marks.read(run)).expired
 
 
 def _remove_expired(folder: Folder, save: Manifest, remove_failed: Callable[[StepFolder], None]) -> None:
@@ -136,23 +140,6 @@ def _remove_expired(folder: Folder, save: Manifest, remove_failed: Callable[[Ste
     remove_failed(StepFolder.list(folder))  # a later save here may have failed
 
 
-def remove_committed_save(folder: Folder, save: SaveId) -> None:
-    """Removes a committed save and any older one from its folder, so that a kill leaves it whole or gone.
-
-    The manifest goes first. Before that, a pending file tells readers that it will be missing on purpose.
-    """
-    try:
-        folder.claim(names.save_file(save, names.PENDING))
-    except FileNotFoundError:  # another node has removed the folder already
-        return
-    listing = StepFolder.list(folder)
-    for name, file in sorted(listing.files.items(), key=lambda item: item[1].save):
-        if file.kind == names.MANIFEST and file.save <= save:
-            folder.remove(name)
-    folder.sync()
-    _remove_files(listing, {other for other in listing.save_ids if other <= save})
-
-
 def _remove_failed_saves(listing: StepFolder, committed: pb.Seal, in_progress: Collection[SaveId]) -> None:
     """Removes, from a folder with no committed save, the files of saves that can no longer be committed."""
     if listing.committed is not None:
@@ -161,32 +148,4 @@ def _remove_failed_saves(listing: StepFolder, committed: pb.Seal, in_progress: C
         return  # This is another program's checkpoint, or one of ours that has lost its manifest.
     failed = {save for save in listing.save_ids if save < SaveId.of(committed) and save not in in_progress}
     if failed and not is_of_another_run(listing, [committed.run_id]):  # that one is being copied in
-        _remove_files(listing, failed)
-
-
-def _is_megatron_file(folder: Folder, name: str) -> bool:
-    """Returns whether a commit has written this file for Megatron. A user's may have the same name."""
-    if name.partition(".tmp-")[0] != names.MEGATRON_FILE:
-        return False
-    with suppress(OSError):
-        return folder.read(name, len(names.MEGATRON_CONFIG)) == names.MEGATRON_CONFIG
-    return False
-
-
-def _remove_files(listing: StepFolder, saves: set[SaveId]) -> None:
-    """Removes the files of `saves`, `.metadata` unless another save needs it, and the folder if empty."""
-    folder = listing.folder
-    staying = (file for file in listing.files.values() if file.save not in saves)
-    if not any(file.kind in (names.PENDING, names.MANIFEST) for file in staying):
-        for name in listing.others:
-            if name == names.METADATA or names.is_temporary_metadata(name) or _is_megatron_file(folder, name):
-                folder.remove(name)
-        folder.sync()  # Stock PyTorch must never find `.metadata` without its data.
-    # Indexes go before the data that they vouch for, and the pending file goes last.
-    order = {names.INDEX: 0, names.PENDING: 2}
-    for turn in range(3):
-        files = listing.files.items()
-        folder.remove_all(
-            [name for name, file in files if file.save in saves and order.get(file.kind, 1) == turn]
-        )
-    folder.remove_if_empty()
+        remove_files(listing, failed)

@@ -6,6 +6,8 @@ A new reason to keep a save is a field of `RetentionPolicy` and one more set in 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from flashckpt_proto.branches import NO_MARKS, Marks, abandoned
+from flashckpt_proto.findings import Health
 from flashckpt_proto.formats.manifest import Manifest
 
 
@@ -25,21 +27,34 @@ class RetentionPlan(NamedTuple):
     permanent: list[Manifest]
 
 
-def plan_retention(saves: Iterable[Manifest], policy: RetentionPolicy) -> RetentionPlan:
+def plan_retention(
+    saves: Iterable[Manifest], policy: RetentionPolicy, marks: Marks = NO_MARKS
+) -> RetentionPlan:
     """Returns the saves that `policy` no longer keeps, and those that it keeps for good.
 
-    Saves are ordered by id and not by step, so that those after a rollback are the newer ones. A rescued save
-    does not count towards `keep_last`, or a job that keeps crashing would push out the ones it asked for.
+    Saves are ordered by id and not by step, so that those after a rollback are the newer ones, and abandoned
+    saves go first. A rescued save does not count towards `keep_last`, or a job that keeps crashing would push
+    out the ones it asked for. Nor does a pinned one.
     """
     oldest_first = sorted(saves, key=lambda save: save.id)
-    requested = [save for save in oldest_first if not save.rescued]
-    rescued = [save for save in oldest_first if save.rescued]
+    present = [save for save in oldest_first if not marks.is_removed(save.id, save.step)]
+    left_behind = abandoned([(save.id, save.step) for save in reversed(present)], marks)
+    least_wanted_first = sorted(present, key=lambda save: save.id not in left_behind)
+    pinned = {save for save in present if save.step in marks.pinned}
+    requested = [save for save in least_wanted_first if not save.rescued and save not in pinned]
+    rescued = [save for save in present if save.rescued]
 
     recent = set(requested[-max(policy.keep_last, 1) :])
     newest_rescue = set(rescued[-1:])
-    permanent = [save for save in requested if save not in recent and _never_expires(save, policy)]
+    older = set(requested) - recent
+    permanent = [save for save in present if save in older and _never_expires(save, policy)]
+    ways_back = set()
+    for health in (Health.FINITE, Health.SUSPECT):
+        ways_back.update([save for save in least_wanted_first if save.finding.health <= health][-1:])
 
-    kept = recent | newest_rescue | set(permanent)
+    kept = recent | newest_rescue | set(permanent) | pinned | ways_back
+    if any(marks.is_rolled_back(save.id) for save in recent | newest_rescue):
+        kept.update(save for save in present if save.id == marks.rollback_target)
     return RetentionPlan([save for save in oldest_first if save not in kept], permanent)
 
 

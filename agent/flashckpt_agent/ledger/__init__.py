@@ -26,6 +26,12 @@ With replicas, a complete save gets a second verdict, the same on all nodes: rep
    newest waiting save; and if memory is too short to go on otherwise, it breaks rule 8.
 10. A node fetches the lost copies of the save that the job would fall back to, and keeps them as rule 8 says.
     That ousts nobody, and takes no slot that another save needs.
+
+A save whose seals ask for a review gets one more verdict, the same on all nodes: its health, and whether it
+goes to disk.
+11. Neither its slots nor those of the complete save before it are reused before that verdict. The next save
+    waits for it, and gets no third slot.
+12. If its health is worse than that of the complete save before it, that one goes to disk.
 """
 
 from flashckpt_agent.ledger import lost_copies, slot_choice

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from flashckpt_proto.findings import Finding, Health, merge
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 
@@ -66,6 +67,32 @@ class Save:
     delivered: bool = False  # this node's part has reached all the peers that keep it
     peer_error: str = ""  # why this node votes to give up its replication, and then why all did
     kept: bool = False  # the job falls back to it if a node is lost
+
+    findings: Mapping[int, Finding] = field(
+        default_factory=dict
+    )  # of the scanned parts and replicas, by rank
+    verdict: Finding | None = None  # of all ranks' parts
+    promoted: bool = False  # a verdict has sent it to disk
+    alarm: str = ""  # if it is worse than the save before it
+
+    @property
+    def awaits_verdict(self) -> bool:
+        return self.verdict is None and not self.error and bool(self.seals) and self.seal.HasField("review")
+
+    @property
+    def health(self) -> int:
+        return self.verdict.health if self.verdict else Health.FINITE
+
+    @property
+    def node_finding(self) -> Finding | None:
+        """That of all parts on this node, once they are sealed and scanned."""
+        scanned = [rank for rank, seal in self.seals.items() if seal.review.scan]
+        is_known = self.node_sealed and all(rank in self.findings for rank in scanned)
+        return merge(self.findings[rank] for rank in scanned) if is_known else None
+
+    @property
+    def is_chosen_for_disk(self) -> bool:
+        return any(seal.review.to_disk for seal in self.seals.values())
 
     @property
     def seal(self) -> pb.Seal:

@@ -53,7 +53,7 @@ def may_add_fetch_slot(ledger: LedgerState, rank: int) -> bool:
 
 
 def reusable(ledger: LedgerState, slot: Slot) -> bool:
-    """Returns whether a slot may be overwritten or discarded now (rules 1, 2, 7 and 8)."""
+    """Returns whether a slot may be overwritten or discarded now (rules 1, 2, 7, 8 and 11)."""
     return not slot.ticket and not needed(ledger, slot)
 
 
@@ -62,7 +62,12 @@ def needed(ledger: LedgerState, slot: Slot) -> bool:
     if slot.growing or slot.readers or slot.reserved:
         return True
     save = ledger.save_in(slot)
-    return save is not None and (not _obsolete(ledger, slot) or save.needs_slots or save.needed_for_failover)
+    return save is not None and (
+        not _obsolete(ledger, slot)
+        or save.needs_slots
+        or save.needed_for_failover
+        or (not slot.replica and ledger.is_held_for_verdict(save))
+    )
 
 
 def slots_for_tickets(ledger: LedgerState) -> list[Slot]:
@@ -153,7 +158,15 @@ def _held_back(ledger: LedgerState, slot: Slot) -> bool:
     """Returns whether something other than the pace of the other ranks keeps a slot from being reused."""
     if slot.save is None:
         return True
-    return _unsettled_by_earlier_attempt(ledger, slot) or _obsolete(ledger, slot)
+    if _unsettled_by_earlier_attempt(ledger, slot):
+        return True
+    save = ledger.save_in(slot)
+    is_only_for_verdict = (
+        save is not None
+        and ledger.is_held_for_verdict(save)
+        and not (slot.readers or save.needs_slots or save.needed_for_failover)
+    )
+    return _obsolete(ledger, slot) and not is_only_for_verdict
 
 
 def _unsettled_by_earlier_attempt(ledger: LedgerState, slot: Slot) -> bool:

@@ -107,6 +107,43 @@ class LedgerState:
         newest = max(ended, key=lambda save: save.id, default=None)
         return newest if newest and newest.disk is Disk.FAILED else None
 
+    # Reviews
+
+    def slots_to_scan(self) -> list[Slot]:
+        """Returns this node's own slots whose scan a verdict waits for."""
+        saves = {slot: self.save_in(slot) for slot in self.slots if not slot.replica}
+        return [
+            slot
+            for slot, save in saves.items()
+            if save
+            and save.awaits_verdict
+            and slot.rank not in save.findings
+            and save.seals[slot.rank].review.scan
+        ]
+
+    def is_held_for_verdict(self, save: Save) -> bool:
+        """Returns whether a verdict that is yet to come may send this save to disk (rule 11)."""
+        held = self.saves_in_own_slots()
+        first = min((other.id for other in held if other.awaits_verdict), default=None)
+        if first is None or save.error:
+            return False
+        return save.id >= max(
+            (other.id for other in held if other.complete and other.id < first), default=first
+        )
+
+    def news(self, trainer: pb.Trainer) -> pb.News:
+        """Tells a trainer what came of the reviews of its attempt's saves."""
+        news = pb.News()
+        own = [save for save in self.saves.values() if save.id.attempt == trainer.attempt]
+        if scanned := [save.id for save in own if trainer.rank in save.findings and not save.error]:
+            news.scanned_sequence = max(scanned).sequence
+            news.finding.CopyFrom(self.saves[max(scanned)].findings[trainer.rank].message())
+        if alarms := [(save.id.sequence, save.alarm) for save in own if save.alarm]:
+            news.alarm_sequence, news.alarm = max(alarms)
+        if failures := [(s.id.sequence, s.disk_error) for s in own if s.promoted and s.disk is Disk.FAILED]:
+            news.failed_sequence, news.disk_error = max(failures)
+        return news
+
     # Replicas
 
     def oldest_pending(self) -> Save | None:

@@ -9,6 +9,7 @@ from flashckpt_agent.ledger import slot_choice
 from flashckpt_agent.ledger.records import Disk, Peers, Save, Slot
 from flashckpt_agent.ledger.state import LedgerState
 from flashckpt_proto.errors import CheckpointError
+from flashckpt_proto.findings import Finding, merge
 from flashckpt_proto.formats.slot import Flag, Header, State
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import NO_SAVE, SAME_SAVES, SaveId, compared_fields, find_conflict
@@ -19,6 +20,10 @@ OUSTED = (
     "A newer job has started to save into {}, so this one no longer may. Give each job its own folder, with "
     "more than a number for its name. The ranks of one job make their Checkpointer after init_process_group."
 )
+
+
+def _id_of(save: Save) -> SaveId:
+    return save.id
 
 
 class Ledger(LedgerState):
@@ -179,10 +184,12 @@ class Ledger(LedgerState):
             self.newest_committed = max(self.newest_committed, save_id)
         runs_without_replicas = save_id.attempt == self.attempt and save.peers is Peers.NONE
         for old in self.saves.values():
-            if old.disk is Disk.WANTED and not old.requested and self._rescue_is_overtaken(old, save):
+            is_rescue = old.disk is Disk.WANTED and not (old.requested or old.promoted)
+            if is_rescue and self._rescue_is_overtaken(old, save):
                 old.disk = Disk.NONE
             if runs_without_replicas and old.kept and old.id.attempt < save_id.attempt:
                 old.kept = False
+        self._judge_if_all_parts_are_here(save)
 
     def fail(self, save_id: SaveId, error: str) -> None:
         """This save will never be complete. One that is complete already stays so (rule 3)."""
@@ -191,6 +198,28 @@ class Ledger(LedgerState):
             save.error = error
             if save.disk is Disk.WANTED:
                 save.disk = Disk.NONE
+
+    # Reviews
+
+    def note_finding(self, save: Save, rank: int, finding: Finding) -> None:
+        """One rank's part of a save has been scanned."""
+        save.findings = {**save.findings, rank: finding}
+        self._judge_if_all_parts_are_here(save)
+
+    def judge(self, save_id: SaveId, verdict: Finding, *, to_disk: bool = False) -> None:
+        """All parts of a complete save have been scanned, and this is what they hold (rule 12)."""
+        save = self.saves.get(save_id)
+        if save is None or not save.awaits_verdict:
+            return
+        save.verdict = verdict
+        if to_disk:
+            self._promote(save)
+        complete = [other for other in self.saves.values() if other.complete and other.seals]
+        before = max((other for other in complete if other.id < save_id), key=_id_of, default=None)
+        after = min((other for other in complete if other.id > save_id), key=_id_of, default=None)
+        for older, newer in ((before, save), (save, after)):
+            if newer and newer.health and not (older and older.awaits_verdict):
+                self._keep_way_back(older, newer)
 
     # The disk
 
@@ -324,6 +353,8 @@ class Ledger(LedgerState):
             return slot
         save = self.seal_replica(slot, seal) if slot.replica else self.seal(slot, seal)
         save.kept |= Flag.KEPT in flags
+        if header.health is not None:
+            save.verdict = Finding(header.health)
         if flags & (Flag.REPLICATED | Flag.GIVEN_UP):
             save.peers = Peers.REPLICATED if Flag.REPLICATED in flags else Peers.GIVEN_UP
         if flags & (Flag.COMPLETE | Flag.COMMITTED):
@@ -360,6 +391,33 @@ class Ledger(LedgerState):
             save.kept = replicated or save.id == self.restorable
             if save.peers is not Peers.NONE:
                 save.peers = Peers.REPLICATED if replicated else Peers.GIVEN_UP
+        verdicts = {SaveId.of(verdict.save): Finding.of(verdict.finding) for verdict in trainer.verdicts}
+        for save in sorted(self.saves.values(), key=_id_of):
+            if save.id.attempt < self.attempt:  # no vote on it is to come
+                self.judge(save.id, verdicts.get(save.id) or merge(save.findings.values()))
+
+    def _judge_if_all_parts_are_here(self, save: Save) -> None:
+        is_alone = save.complete and save.awaits_verdict and len(save.seals) == save.seal.world_size
+        if is_alone and (finding := save.node_finding):
+            self.judge(save.id, finding, to_disk=save.is_chosen_for_disk)
+
+    def _keep_way_back(self, older: Save | None, newer: Save) -> None:
+        assert newer.verdict
+        alarm = f"Step {newer.step} has {newer.verdict.describe()}."
+        if older and older.health < newer.health:
+            self._promote(older)
+            newer.alarm = f"{alarm} Step {older.step} is kept on disk as the way back."
+        elif older is None or older.id.attempt < newer.id.attempt:
+            newer.alarm = alarm
+
+    def _promote(self, save: Save) -> None:
+        """One of an earlier attempt goes as a rescue, because its other parts may have gone with a node."""
+        if save.id.attempt == self.attempt and not save.requested:
+            save.promoted = self.request(save.id)
+        elif self.in_memory(save) and not save.requested:
+            save.promoted = True
+            if save.disk in (Disk.NONE, Disk.FAILED):
+                save.disk = Disk.WANTED
 
     def _rescue_is_overtaken(self, rescued: Save, complete: Save) -> bool:
         """Returns whether a restarted job's complete save, or a newer commit, has made a rescue needless."""

@@ -47,7 +47,7 @@ def reserve(slots: Slots, trainer: pb.Trainer, request: pb.ReserveRequest) -> pb
                 if not would_be_extra:
                     raise
                 extra_slot_refused = True  # it would only have saved the wait
-        else:
+        elif not slots.scanner.scan_rank(rank):
             _wait_for_slot(slots, trainer, save, deadline)
 
 
@@ -121,4 +121,6 @@ def _why_no_slot_is_free(ledger: Ledger, rank: int) -> str:
     saves = (ledger.save_in(slot) for slot in ledger.slots_of_rank(rank))
     if incomplete_steps := [save.step for save in saves if save and not save.complete]:
         return f"not every rank has saved step {max(incomplete_steps)}. {SAME_SAVES}"
+    if unjudged_steps := [save.step for save in ledger.saves_in_own_slots() if save.awaits_verdict]:
+        return f"not every node has voted on step {min(unjudged_steps)}. One may have ended."
     return "the disk or a reader still needs them. Save to disk less often, or raise `timeout`."

@@ -8,10 +8,12 @@ from contextlib import contextmanager, suppress
 from flashckpt_agent.ledger import Disk, Ledger, Peers, Save, Slot, slot_choice
 from flashckpt_agent.memory.budget import Room
 from flashckpt_agent.memory.checksums import checksums
+from flashckpt_agent.memory.scanner import Scanner
 from flashckpt_agent.memory.segments import Segment, Segments
 from flashckpt_agent.memory.tickets import Tickets
 from flashckpt_agent.scheduling import running_on
 from flashckpt_proto.errors import DamagedError, NoSpaceError, SlotLostError
+from flashckpt_proto.findings import UNSCANNED, Finding, merge
 from flashckpt_proto.formats import slot as header
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import Flag, State
@@ -38,6 +40,8 @@ class Slots:
         self.job_cpus: list[int] = []  # on which the work for this run is done; empty for any
         self.job_room: Callable[[], Room | None] = lambda: None
         self.needed_bytes: dict[int, int] = {}  # by rank: what its last reservation asked for
+        self.scanner = Scanner(self)
+        self.on_verdict: Callable[[], None] = lambda: None  # a scan may have sent a save to disk
         self._growing_to: dict[Slot, int] = {}
         self._store = store
         self._checksumming: dict[tuple[Slot, SaveId | None], bool] = {}  # whether anyone waits for it
@@ -72,6 +76,9 @@ class Slots:
         for slot, segment in self.segments.items():
             if save := self.ledger.save_in(slot):
                 header.set_flags(segment.view, header.flags(segment.view) & Flag.HASHED | _flags_of(save))
+        for slot, segment in self.segments.items():  # after the flags, which have what a verdict has caused
+            if (save := self.ledger.save_in(slot)) and save.verdict:
+                header.set_health(segment.view, save.health)
         self.tickets.issue()
         self.version += 1
         self.changed.notify_all()
@@ -186,25 +193,25 @@ class Slots:
 
         def may_go_on() -> bool:
             return self._checksumming[work] or not (
-                self.ledger.trainer_is_copying() and self._holds(slot, save)
+                self.ledger.trainer_is_copying() and self.holds(slot, save)
             )
 
         def wanted() -> bool:
             with self.changed:
                 self.tickets.notice_claims()
                 self.changed.wait_for(may_go_on, pause_ends - time.monotonic())
-                return self._holds(slot, save)
+                return self.holds(slot, save)
 
         while work in self._checksumming:  # another thread is at it
             if urgent and not self._checksumming[work]:
                 self._checksumming[work] = True
                 self.changed.notify_all()
             self.changed.wait()
-        if not self._holds(slot, save) or header.flags(self.segments[slot].view) & Flag.HASHED:
+        if not self.holds(slot, save) or header.flags(self.segments[slot].view) & Flag.HASHED:
             return
         segment, seal = self.segments[slot], self.seal_of(slot)
         with self._without_ticket(slot):
-            if not self._holds(slot, save):
+            if not self.holds(slot, save):
                 return
             draft = Index(str(segment.path), bytearray(segment.index(seal)), draft=True)
         self._checksumming[work] = urgent
@@ -221,7 +228,7 @@ class Slots:
     def install_index(self, slot: Slot, finished: Index) -> None:
         """Writes a finished index over the draft. An earlier one stays, because a reader may be using it."""
         with self._without_ticket(slot):
-            if not self._holds(slot, SaveId.of(finished.seal)):
+            if not self.holds(slot, SaveId.of(finished.seal)):
                 return
             segment = self.segments[slot]
             if not header.flags(segment.view) & Flag.HASHED:
@@ -230,7 +237,7 @@ class Slots:
 
     # Readers
 
-    def offer(self, reader: str) -> list[pb.OfferedSlot]:
+    def offer(self, reader: str, *, with_findings: bool = False) -> list[pb.OfferedSlot]:
         """Lists the sealed slots. With a `reader`, they are checksummed, and pinned until `release`."""
         if reader:
             self.tickets.revoke_all()
@@ -249,6 +256,9 @@ class Slots:
                     self.changed.wait()
                 if slot in self.segments:
                     self.relink(slot)
+        if reader or with_findings:
+            for slot in sealed:
+                self.scanner.scan(slot)
         return [
             pb.OfferedSlot(
                 seal=self.seal_of(slot),
@@ -256,9 +266,10 @@ class Slots:
                 complete=save.complete,
                 replica=slot.replica,
                 committed=save.disk is Disk.COMMITTED,
+                finding=_finding_of(save, slot.rank).message(),
             )
             for slot, save in sealed.items()
-            if self._holds(slot, save.id)
+            if self.holds(slot, save.id)
         ]
 
     def release(self, reader: str) -> None:
@@ -266,7 +277,7 @@ class Slots:
         self.ledger.unpin(reader)
         self.publish()
 
-    def _holds(self, slot: Slot, save: SaveId | None) -> bool:
+    def holds(self, slot: Slot, save: SaveId | None) -> bool:
         return slot.sealed and slot.save == save and slot in self.segments
 
     def _reserved_slot(self, request: pb.SealRequest) -> Slot:
@@ -308,6 +319,11 @@ class Slots:
         segment.fill_holes()
         segment.grow(capacity)
         return segment
+
+
+def _finding_of(save: Save, rank: int) -> Finding:
+    own = save.findings.get(rank, UNSCANNED)
+    return merge([own, save.verdict._replace(tolerated=())]) if save.verdict else own
 
 
 def _flags_of(save: Save) -> Flag:

@@ -25,6 +25,7 @@ class TensorEntry(NamedTuple):
     dtype: torch.dtype | None = None  # if it is sharded, because this rank may have no box of it
     wrapper: str | None = None  # the encoded description of the tensor subclass around it
     uneven_stays_local: bool = False  # other ranks may have quantized their larger shards of it
+    is_buffer: bool = False  # a module holds it beside its parameters, so it may well be infinite
 
 
 PLAIN_ENTRY = TensorEntry()

@@ -7,13 +7,15 @@ from typing import Any
 from torch import nn
 
 from flashckpt.adapters.base import ObjectAdapter
-from flashckpt.adapters.interfaces import PLAIN_ENTRY, SavedValue, TensorEntry, TreeWriter
+from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
 from flashckpt.adapters.module_restore import plan_module
 from flashckpt.state import fingerprints, module_metadata
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding.shard_spec import Ranks
 from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats.tree import Branch, KeyPath, Node
+
+_BUFFER = TensorEntry(is_buffer=True)
 
 
 class ModuleAdapter(ObjectAdapter):
@@ -67,7 +69,7 @@ class ModuleAdapter(ObjectAdapter):
         state, nodes = self.state, []
         tree.note_copies(state.copies)
         for key, value in state.entries.items():
-            entry = tree.entry_for_parameter(id(value)) if id(value) in state.names else PLAIN_ENTRY
+            entry = tree.entry_for_parameter(id(value)) if id(value) in state.names else _BUFFER
             nodes.append(tree.add(value, (*path, key), entry))
         return tree.branch("OrderedDict", state.entries, nodes, module_metadata.to_notes(state.metadata))
 

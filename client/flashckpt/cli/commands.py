@@ -28,6 +28,10 @@ Step = Annotated[
 ]
 
 
+RunFolder = Annotated[str, typer.Argument(help="A run folder.", show_default=False)]
+OneStep = Annotated[int, typer.Option(min=0, metavar="N", help="The step.", show_default=False)]
+
+
 def dispatch(arguments: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -110,6 +114,60 @@ def ls(source: Source, as_json: AsJson = False) -> None:
     from flashckpt.cli import ls
 
     raise typer.Exit(ls.report(source, as_json))
+
+
+@app.command()
+def rollback(run: RunFolder, step: OneStep) -> None:
+    """Make the next restore give this step. Deletes nothing."""
+    from flashckpt.cli import going_back
+
+    going_back.rollback(run, step)
+
+
+@app.command()
+def rm(run: RunFolder, step: OneStep) -> None:
+    """Remove a step from the disk, and keep it from coming back from any node's memory."""
+    from flashckpt.cli import going_back
+
+    going_back.remove(run, step)
+
+
+@app.command()
+def pin(run: RunFolder, step: OneStep) -> None:
+    """Keep a step from being pruned."""
+    from flashckpt.cli import going_back
+
+    going_back.pin(run, step)
+
+
+@app.command()
+def unpin(run: RunFolder, step: OneStep) -> None:
+    """Let a pinned step be pruned again."""
+    from flashckpt.cli import going_back
+
+    going_back.unpin(run, step)
+
+
+@app.command()
+def report(
+    run: RunFolder,
+    svg: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the timeline into this file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's goodput, where the rest of its time went, and each incident."""
+    from flashckpt.cli import report
+
+    report.show(run, svg, as_json)
+
+
+@app.command()
+def check_node(
+    min_shm: Annotated[str, typer.Option(metavar="SIZE", help="The least free shared memory.")] = "64MiB",
+) -> None:
+    """Test each device and the shared memory, as a --health-check."""
+    from flashckpt.cli import check_node
+
+    raise typer.Exit(check_node.report(parse_size(min_shm, "--min-shm")))
 
 
 @app.command()

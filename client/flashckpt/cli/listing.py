@@ -1,11 +1,14 @@
 """Turns the catalog of a run's folder, or of one save's, into what the commands show and choose from."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flashckpt.session.restorable import children_where
 from flashckpt_proto import catalog
+from flashckpt_proto.branches import Marks, abandoned
+from flashckpt_proto.catalog.marks import read as read_marks
 from flashckpt_proto.errors import AbsentError, CheckpointError, DamagedError, UsageError
+from flashckpt_proto.findings import Health
 from flashckpt_proto.formats.folder import StepFolder, run_ids
 from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.saves import SaveId
@@ -24,6 +27,12 @@ class ListedFolder:
     save: SaveId
     manifest: Manifest | None
     note: str
+    marks: tuple[str, ...] = ()  # of: pinned, abandoned, removed, poisoned and suspect
+
+    @property
+    def is_passed_over(self) -> bool:
+        """Whether a restore would take it only if there is no other, or not at all."""
+        return not {"abandoned", "removed", "poisoned"}.isdisjoint(self.marks)
 
     @property
     def is_save(self) -> bool:
@@ -61,7 +70,10 @@ class Listing:
 
     def choose(self, step: int | None) -> tuple[Folder, Manifest]:
         """Returns the save of this step, or the newest if `step` is None."""
-        *others, newest = self.saves(step)
+        saves = self.saves(step)
+        *others, newest = [
+            listed for listed in saves if step is not None or not listed.is_passed_over
+        ] or saves
         if others and step is not None:
             folders = ", ".join(map(self.name, [*others, newest]))
             raise UsageError(
@@ -82,7 +94,27 @@ def read_catalog(path: str) -> Listing:
     if not folders and not run_ids(folder):
         raise _no_checkpoint_error(folder, contents.others)
     folders.sort(key=lambda listed: (listed.is_save, listed.save, listed.step or 0))
-    return Listing(folder.location, folders)
+    return Listing(folder.location, _with_marks(folders, read_marks(folder)))
+
+
+def _with_marks(folders: list[ListedFolder], marks: Marks) -> list[ListedFolder]:
+    present = [(each.save, each.step or 0) for each in reversed(folders) if each.manifest]
+    left_behind = abandoned([save for save in present if not marks.is_removed(*save)], marks)
+
+    def marked(listed: ListedFolder) -> ListedFolder:
+        if listed.manifest is None:
+            return listed
+        health = listed.manifest.finding.health
+        facts = {
+            "pinned": listed.step in marks.pinned,
+            "abandoned": listed.save in left_behind,
+            "removed": marks.is_removed(listed.save, listed.manifest.step),
+            "poisoned": health == Health.POISONED,
+            "suspect": health == Health.SUSPECT,
+        }
+        return replace(listed, marks=tuple(name for name, holds in facts.items() if holds))
+
+    return list(map(marked, folders))
 
 
 def _describe(stored: catalog.StoredSave) -> ListedFolder:

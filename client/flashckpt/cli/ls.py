@@ -13,7 +13,8 @@ from flashckpt_proto.storage import open_folder
 def report(path: str, as_json: bool) -> Exit:
     """Prints the listing. The exit status says whether any save's manifest is damaged."""
     listing = read_catalog(path)
-    newest = next((listed for listed in reversed(listing.folders) if listed.manifest), None)
+    sound = [listed for listed in reversed(listing.folders) if listed.manifest]
+    newest = min(sound, key=lambda listed: listed.is_passed_over, default=None)
     others = sorted(set(strays(open_folder(path))) - set(map(listing.name, listing.folders)))
     if as_json:
         head = {"directory": listing.location, "newest": newest and newest.step}
@@ -44,7 +45,7 @@ def facts(manifest: Manifest | None) -> dict[str, object]:
 
 def _document(listed: ListedFolder) -> dict[str, object]:
     where = {"step": listed.step, "state": listed.state, "path": listed.folder.location}
-    return {**where, **facts(listed.manifest), "note": listed.note}
+    return {**where, **facts(listed.manifest), "note": listed.note, "marks": listed.marks}
 
 
 def _row(listed: ListedFolder, name: str, newest: bool) -> list[object]:
@@ -52,4 +53,7 @@ def _row(listed: ListedFolder, name: str, newest: bool) -> list[object]:
     if manifest is None:
         return [listed.step, listed.state, None, None, None, name, listed.note]
     size, saved = show_size(manifest.nbytes), output.local_time(manifest.time)
-    return [listed.step, listed.state, size, manifest.world_size, saved, name, "newest" if newest else ""]
+    notes = [*["newest"] * newest, *listed.marks]
+    if manifest.finding.health:
+        notes[-1] += f": {manifest.finding.describe()}"
+    return [listed.step, listed.state, size, manifest.world_size, saved, name, ", ".join(notes)]

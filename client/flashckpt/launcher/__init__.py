@@ -3,6 +3,9 @@
 arguments    torchrun's flags and ours
 job          the main thread: signals, the agent, the last wait for the disk
 supervisor   the loop that starts workers, watches them and decides on a restart
+health       the user's check of this node
+progress     whether the restarts get anywhere
+rendezvous   which nodes are the members, and which wait
 host_watch   a deadline for a rendezvous host that has vanished
 generations  what the nodes tell each other between two rendezvous
 workers      this node's processes; `guard` ends them if the launcher is killed

@@ -10,10 +10,12 @@ from typing import Any
 
 from torch.distributed.run import get_args_parser, parse_min_max_nnodes
 
+from flashckpt.launcher.rendezvous.handler import FOLDER_BACKEND
+
 # A silent node is dropped after four missed keep-alives, and the rest wait three seconds for latecomers.
 ELASTIC_DEFAULTS = "keep_alive_interval=2,keep_alive_max_attempt=4,last_call_timeout=3"
 
-_NO_NODE_CHECKS = "flashckpt does not test or exclude nodes"
+_NO_NODE_CHECKS = "give your test of a node as --health-check"
 _DLROVER_FLAGS = {
     "--accelerator": "the script chooses its device",
     "--auto-config": "give --nnodes and --nproc-per-node",
@@ -37,12 +39,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args = parser.parse_args(argv[:end])
     args.training_script_args = argv[end + 1 :] if argv[end : end + 1] == ["--"] else argv[end:]
     try:
+        _choose_rendezvous(args)
         _check_numbers(args)
         args.signals = _signals(args)
         _choose_command(args)
     except ValueError as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
-    if args.min_nodes < args.max_nodes and args.rdzv_backend != "static":
+    may_change = args.min_nodes < args.max_nodes or args.rdzv_dir or (args.standby and args.max_nodes > 1)
+    if may_change and args.rdzv_backend != "static":
         args.rdzv_conf = f"{ELASTIC_DEFAULTS},{args.rdzv_conf.strip()}".rstrip(",")  # the later key wins
     return args
 
@@ -81,6 +85,30 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="Time from SIGTERM or SIGUSR1 until the newest save must be on disk (default: 30). "
         "Workers get the first half of it to exit.",
+    )
+    ours.add_argument(
+        *_spellings("--rdzv-dir"),
+        metavar="DIR",
+        help="Meet the other nodes through this shared folder, so that any node may be lost.",
+    )
+    ours.add_argument(
+        *_spellings("--health-check"),
+        metavar="COMMAND",
+        help="Run this shell command before the node joins and after a failure on it, such as 'flashckpt "
+        "check-node'. If it fails, the node leaves the job.",
+    )
+    ours.add_argument(
+        *_spellings("--health-check-timeout"),
+        type=_seconds,
+        default=120.0,
+        metavar="SECONDS",
+        help="A check that takes longer has failed (default: 120).",
+    )
+    ours.add_argument(
+        *_spellings("--max-restarts-without-progress"),
+        type=int,
+        metavar="N",
+        help="End the job once so many starts in a row have not got past the step that they resumed.",
     )
     ours.add_argument(
         *_spellings("--save-at-breakpoint"),
@@ -138,6 +166,16 @@ def _module_names(text: str) -> list[str]:
     return names
 
 
+def _choose_rendezvous(args: argparse.Namespace) -> None:
+    if args.rdzv_dir is None:
+        return
+    if args.standalone or args.rdzv_endpoint or args.rdzv_backend != "static":
+        raise ValueError("--rdzv-dir takes the place of --standalone, --rdzv-backend and --rdzv-endpoint")
+    if "://" in args.rdzv_dir or not args.rdzv_dir.strip():
+        raise ValueError(f"--rdzv-dir must be a folder on a shared file system, not {args.rdzv_dir!r}")
+    args.rdzv_backend, args.rdzv_dir = FOLDER_BACKEND, os.path.abspath(os.path.expanduser(args.rdzv_dir))
+
+
 def _check_numbers(args: argparse.Namespace) -> None:
     try:
         args.min_nodes, args.max_nodes = parse_min_max_nnodes(args.nnodes)
@@ -149,6 +187,8 @@ def _check_numbers(args: argparse.Namespace) -> None:
         raise ValueError(f"--nproc-per-node must be at least 1, not {args.nproc_per_node}")
     if args.max_restarts < 0:
         raise ValueError(f"--max-restarts must be 0 or more, not {args.max_restarts}")
+    if (limit := args.max_restarts_without_progress) is not None and limit < 1:
+        raise ValueError(f"--max-restarts-without-progress must be at least 1, not {limit}")
     if not 0 < args.monitor_interval < math.inf:
         raise ValueError(f"--monitor-interval must be positive, not {args.monitor_interval}")
     if args.rdzv_backend == "static" and args.max_nodes > 1 and not 0 <= args.node_rank < args.max_nodes:

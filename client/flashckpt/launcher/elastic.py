@@ -1,8 +1,8 @@
 """Every private name of torchelastic that the launcher uses.
 
 torchrun's own `run` does the set-up, so its flags, environment, log files and error reports are whatever
-the installed torch makes them. We replace the agent's loop, the call that starts a process, and two
-waits that would not notice a lost node.
+the installed torch makes them. We replace the agent's loop, the call that starts a process, c10d's
+rendezvous, and two waits that would not notice a lost node.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import socket
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any, cast
 
 from torch.distributed import Store
@@ -20,16 +21,24 @@ from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticA
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.errors import record
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousParameters,
+    RendezvousStoreInfo,
+    registry,
+)
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from torch.distributed.elastic.utils import macros
 from torch.distributed.launcher import api as launcher_api
 
+from flashckpt.launcher.rendezvous.handler import Rendezvous, Settings
 from flashckpt.torch_private.checks import require, require_used_by
 
 require(LocalElasticAgent, "_initialize_workers", "_monitor_workers", "_stop_workers", "_invoke_run")
 require_used_by(SimpleElasticAgent.__init__, "_remaining_restarts")
 require_used_by(launcher_api.launch_agent, "LocalElasticAgent")
 require_used_by(DynamicRendezvousHandler.__init__, "_state_holder")
+require_used_by(DynamicRendezvousHandler.__init__, "_store")
 for _name in ("_popen", "_stdout", "_stderr"):
     require_used_by(SubprocessHandler.__init__, _name)
 
@@ -62,6 +71,13 @@ class WorkerGroup:
     def restarts_left(self) -> int:
         return self._agent._remaining_restarts
 
+    def commands(self) -> list[list[str]]:
+        """Returns the command that each local rank will be started with."""
+        return [
+            [str(self.spec.entrypoint), *map(str, macros.substitute(list(self.spec.args), str(rank)))]
+            for rank in range(self.spec.local_world_size)
+        ]
+
     def spend_restart(self) -> None:
         self._agent._remaining_restarts -= 1
 
@@ -80,6 +96,19 @@ def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], star
         """The original waits for rank 0's address, which we pass on anew with each generation."""
         return RendezvousStoreInfo(local_addr or socket.getfqdn(), 0)
 
+    def rendezvous(parameters: RendezvousParameters) -> RendezvousHandler:
+        if args.rdzv_dir:
+            return Rendezvous(Settings.of(parameters), Path(args.rdzv_dir))
+        stock = stock_rendezvous(parameters)
+        if (
+            isinstance(stock, DynamicRendezvousHandler)
+            and parameters.backend == "c10d"
+            and parameters.max_nodes > 1
+        ):
+            return Rendezvous(Settings.of(parameters), stock._store)
+        return stock
+
+    stock_rendezvous = registry.get_rendezvous_handler
     # Otherwise c10d opens a store for the workers in its first round, and keeps it for all generations.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     # Signals are the main thread's job; torchelastic, on another thread, would warn that it cannot have them.
@@ -89,6 +118,7 @@ def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], star
     with (
         _replaced(launcher_api, "LocalElasticAgent", Agent),
         _replaced(SubprocessHandler, "_popen", popen),
+        _replaced(registry, "get_rendezvous_handler", rendezvous),
         _replaced(RendezvousStoreInfo, "build", own_address),
     ):
         record(torchrun.run)(args)
@@ -124,6 +154,8 @@ def polling(store: Store, wait: Callable[[Callable[[], bool]], None]) -> Store:
 
 def join_timeout(rendezvous: RendezvousHandler) -> float:
     """Returns for how many seconds the user lets nodes wait for each other."""
+    if isinstance(rendezvous, Rendezvous):
+        return rendezvous.settings.join_timeout
     if isinstance(rendezvous, DynamicRendezvousHandler):
         return rendezvous.settings.timeout.join.total_seconds()
     timeout = getattr(rendezvous, "timeout", None)  # the static rendezvous has one
@@ -140,6 +172,8 @@ def all_present(rendezvous: RendezvousHandler, round_number: int, nodes: int) ->
     torchelastic drops a node that sends no keep-alive, but tells no one: its agent waits for a collective to
     fail, which under NCCL takes ten minutes.
     """
+    if isinstance(rendezvous, Rendezvous):
+        return rendezvous.all_present()
     if not isinstance(rendezvous, DynamicRendezvousHandler):
         return True
     state = rendezvous._state_holder.state

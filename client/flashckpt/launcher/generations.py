@@ -1,7 +1,7 @@
 """Coordinates the launchers between two rendezvous.
 
-torchelastic decides who the members are. A *generation* is one start of all members' workers, and has keys of
-its own in the members' store. That makes restarts reliable in three ways.
+The rendezvous decides who the members are. A *generation* is one start of all members' workers, and has keys
+of its own in the members' store. That makes restarts reliable in three ways.
 
 Each generation's workers get a new, empty store, since in an old one they would find dead peers' addresses. A
 node that ends a generation posts the cause, so the others restart at once and not when a collective fails.
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import Store, TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
@@ -26,6 +26,8 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from flashckpt.launcher import elastic
+from flashckpt.launcher.rendezvous.folder import HostLost, prefixed
+from flashckpt.launcher.rendezvous.handler import Rendezvous
 from flashckpt.launcher.workers import Stopping
 
 _GAVE_UP = "flashckpt/gave-up"
@@ -56,6 +58,9 @@ class Cause:
     text: str
 
 
+NODE_LOST = Cause(Kind.MEMBERS, "a node was lost")
+
+
 class Generations(RendezvousHandler):
     """Stands between torchelastic's agent and its rendezvous, and hands it one generation after another."""
 
@@ -68,6 +73,7 @@ class Generations(RendezvousHandler):
         self._round = 0
         self._number = 0
         self._worker_store: TCPStore | None = None
+        self.is_leaving = False  # the others go on without this node
 
     @property
     def members(self) -> RendezvousInfo:
@@ -84,20 +90,41 @@ class Generations(RendezvousHandler):
         while True:
             if self._members is None or self.change_of_members():
                 self._join()
-            self._enter_generation()
-            with contextlib.suppress(GenerationEnded):
+                deadline = time.monotonic() + self._timeout  # a spare node may have waited for days
+            with contextlib.suppress(GenerationEnded, HostLost):
+                self._enter_generation()
                 self._wait(self._all_ready, deadline)
                 return self._members is not before
 
     def end(self, cause: Cause) -> Cause:
         """Ends this generation on all nodes. If another node was first, its cause is the one returned."""
-        if first := self.cause():
-            return first
-        self._store.set(self._key("cause"), json.dumps([cause.kind, cause.text]))
+        try:
+            if first := self._posted_cause():
+                return first
+            self._store.set(self._key("cause"), json.dumps([cause.kind, cause.text]))
+        except HostLost:
+            return NODE_LOST
         return cause
 
     def cause(self) -> Cause | None:
         """Returns why this generation has ended, if it has. Raises if another node has given the job up."""
+        try:
+            return self._posted_cause()
+        except HostLost:
+            return NODE_LOST
+
+    def tell_why(self, text: str) -> None:
+        """Posts why this generation was needed, for the workers of a node that was not in the last."""
+        with contextlib.suppress(HostLost):
+            self._store.compare_set(self._key("why"), "", text)
+
+    def why(self) -> str | None:
+        with contextlib.suppress(HostLost):
+            if self._store.check([self._key("why")]):
+                return self._store.get(self._key("why")).decode()
+        return None
+
+    def _posted_cause(self) -> Cause | None:
         if self._store.check([_GAVE_UP]):
             raise JobFailed(f"another node gave up: {self._store.get(_GAVE_UP).decode()}")
         if not self._store.check([self._key("cause")]):
@@ -109,7 +136,7 @@ class Generations(RendezvousHandler):
         """Returns the cause for a restart if a node was lost, or one is waiting for which there is room."""
         waiting = self._rendezvous.num_nodes_waiting()  # also refreshes what `all_present` reads
         if not elastic.all_present(self._rendezvous, self._round, self.members.world_size):
-            return Cause(Kind.MEMBERS, "a node was lost")
+            return NODE_LOST
         if waiting and self.members.world_size < self._max_nodes:
             return Cause(Kind.MEMBERS, "a node joined")
         return None
@@ -143,7 +170,7 @@ class Generations(RendezvousHandler):
     def _enter_generation(self) -> None:
         """Enters the first generation that has not ended."""
         rank = self.members.rank
-        while self.cause() or self._store.add(self._key(f"seat/{rank}"), 1) > 1:
+        while self._posted_cause() or self._store.add(self._key(f"seat/{rank}"), 1) > 1:
             # If the seat is taken, this launcher replaces one that died, and the others must start over.
             self.end(Cause(Kind.FAILURE, f"the launcher of node {rank} was started again"))
             self._number += 1
@@ -183,7 +210,7 @@ class Generations(RendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         """Returns the generation that `meet` has prepared."""
         deadline = time.monotonic() + self._timeout
-        store = PrefixStore(self._key("elastic"), self._store)
+        store = prefixed(self._key("elastic"), self._store)
         return RendezvousInfo(
             elastic.polling(store, lambda ready: self._wait(ready, deadline)),
             self.members.rank,
@@ -197,7 +224,11 @@ class Generations(RendezvousHandler):
 
     def shutdown(self) -> bool:
         # Closing a rendezvous is for good, and the other nodes may go on without a preempted one.
-        return self._stopping.is_set() or self._rendezvous.shutdown()
+        if not (self._stopping.is_set() or self.is_leaving):
+            return self._rendezvous.shutdown()
+        if isinstance(self._rendezvous, Rendezvous):
+            self._rendezvous.leave()
+        return True
 
     def get_backend(self) -> str:
         return self._rendezvous.get_backend()

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import RunResult
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError
 
 from flashckpt.launcher import elastic, free_space, stacks
 from flashckpt.launcher.generations import JobFailed
@@ -82,7 +82,10 @@ class _Job:
             return self._wait_for_disk() and trained
 
     def is_stuck(self) -> bool:
-        return any(task.is_alive() for task in [self._training, self._host.probe, *self._flushes] if task)
+        tasks = [self._training, self._host.probe, *self._flushes]
+        return any(task.is_alive() for task in tasks if task) or bool(
+            self._supervisor and self._supervisor.is_stuck()
+        )
 
     def _start_flush(self) -> None:
         self._flushes.append(Task(lambda: self._link.flush(self._id, _WAIT_FOR_DISK)))
@@ -174,6 +177,8 @@ def _describe(error: BaseException) -> str:
         return f"the job failed{error}"
     if isinstance(error, JobFailed | CheckpointError):
         return str(error)
+    if isinstance(error, RendezvousClosedError):
+        return "another node has ended the job"
     if isinstance(error, RendezvousError | DistError):
         detail = str(error.__cause__ or error).partition("\n")[0]
         return f"the rendezvous failed or its host is gone: {type(error).__name__} {detail}".rstrip()

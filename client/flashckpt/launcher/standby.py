@@ -22,6 +22,7 @@ class _Spare:
     channel: socket.socket
     command: Sequence[str]
     env: Mapping[str, str]
+    preload: Sequence[str]
 
 
 class Standby:
@@ -34,10 +35,20 @@ class Standby:
 
     def refill(self, local_rank: int, command: Sequence[str], env: Mapping[str, str]) -> None:
         """Starts a spare as its worker was just started, so that it has the same devices and cores."""
+        self._start(local_rank, command, env, self._preload)
+
+    def warm_up(self, local_rank: int, command: Sequence[str], env: Mapping[str, str]) -> None:
+        """Starts a spare whose rank is not known yet. So it does not preload, as modules may read that."""
+        if local_rank not in self._spares:
+            self._start(local_rank, command, env, ())
+
+    def _start(
+        self, local_rank: int, command: Sequence[str], env: Mapping[str, str], preload: Sequence[str]
+    ) -> None:
         split = command.index("-u") + 1  # torchrun's command is [numactl ...] python -u [-m] script ...
         ours, theirs = socket.socketpair()
         with theirs:
-            spare = [_SPARE_SCRIPT, str(theirs.fileno()), ",".join(self._preload)]
+            spare = [_SPARE_SCRIPT, str(theirs.fileno()), ",".join(preload)]
             process = subprocess.Popen(
                 [*command[:split], *spare, *command[split:]],
                 env=env,
@@ -45,7 +56,7 @@ class Standby:
                 start_new_session=True,
             )
         self._guard.watch(process.pid)
-        self._spares[local_rank] = _Spare(process, ours, command, env)
+        self._spares[local_rank] = _Spare(process, ours, list(command), env, preload)
 
     def activate(
         self,
@@ -61,8 +72,12 @@ class Standby:
             return None
         changes = {name: env.get(name) for name in {*env, *spare.env} if env.get(name) != spare.env.get(name)}
         # The user's modules may have read these while being imported.
-        stale = self._preload and changes.keys() & {"RANK", "WORLD_SIZE"}
-        if not stale and spare.command == command and _send_order(spare.channel, changes, stdout, stderr):
+        stale = spare.preload and changes.keys() & {"RANK", "WORLD_SIZE"}
+        if (
+            not stale
+            and spare.command == list(command)
+            and _send_order(spare.channel, changes, stdout, stderr)
+        ):
             return spare.process
         self._discard(spare)
         return None

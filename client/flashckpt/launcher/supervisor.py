@@ -20,9 +20,12 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousGracefulExitError,
 )
 
-from flashckpt.launcher import free_space
+from flashckpt.launcher import free_space, health
 from flashckpt.launcher.elastic import WorkerGroup, join_timeout
 from flashckpt.launcher.generations import Cause, GenerationEnded, Generations, JobFailed, Kind
+from flashckpt.launcher.progress import Progress
+from flashckpt.launcher.rendezvous.folder import HostLost
+from flashckpt.launcher.rendezvous.handler import Rendezvous
 from flashckpt.launcher.report import Restart, say
 from flashckpt.launcher.stacks import abort_with_stacks
 from flashckpt.launcher.workers import Stopping, Worker, Workers
@@ -46,7 +49,11 @@ class Supervisor:
         self._workers = workers
         self._group = group
         self._join_timeout = join_timeout(group.spec.rdzv_handler)
-        self._generations = Generations(group.spec.rdzv_handler, args.max_nodes, workers.stopping)
+        self._rendezvous = handler if isinstance(handler := group.spec.rdzv_handler, Rendezvous) else None
+        if self._rendezvous:
+            self._rendezvous.stopping, self._rendezvous.on_surplus = workers.stopping, self._wait_as_spare
+        self._generations = Generations(handler, args.max_nodes, workers.stopping)
+        workers.restart_cause = self._generations.why
         group.spec.rdzv_handler = self._generations
         group.spec.master_port = None  # each generation has its own
         self._elastic = args.min_nodes < args.max_nodes and self._generations.get_backend() != "static"
@@ -59,9 +66,12 @@ class Supervisor:
         self._unreported: Restart | None = None
         self._script_restores = False
         self._alone = False
+        self._progress = Progress()
+        self._noticed = 0.0  # when the last generation ended, by the wall clock
 
     def run(self) -> RunResult:
         try:
+            self._check_health()
             self._meet()
             while cause := self._run_generation():
                 self._prepare_restart(cause)
@@ -76,7 +86,36 @@ class Supervisor:
 
     def shared_store(self) -> Store | None:
         """Returns the store through which this node hears from the others, while it depends on that."""
-        return None if self._alone or self._args.max_nodes == 1 else self._generations.store_if_joined()
+        if (
+            self._alone
+            or self._args.max_nodes == 1
+            or (self._rendezvous and self._rendezvous.outlasts_its_host)
+        ):
+            return None
+        return self._generations.store_if_joined()
+
+    def is_stuck(self) -> bool:
+        return bool(self._rendezvous and self._rendezvous.is_stuck)
+
+    def _wait_as_spare(self) -> None:
+        say(f"the job has its {self._args.max_nodes} nodes, so this one waits as a spare")
+        self._workers.warm_up(self._group.commands())
+
+    def _check_health(self) -> None:
+        command, seconds = self._args.health_check, self._args.health_check_timeout
+        if command and (problem := health.find_problem(command, seconds, self._workers)):
+            self._generations.is_leaving = True
+            raise JobFailed(f"this node leaves the job, because its health check failed: {problem}")
+
+    def _note_no_progress(self, what: str) -> None:
+        count, limit = self._progress.fruitless, self._args.max_restarts_without_progress
+        text = f"no progress in {'1 start' if count == 1 else f'{count} starts in a row'}: {what}"
+        if limit is not None and count >= limit:
+            reason = f"{text} (--max-restarts-without-progress={limit})"
+            self._generations.give_up(reason)
+            raise JobFailed(reason)
+        if limit is not None or self._script_restores:
+            say(text)
 
     def _meet(self) -> bool:
         with _after(_SILENT_WAIT, lambda: say("waiting for the other nodes")):
@@ -87,12 +126,16 @@ class Supervisor:
         self._result = RunResult(WorkerState.INIT)
         try:
             self._group.start()
-        except GenerationEnded:
+        except (GenerationEnded, HostLost):
+            self._noticed = time.time()
             return self._generations.end(Cause(Kind.MEMBERS, "the nodes changed while ranks were assigned"))
         try:
             cause = self._watch()
+            self._noticed = time.time()
         finally:
             self._report_restart(now=True)
+        if cause:
+            self._check_progress()
         if cause and cause.kind is Kind.HANG:
             self._print_stacks(cause)
         self._stop_workers()
@@ -104,6 +147,8 @@ class Supervisor:
             failed = self._workers.wait_for_failure(self._args.monitor_interval)
             self._check_signal()
             self._report_restart()
+            if not self._unreported:
+                self._check_progress()
             if failed:
                 return self._end_after(failed)
             self._result = self._group.poll()
@@ -117,6 +162,12 @@ class Supervisor:
                 return self._end(Cause(Kind.FAILURE, text))
             if cause := self._remote_cause() or self._hang():
                 return self._end(cause)
+
+    def _check_progress(self) -> None:
+        resumes = [worker.liveness.resume() for worker in self._workers.current]
+        if self._progress.note_resumes(resumes):
+            step = next((resume.step for resume in resumes if resume and resume.step), None)
+            self._note_no_progress(f"the job is back at step {step}" if step else "nothing has been saved")
 
     def _end_after(self, failed: Worker) -> Cause:
         """Tells the other nodes first, so that the cause is this failure and not one that follows from it."""
@@ -160,8 +211,8 @@ class Supervisor:
             if not self._alone:
                 self._generations.finish()
             while not self._alone and not self._generations.all_finished():
-                if cause := self._remote_cause():
-                    return self._end(cause)
+                if cause := self._remote_cause():  # a node that has seen all finish looks lost
+                    return None if self._generations.all_finished() else self._end(cause)
                 if time.monotonic() > deadline:
                     self._generations.end(Cause(Kind.LEFT, "a node finished"))
                     break
@@ -203,6 +254,9 @@ class Supervisor:
         last_progress = min(heartbeats, default=time.monotonic())
         self._workers.clear()
         before = self._generations.members.world_size
+        is_suspect = cause.kind is Kind.HANG or self._result.is_failed()
+        if self._args.health_check and is_suspect and not self._generations.change_of_members():
+            self._check_health()  # if a node was lost, that explains the failure
         if not self._elastic:
             self._spend_restart(cause)
         self._wait_for_free_space()
@@ -210,6 +264,9 @@ class Supervisor:
             cause = _describe_change(before, self._generations.members.world_size)
         elif self._elastic and cause.kind is not Kind.MEMBERS:
             self._spend_restart(cause)
+        if self._progress.note_restart(is_failure=cause.kind is not Kind.MEMBERS):
+            self._note_no_progress("the workers failed before any restore")
+        self._generations.tell_why(f"{self._noticed} {cause.text}")
         if self._unreported:  # its workers never started, so this restart is still the same one
             last_progress = self._unreported.last_progress
         else:
@@ -230,7 +287,8 @@ class Supervisor:
     def _spend_restart(self, cause: Cause) -> None:
         if self._group.restarts_left <= 0:
             reason = f"{cause.text}, and no restart is left (--max-restarts={self._args.max_restarts})"
-            self._generations.give_up(reason)
+            with contextlib.suppress(HostLost):
+                self._generations.give_up(reason)
             raise JobFailed(reason)
         self._group.spend_restart()
 

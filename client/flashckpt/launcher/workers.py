@@ -1,19 +1,20 @@
 """This node's worker processes. Each leads a process group, and signals go to the whole group."""
 
+import os
 import shutil
 import signal
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from flashckpt.launcher.guard import Guard, signal_group
 from flashckpt.launcher.standby import Standby
-from flashckpt.liveness import FILE_VARIABLE, LivenessFile
+from flashckpt.liveness import CAUSE_VARIABLE, FILE_VARIABLE, LivenessFile
 
 _POLL = 0.01
 _TIME_TO_DIE = 5.0  # after SIGKILL; a process stuck in a driver may never go
@@ -47,10 +48,11 @@ class Workers:
         """Sets up. `env` is added to each worker's environment. With a `preload` list, spares are kept."""
         self.current: list[Worker] = []
         self.stopping = threading.Event()
+        self.restart_cause: Callable[[], str | None] = lambda: None  # for the workers that start next
         self._env = env
         self._scratch: Path | None = None  # holds the liveness files of the current generation
-        self._guard = Guard()
-        self._standby = None if preload is None else Standby(preload, self._guard)
+        self.guard = Guard()
+        self._standby = None if preload is None else Standby(preload, self.guard)
         self._groups: set[int] = set()
         self._lock = threading.RLock()
 
@@ -58,23 +60,32 @@ class Workers:
         self, command: Sequence[str], env: Mapping[str, str], stdout: IO[str] | None, stderr: IO[str] | None
     ) -> subprocess.Popen[bytes]:
         """Starts the next local rank, in its spare interpreter if it has one."""
+        cause = self.restart_cause()
         with self._lock:
             if self.stopping.is_set():
                 raise Stopping
             local_rank = len(self.current)
             liveness = LivenessFile(self._scratch_folder() / str(local_rank))
             env = {**env, **self._env, FILE_VARIABLE: str(liveness.path)}
+            env |= {CAUSE_VARIABLE: cause} if cause else {}
             process = self._standby and self._standby.activate(local_rank, command, env, stdout, stderr)
             if not process:
                 process = subprocess.Popen(
                     command, env=env, stdout=stdout, stderr=stderr, start_new_session=True
                 )
-                self._guard.watch(process.pid)
+                self.guard.watch(process.pid)
             self._groups.add(process.pid)
             self.current.append(Worker(int(env["RANK"]), process, liveness, stderr.name if stderr else None))
             if self._standby:
                 self._standby.refill(local_rank, command, env)
             return process
+
+    def warm_up(self, commands: Sequence[Sequence[str]]) -> None:
+        """Has a spare interpreter wait for each local rank of a node that is not a member yet."""
+        with self._lock:
+            if self._standby and not self.stopping.is_set():
+                for rank, command in enumerate(commands):
+                    self._standby.warm_up(rank, command, {**os.environ, **self._env, "LOCAL_RANK": str(rank)})
 
     def running(self) -> list[Worker]:
         return [worker for worker in self.current if worker.process.poll() is None]
@@ -125,17 +136,17 @@ class Workers:
     def close(self) -> None:
         self.stop_starting()
         self.kill()
-        self._guard.close()
+        self.guard.close()
 
     def _scratch_folder(self) -> Path:
         """Returns this generation's folder. Each has a new one, since a cleaner of /tmp removes old ones."""
         if self._scratch is None:
             self._scratch = Path(tempfile.mkdtemp(prefix="flashckpt-run-"))
-            self._guard.remove_at_end(self._scratch)
+            self.guard.remove_at_end(self._scratch)
         return self._scratch
 
     def _release(self, group: int) -> None:
         with self._lock:
             if group in self._groups:
                 self._groups.remove(group)
-                self._guard.forget(group)
+                self.guard.forget(group)

@@ -28,6 +28,7 @@ from flashckpt.session import restorable
 from flashckpt.session.group import Group
 from flashckpt.session.restorable import Candidate
 from flashckpt.state.flat import FLATTENED
+from flashckpt_proto.branches import NO_MARKS
 from flashckpt_proto.catalog import LostSave
 from flashckpt_proto.errors import DamagedError, UnavailableError, some_of
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
@@ -47,6 +48,7 @@ class Restored:
 
     `source` is the slowest of "memory", "peer" and "disk" that this rank read from. With `strict=False`,
     `missing` are the keys that only the state has, and `unexpected` those that only the save has.
+    `passed_over` has the reason for each newer step that was not restored.
     """
 
     step: int
@@ -54,6 +56,7 @@ class Restored:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     folder: str = field(default="", compare=False)  # below the run's; a MEMORY save's may not exist yet
+    passed_over: dict[int, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ class Restorer:
     threads: int
     memory: "PinnedSaves | None" = None  # without it, only the disk is read
     fixed_saves: list[Candidate] | None = None  # in place of a run's, for one folder or file
+    check_finite: bool = True
 
     def __post_init__(self) -> None:
         folder = f", folder={self.request.folder!r}" if self.request.folder else ""
@@ -111,7 +115,7 @@ class Restorer:
         self.newest_listed = NO_SAVE
         self._live: LiveState | None = None
         self._lost: list[LostSave] = []
-        self._fallback = FallbackOrder(self.request.step, self.request.folder)
+        self._fallback = FallbackOrder(self.request.step, self.request.folder, self.check_finite)
         # Once a read has begun, only the keys that its save lacked still have their values from before.
         self._untouched_keys: set[str] | None = None
 
@@ -120,6 +124,7 @@ class Restorer:
         """Restores the newest save that can be read. Returns None if the run has none. Collective."""
         outcome = self._try_newest_first(self._restore_from)
         if outcome:
+            outcome.restored.passed_over.update(self._fallback.steps_passed_over(outcome.candidate))
             for message in self._warnings(outcome):
                 user_warnings.warn(message)
         return outcome
@@ -137,6 +142,10 @@ class Restorer:
             message = f"A restore would pick step {latest.step} after passing over {some_of(reasons, '; ')}."
             user_warnings.warn(message)
         return latest
+
+    def find(self) -> Candidate | None:
+        """Returns the save that the request names, without opening it. Collective."""
+        return self._try_newest_first(lambda copy: copy.candidate)
 
     def _try_newest_first(self, use: Callable[[SaveCopy], Result]) -> Result | None:
         """Calls `use` on one save after another, until it finds one that is within reach and undamaged."""
@@ -181,7 +190,18 @@ class Restorer:
         def report() -> list[restorable.SlotReport]:
             return self.memory.report() if self.memory else []
 
-        def merge(reports: list[Any]) -> tuple[list[Candidate], list[LostSave]]:
+        def merge(reports: list[Any]) -> tuple[list[Candidate], list[LostSave], SaveId]:
+            marks = restorable.marks_of(self.run) if self.fixed_saves is None else NO_MARKS
+            found, lost = gather(reports, only_newest)
+            is_first_choice = restorable.marked(found, marks) == found and not any(
+                s.finding.health for s in found[:1]
+            )
+            if only_newest and not is_first_choice:
+                found = gather(reports, False)[0]
+            newest = max((save.id for save in found if not save.is_copied_in), default=NO_SAVE)
+            return restorable.marked(found, marks), lost, newest
+
+        def gather(reports: list[Any], only_newest: bool) -> tuple[list[Candidate], list[LostSave]]:
             in_memory = restorable.in_memory(reports, self.run)
             if folder := self.request.folder:
                 in_memory = [candidate for candidate in in_memory if candidate.home == folder]
@@ -193,14 +213,13 @@ class Restorer:
                 )
             return restorable.combine(in_memory, on_disk), lost
 
-        listed, lost = self.group.agree(
+        listed, lost, newest = self.group.agree(
             self._call, report, lambda reports: self._in_time(partial(merge, reports))
         )
         if only_newest:
             self._lost = [LostSave(SaveId(*save), *rest) for save, *rest in lost]
-        candidates = [Candidate.from_json(fields) for fields in listed]
-        self.newest_listed = max((save.id for save in candidates if not save.is_copied_in), default=NO_SAVE)
-        return candidates
+        self.newest_listed = SaveId(*newest)
+        return [Candidate.from_json(fields) for fields in listed]
 
     def _in_time(self, work: Callable[[], Result]) -> Result:
         return within(self.group.timeout, self.run.location, work)
@@ -344,6 +363,8 @@ class Restorer:
         candidate = outcome.candidate
         if reasons := self._fallback.reasons():
             yield f"Restored step {candidate.step} after passing over {some_of(reasons, '; ')}."
+        if caution := self._fallback.caution(candidate):
+            yield caution
         if candidate.was_committed and candidate.folder is None and self.request.step is None:
             yield (
                 f"{self.run.path(candidate.home)} is gone, and step {candidate.step} came from memory. To go "

@@ -52,6 +52,9 @@ _RESERVE = _Rpc("Reserve", pb.SlotFile)
 _SEAL = _Rpc("Seal", pb.Progress)
 _CONFIRM = _Rpc("Confirm", pb.Empty)
 _PERSIST = _Rpc("Persist", pb.Empty)
+_PROMOTE = _Rpc("Promote", pb.Empty)
+_JUDGE = _Rpc("Judge", pb.Empty)
+_GET_NEWS = _Rpc("GetNews", pb.News)
 _WATCH = _Rpc("Watch", pb.WatchReply)
 _OFFER = _Rpc("Offer", pb.OfferReply)
 _RELEASE = _Rpc("Release", pb.Empty)
@@ -128,6 +131,18 @@ class AgentClient:
     def persist(self, request: pb.PersistRequest) -> None:
         """Turns a save that is in memory into a DISK save. Its trainer must make no more saves."""
         self._call(_PERSIST, request)
+
+    def promote(self, request: pb.PersistRequest) -> None:
+        """Turns a save that is in memory into a DISK save, for a trainer that goes on saving."""
+        self._call(_PROMOTE, request)
+
+    def judge(self, request: pb.JudgeRequest) -> None:
+        """Gives the agent the nodes' verdict on a save's health."""
+        self._call(_JUDGE, request)
+
+    def news(self, request: pb.NewsRequest) -> pb.News:
+        """Blocks until the node's saves are scanned, and returns what came of their reviews."""
+        return self._call(_GET_NEWS, request)
 
     def watch(self, request: pb.WatchRequest) -> pb.WatchReply:
         """Blocks until the run has changed, and returns how the requested saves stand."""

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 from flashckpt.session import foreign
 from flashckpt_proto import catalog
+from flashckpt_proto.branches import Marks
+from flashckpt_proto.catalog.marks import read as read_marks
 from flashckpt_proto.errors import DamagedError
+from flashckpt_proto.findings import UNSCANNED, Finding, merge
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, run_ids
 from flashckpt_proto.helper_threads import in_parallel
@@ -38,6 +41,8 @@ class Candidate(NamedTuple):
     was_committed: bool = False  # as an agent remembers
     foreign: str = ""  # its format, if another tool wrote it; then `folder` may be a file
     is_copied_in: bool = False  # another run made it, so its id says nothing of its age here
+    is_rolled_back: bool = False
+    finding: Finding = UNSCANNED
 
     @property
     def home(self) -> str:
@@ -48,7 +53,7 @@ class Candidate(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Candidate":
-        return cls(SaveId(*fields[0]), *fields[1:])
+        return cls._make([SaveId(*fields[0]), *fields[1:-1], Finding.from_json(fields[-1])])
 
 
 class SlotReport(NamedTuple):
@@ -64,6 +69,7 @@ class SlotReport(NamedTuple):
     named: str
     complete: bool  # as far as that node knows
     committed: bool
+    finding: Finding = UNSCANNED
 
 
 def report(slots: Iterable[pb.OfferedSlot]) -> list[SlotReport]:
@@ -80,6 +86,7 @@ def report(slots: Iterable[pb.OfferedSlot]) -> list[SlotReport]:
             named=slot.seal.folder,
             complete=slot.complete,
             committed=slot.committed,
+            finding=Finding.of(slot.finding),
         )
         for slot in slots
     ]
@@ -115,6 +122,11 @@ def newest_on_disk(run: Folder) -> tuple[list[Candidate], list[catalog.LostSave]
         return _of_run(newest.saves, newest.own_ids), lost
 
 
+def marks_of(run: Folder) -> Marks:
+    with _listing(run):
+        return read_marks(run)
+
+
 def in_save_folder(listing: StepFolder) -> list[Candidate]:
     """Returns the save, if there is one, of a folder that is read by itself and not as a part of a run."""
     return _from_stored([catalog.examine(listing)])
@@ -138,6 +150,15 @@ def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
     newest_deleted = max(deleted, default=NO_SAVE)
     found += [held for held in only_in_memory.values() if held.complete and held.id > newest_deleted]
     return sorted(found, key=_age, reverse=True)
+
+
+def marked(saves: list[Candidate], marks: Marks) -> list[Candidate]:
+    """Leaves out the saves that the user has removed, and flags those that a rollback has abandoned."""
+    return [
+        save if save.is_copied_in else save._replace(is_rolled_back=marks.is_rolled_back(save.id))
+        for save in saves
+        if save.is_copied_in or not marks.is_removed(save.id, save.step)
+    ]
 
 
 def _age(save: Candidate) -> tuple[bool, SaveId, bool, int]:
@@ -213,6 +234,7 @@ def _from_slots(save: SaveId, slots: list[SlotReport], run: Folder | None) -> Ca
         run_id=first.run_id,
         named=first.named,
         was_committed=any(slot.committed for slot in slots),
+        finding=merge(Finding.from_json(slot.finding) for slot in slots),
     )
     if run and agreed and not candidate.complete:
         with suppress(OSError):  # `on_disk` reports a folder that cannot be listed
@@ -226,7 +248,11 @@ def _from_stored(saves: list[catalog.StoredSave]) -> list[Candidate]:
     for stored in saves:
         candidate = Candidate(stored.id, stored.step or 0, folder=stored.name, problem=stored.problem)
         if manifest := stored.manifest:
-            found.append(candidate._replace(world_size=manifest.world_size, run_id=manifest.run_id))
+            found.append(
+                candidate._replace(
+                    world_size=manifest.world_size, run_id=manifest.run_id, finding=manifest.finding
+                )
+            )
         elif stored.state is catalog.State.FOREIGN:
             found.append(candidate._replace(foreign=foreign.DCP))
         elif stored.problem:

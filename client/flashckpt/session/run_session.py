@@ -71,13 +71,15 @@ class RunSession:
             )
             self._is_claimed = True
 
-    def offer(self, *, hold: bool) -> pb.OfferReply:
+    def offer(self, *, hold: bool, with_findings: bool = False) -> pb.OfferReply:
         """Returns the run's sealed slots on this node.
 
         With `hold`, they stay pinned until they are released.
         """
         reader = self.trainer.token if hold else ""
-        return self.agent.offer(pb.OfferRequest(run_key=self.reference.run_key, reader=reader))
+        return self.agent.offer(
+            pb.OfferRequest(run_key=self.reference.run_key, reader=reader, wants_findings=with_findings)
+        )
 
     def leave(self) -> None:
         """Gives up the lease. Unless Close came first, the agent takes that for a crash, and rescues."""
@@ -105,6 +107,8 @@ class RunSession:
         trainer.node_ranks.extend(rank for rank, node in enumerate(self.node_of) if node == here)
         trainer.whole.extend(_messages(terms["whole"]))
         trainer.partial.extend(_messages(terms["partial"]))
+        for save, (health, key) in zip(trainer.whole, terms["health"]):
+            trainer.verdicts.add(save=save, finding=pb.Finding(health=health, key=key))
         for name, save in terms["newest"].items():
             getattr(trainer, name).CopyFrom(SaveId(*save).message())
         self._is_claimed = terms["is_claimed"]
@@ -119,7 +123,7 @@ class RunSession:
 
     def _report_node(self) -> dict[str, Any]:
         """Returns what this node's agent holds of the run, for rank 0."""
-        offer = self.offer(hold=False)
+        offer = self.offer(hold=False, with_findings=True)
         self.withheld = offer.withheld if offer.HasField("withheld") else None
         node = f"{offer.node} {self.folder.location}"
         held = [[*SaveId.of(slot.seal), slot.seal.rank] for slot in offer.slots]
@@ -140,6 +144,7 @@ class RunSession:
         terms = {
             "nodes": [numbers.setdefault(report["node"], len(numbers)) for report in reports],
             "whole": [save.id for save in held if save.complete],
+            "health": [save.finding[:2] for save in held if save.complete],
             "partial": [save.id for save in held if not save.complete],
             "newest": peer_setup.fallback_saves(
                 {save.id: save.world_size for save in held if save.whole},

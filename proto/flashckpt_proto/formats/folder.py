@@ -3,6 +3,7 @@
 Which folders are a run's saves is for `flashckpt_proto.catalog` to say.
 """
 
+import json
 import re
 import secrets
 from collections.abc import Collection, Iterable
@@ -11,9 +12,11 @@ from dataclasses import dataclass
 
 from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import DamagedError
+from flashckpt_proto.findings import Finding
 from flashckpt_proto.formats import index, manifest, names
 from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
 
@@ -110,6 +113,13 @@ def is_of_another_run(listing: StepFolder, own_ids: Collection[str]) -> bool:
             name and Index(name, _read(listing.folder, name, index.MAX_BYTES)).seal.run_id not in own_ids
         )
     return False
+
+
+def read_finding(folder: Folder, save: SaveId, rank: int | None) -> Finding:
+    """Reads the finding of one rank's part, which has such a file unless it is `CLEAN`."""
+    name = names.save_file(save, names.FINDING, rank)
+    with parsing(folder.path(name)):
+        return Finding.from_json(json.loads(_read(folder, name, manifest.MAX_BYTES)))
 
 
 def run_ids(run: Folder) -> list[str]:

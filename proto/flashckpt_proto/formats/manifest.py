@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields
 
 import xxhash
 
+from flashckpt_proto.findings import UNSCANNED, Finding
 from flashckpt_proto.formats.index import MAX_WORLD_SIZE
 from flashckpt_proto.formats.parsing import VERSION, check_version, parsing
 from flashckpt_proto.saves import SaveId
@@ -26,13 +27,15 @@ class Manifest:
     time: float  # of the last seal, in seconds since the epoch
     nbytes: int  # of the data files
     metadata_checksum: str  # of `.metadata`
+    finding: Finding = UNSCANNED  # the file has it only if the save was scanned
 
     @property
     def id(self) -> SaveId:
         return SaveId(self.attempt, self.sequence)
 
     def encode(self) -> bytes:
-        return _dump({"format": "flashckpt", "version": VERSION, **asdict(self)})
+        stored = {name: value for name, value in asdict(self).items() if value != UNSCANNED}
+        return _dump({"format": "flashckpt", "version": VERSION, **stored})
 
     @classmethod
     def decode(cls, name: str, data: bytes) -> "Manifest":
@@ -46,6 +49,7 @@ class Manifest:
                 raise ValueError("it has lost the newline at its end, and is whole otherwise. Append one")
             if _dump(document) != data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"):
                 raise ValueError("it fails its checksum")
+            document["finding"] = Finding.from_json(document.get("finding", UNSCANNED))
             for field in fields(cls):
                 if type(document[field.name]) is not field.type:
                     raise ValueError(f"its {field.name} has the wrong type")

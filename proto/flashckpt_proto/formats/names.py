@@ -18,12 +18,12 @@ MEGATRON_FILE, MEGATRON_CONFIG = (
 )
 # The kinds of a save's files. A temporary file is one of the others before it is renamed into place.
 MANIFEST, PENDING, DATA, INDEX, FAILED = "manifest.json", "pending", "distcp", "index", "failed"
-TEMPORARY = "temporary"
+FINDING, TEMPORARY = "finding", "temporary"
 
 _NUMBER = r"(0|[1-9][0-9]{0,18})"
 _STEP = re.compile(rf"step-{_NUMBER}")
 _FILE = re.compile(
-    rf"save-{_NUMBER}-{_NUMBER}\.(?:rank-{_NUMBER}\.)?(manifest\.json|pending|distcp|index|failed)(\.tmp-\w+)?"
+    rf"save-{_NUMBER}-{_NUMBER}\.(?:rank-{_NUMBER}\.)?(manifest\.json|pending|distcp|index|failed|finding)(\.tmp-\w+)?"
 )
 is_save_file = _FILE.fullmatch
 _TEMPORARY_METADATA = re.compile(r"\.metadata\.tmp-\w+")

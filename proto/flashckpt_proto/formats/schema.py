@@ -72,6 +72,7 @@ class Schema:
     values: int
     hints: dict[int, TensorHint] = field(default_factory=dict)  # by the tensor's number
     version: int = VERSION
+    buffers: tuple[int, ...] = ()  # the numbers of the tensors that modules hold beside their parameters
 
     @cached_property
     def types(self) -> tuple[list[TensorType], NDArray[np.intp]]:
@@ -94,6 +95,7 @@ class Schema:
             "tensors": numbers,
             "aliases": list(self.aliases.items()),
             "values": self.values,
+            **({"buffers": self.buffers} if self.buffers else {}),
         }
         return json.dumps(document, separators=(",", ":")).encode()
 
@@ -119,7 +121,9 @@ class Schema:
             hint = _tensor_hint({len(tensors[number].shape) for number in numbers}, *fields)
             hints.update(dict.fromkeys(numbers, hint))
         root = tree.from_json(document["tree"], len(tensors), values)
-        return cls(root, tensors, aliases, values, hints, version)
+        return cls(
+            root, tensors, aliases, values, hints, version, tuple(map(int, document.get("buffers", ())))
+        )
 
 
 def _tensor_hint(

@@ -1,7 +1,7 @@
 """A slot starts with a header that describes it, so that a new agent can adopt it.
 
-The state and the flags are single bytes outside the checksummed record. A record changes only while
-the state is EMPTY, so a kill at any instant leaves either an empty slot or a whole record.
+The state, the flags and the verdict are single bytes outside the checksummed record. A record changes only
+while the state is EMPTY, so a kill at any instant leaves either an empty slot or a whole record.
 """
 
 import enum
@@ -19,7 +19,7 @@ HEADER_BYTES = 32 << 10
 PAGE = 4096
 _MAGIC = b"FLASHSLT"
 _FIXED = struct.Struct("<8sIBBxxIQ")  # magic, version, state, flags, the record's length and checksum
-_STATE_AT, _FLAGS_AT = 12, 13
+_STATE_AT, _FLAGS_AT, _VERDICT_AT = 12, 13, 14  # the last lies in the padding: 0, or 1 + the save's health
 
 
 class State(enum.IntEnum):
@@ -48,6 +48,7 @@ class Header(NamedTuple):
     state: State
     flags: Flag
     record: pb.SlotRecord
+    health: int | None = None  # of the whole save, once it has its verdict
 
 
 def write(slot: memoryview, state: State, record: pb.SlotRecord) -> None:
@@ -83,6 +84,10 @@ def set_flags(slot: memoryview, value: Flag) -> None:
     slot[_FLAGS_AT] = value
 
 
+def set_health(slot: memoryview, health: int) -> None:
+    slot[_VERDICT_AT] = 1 + health
+
+
 def read(name: str, slot: bytes | memoryview) -> Header:
     """Parses and verifies the header at the start of `slot`. A DamagedError calls the slot `name`."""
     with parsing(name):
@@ -95,7 +100,8 @@ def read(name: str, slot: bytes | memoryview) -> Header:
         data = bytes(slot[_FIXED.size : min(_FIXED.size + length, HEADER_BYTES)])
         if xxhash.xxh3_64_intdigest(data) != checksum:
             raise ValueError("its header fails its checksum")
-        return Header(State(state), Flag(flag_bits), pb.SlotRecord.FromString(data))
+        health = slot[_VERDICT_AT] - 1 if slot[_VERDICT_AT] in (1, 2, 3) else None
+        return Header(State(state), Flag(flag_bits), pb.SlotRecord.FromString(data), health)
 
 
 def _encode_as_empty(record: pb.SlotRecord) -> bytes:

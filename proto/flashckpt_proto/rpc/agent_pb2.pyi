@@ -52,7 +52,7 @@ class Run(_message.Message):
     def __init__(self, directory: _Optional[str] = ..., id: _Optional[str] = ..., keep_last: _Optional[int] = ..., keep_every: _Optional[int] = ..., rescue: bool = ..., timeout: _Optional[float] = ..., job: _Optional[str] = ..., device: _Optional[int] = ..., parent_inode: _Optional[int] = ..., umask: _Optional[int] = ..., memory_limit: _Optional[int] = ...) -> None: ...
 
 class Trainer(_message.Message):
-    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial", "newest_whole", "newest_replicated", "peering", "access", "cpus")
+    __slots__ = ("run", "token", "attempt", "rank", "node_ranks", "whole", "partial", "newest_whole", "newest_replicated", "peering", "access", "cpus", "verdicts")
     RUN_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,7 @@ class Trainer(_message.Message):
     PEERING_FIELD_NUMBER: _ClassVar[int]
     ACCESS_FIELD_NUMBER: _ClassVar[int]
     CPUS_FIELD_NUMBER: _ClassVar[int]
+    VERDICTS_FIELD_NUMBER: _ClassVar[int]
     run: Run
     token: str
     attempt: int
@@ -77,7 +78,8 @@ class Trainer(_message.Message):
     peering: Peering
     access: str
     cpus: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., newest_whole: _Optional[_Union[SaveId, _Mapping]] = ..., newest_replicated: _Optional[_Union[SaveId, _Mapping]] = ..., peering: _Optional[_Union[Peering, _Mapping]] = ..., access: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ...) -> None: ...
+    verdicts: _containers.RepeatedCompositeFieldContainer[Verdict]
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., token: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., partial: _Optional[_Iterable[_Union[SaveId, _Mapping]]] = ..., newest_whole: _Optional[_Union[SaveId, _Mapping]] = ..., newest_replicated: _Optional[_Union[SaveId, _Mapping]] = ..., peering: _Optional[_Union[Peering, _Mapping]] = ..., access: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ...) -> None: ...
 
 class Peering(_message.Message):
     __slots__ = ("key", "address", "timeout", "holders", "wards", "others", "world_size")
@@ -112,7 +114,7 @@ class TrainerRef(_message.Message):
     def __init__(self, run_key: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder", "replicas", "newest_seen")
+    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder", "replicas", "newest_seen", "review")
     class SamplesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +138,7 @@ class Seal(_message.Message):
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     NEWEST_SEEN_FIELD_NUMBER: _ClassVar[int]
+    REVIEW_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     sequence: int
@@ -152,7 +155,76 @@ class Seal(_message.Message):
     folder: str
     replicas: int
     newest_seen: SaveId
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ..., replicas: _Optional[int] = ..., newest_seen: _Optional[_Union[SaveId, _Mapping]] = ...) -> None: ...
+    review: Review
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ..., replicas: _Optional[int] = ..., newest_seen: _Optional[_Union[SaveId, _Mapping]] = ..., review: _Optional[_Union[Review, _Mapping]] = ...) -> None: ...
+
+class Review(_message.Message):
+    __slots__ = ("scan", "is_baseline", "has_moved", "tolerated", "to_disk")
+    SCAN_FIELD_NUMBER: _ClassVar[int]
+    IS_BASELINE_FIELD_NUMBER: _ClassVar[int]
+    HAS_MOVED_FIELD_NUMBER: _ClassVar[int]
+    TOLERATED_FIELD_NUMBER: _ClassVar[int]
+    TO_DISK_FIELD_NUMBER: _ClassVar[int]
+    scan: bool
+    is_baseline: bool
+    has_moved: bool
+    tolerated: _containers.RepeatedScalarFieldContainer[int]
+    to_disk: bool
+    def __init__(self, scan: bool = ..., is_baseline: bool = ..., has_moved: bool = ..., tolerated: _Optional[_Iterable[int]] = ..., to_disk: bool = ...) -> None: ...
+
+class Finding(_message.Message):
+    __slots__ = ("health", "key", "has_baseline", "tolerated")
+    HEALTH_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    HAS_BASELINE_FIELD_NUMBER: _ClassVar[int]
+    TOLERATED_FIELD_NUMBER: _ClassVar[int]
+    health: int
+    key: str
+    has_baseline: bool
+    tolerated: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, health: _Optional[int] = ..., key: _Optional[str] = ..., has_baseline: bool = ..., tolerated: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("save", "finding", "to_disk")
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    TO_DISK_FIELD_NUMBER: _ClassVar[int]
+    save: SaveId
+    finding: Finding
+    to_disk: bool
+    def __init__(self, save: _Optional[_Union[SaveId, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., to_disk: bool = ...) -> None: ...
+
+class JudgeRequest(_message.Message):
+    __slots__ = ("run_key", "verdict")
+    RUN_KEY_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    run_key: str
+    verdict: Verdict
+    def __init__(self, run_key: _Optional[str] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
+
+class NewsRequest(_message.Message):
+    __slots__ = ("trainer", "until_written")
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    trainer: TrainerRef
+    until_written: bool
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., until_written: bool = ...) -> None: ...
+
+class News(_message.Message):
+    __slots__ = ("scanned_sequence", "finding", "alarm_sequence", "alarm", "failed_sequence", "disk_error")
+    SCANNED_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    ALARM_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    ALARM_FIELD_NUMBER: _ClassVar[int]
+    FAILED_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    DISK_ERROR_FIELD_NUMBER: _ClassVar[int]
+    scanned_sequence: int
+    finding: Finding
+    alarm_sequence: int
+    alarm: str
+    failed_sequence: int
+    disk_error: str
+    def __init__(self, scanned_sequence: _Optional[int] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., alarm_sequence: _Optional[int] = ..., alarm: _Optional[str] = ..., failed_sequence: _Optional[int] = ..., disk_error: _Optional[str] = ...) -> None: ...
 
 class SlotRecord(_message.Message):
     __slots__ = ("run", "seal", "replica")
@@ -243,7 +315,7 @@ class PersistRequest(_message.Message):
     def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., save: _Optional[_Union[SaveId, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("save", "known", "node_sealed", "claims", "complete", "committed", "error", "disk_error", "delivered", "peer_error", "replicated", "unreplicated", "replicated_step", "prune_error")
+    __slots__ = ("save", "known", "node_sealed", "claims", "complete", "committed", "error", "disk_error", "delivered", "peer_error", "replicated", "unreplicated", "replicated_step", "prune_error", "awaits_verdict", "finding", "to_disk", "news")
     class ClaimsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -265,6 +337,10 @@ class Progress(_message.Message):
     UNREPLICATED_FIELD_NUMBER: _ClassVar[int]
     REPLICATED_STEP_FIELD_NUMBER: _ClassVar[int]
     PRUNE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_VERDICT_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    TO_DISK_FIELD_NUMBER: _ClassVar[int]
+    NEWS_FIELD_NUMBER: _ClassVar[int]
     save: SaveId
     known: bool
     node_sealed: bool
@@ -279,7 +355,11 @@ class Progress(_message.Message):
     unreplicated: str
     replicated_step: int
     prune_error: str
-    def __init__(self, save: _Optional[_Union[SaveId, _Mapping]] = ..., known: bool = ..., node_sealed: bool = ..., claims: _Optional[_Mapping[str, str]] = ..., complete: bool = ..., committed: bool = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ..., delivered: bool = ..., peer_error: _Optional[str] = ..., replicated: bool = ..., unreplicated: _Optional[str] = ..., replicated_step: _Optional[int] = ..., prune_error: _Optional[str] = ...) -> None: ...
+    awaits_verdict: bool
+    finding: Finding
+    to_disk: bool
+    news: News
+    def __init__(self, save: _Optional[_Union[SaveId, _Mapping]] = ..., known: bool = ..., node_sealed: bool = ..., claims: _Optional[_Mapping[str, str]] = ..., complete: bool = ..., committed: bool = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ..., delivered: bool = ..., peer_error: _Optional[str] = ..., replicated: bool = ..., unreplicated: _Optional[str] = ..., replicated_step: _Optional[int] = ..., prune_error: _Optional[str] = ..., awaits_verdict: bool = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., to_disk: bool = ..., news: _Optional[_Union[News, _Mapping]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run_key", "saves", "version", "wait")
@@ -302,26 +382,30 @@ class WatchReply(_message.Message):
     def __init__(self, version: _Optional[int] = ..., saves: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
 
 class OfferRequest(_message.Message):
-    __slots__ = ("run_key", "reader")
+    __slots__ = ("run_key", "reader", "wants_findings")
     RUN_KEY_FIELD_NUMBER: _ClassVar[int]
     READER_FIELD_NUMBER: _ClassVar[int]
+    WANTS_FINDINGS_FIELD_NUMBER: _ClassVar[int]
     run_key: str
     reader: str
-    def __init__(self, run_key: _Optional[str] = ..., reader: _Optional[str] = ...) -> None: ...
+    wants_findings: bool
+    def __init__(self, run_key: _Optional[str] = ..., reader: _Optional[str] = ..., wants_findings: bool = ...) -> None: ...
 
 class OfferedSlot(_message.Message):
-    __slots__ = ("seal", "file", "complete", "committed", "replica")
+    __slots__ = ("seal", "file", "complete", "committed", "replica", "finding")
     SEAL_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
     seal: Seal
     file: SlotFile
     complete: bool
     committed: bool
     replica: bool
-    def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ..., committed: bool = ..., replica: bool = ...) -> None: ...
+    finding: Finding
+    def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ..., committed: bool = ..., replica: bool = ..., finding: _Optional[_Union[Finding, _Mapping]] = ...) -> None: ...
 
 class OfferReply(_message.Message):
     __slots__ = ("node", "attempt", "slots", "withheld")

@@ -49,6 +49,21 @@ class AgentStub(object):
                 request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.PersistRequest.SerializeToString,
                 response_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
                 )
+        self.Promote = channel.unary_unary(
+                '/flashckpt.v1.Agent/Promote',
+                request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.PersistRequest.SerializeToString,
+                response_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+                )
+        self.Judge = channel.unary_unary(
+                '/flashckpt.v1.Agent/Judge',
+                request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.JudgeRequest.SerializeToString,
+                response_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+                )
+        self.GetNews = channel.unary_unary(
+                '/flashckpt.v1.Agent/GetNews',
+                request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.NewsRequest.SerializeToString,
+                response_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.News.FromString,
+                )
         self.Watch = channel.unary_unary(
                 '/flashckpt.v1.Agent/Watch',
                 request_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.WatchRequest.SerializeToString,
@@ -134,6 +149,27 @@ class AgentServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Promote(self, request, context):
+        """The same for a trainer that goes on saving.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Judge(self, request, context):
+        """The nodes' verdict on a complete save's health, and on whether it goes to disk.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetNews(self, request, context):
+        """Blocks until the rank's saves are scanned, and tells what came of their reviews.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Watch(self, request, context):
         """Blocks until the run has changed since `version`, then reports on the saves asked for.
         """
@@ -213,6 +249,21 @@ def add_AgentServicer_to_server(servicer, server):
                     servicer.Persist,
                     request_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.PersistRequest.FromString,
                     response_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.SerializeToString,
+            ),
+            'Promote': grpc.unary_unary_rpc_method_handler(
+                    servicer.Promote,
+                    request_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.PersistRequest.FromString,
+                    response_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.SerializeToString,
+            ),
+            'Judge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Judge,
+                    request_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.JudgeRequest.FromString,
+                    response_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.SerializeToString,
+            ),
+            'GetNews': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetNews,
+                    request_deserializer=flashckpt__proto_dot_rpc_dot_agent__pb2.NewsRequest.FromString,
+                    response_serializer=flashckpt__proto_dot_rpc_dot_agent__pb2.News.SerializeToString,
             ),
             'Watch': grpc.unary_unary_rpc_method_handler(
                     servicer.Watch,
@@ -370,6 +421,57 @@ class Agent(object):
         return grpc.experimental.unary_unary(request, target, '/flashckpt.v1.Agent/Persist',
             flashckpt__proto_dot_rpc_dot_agent__pb2.PersistRequest.SerializeToString,
             flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Promote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/flashckpt.v1.Agent/Promote',
+            flashckpt__proto_dot_rpc_dot_agent__pb2.PersistRequest.SerializeToString,
+            flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Judge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/flashckpt.v1.Agent/Judge',
+            flashckpt__proto_dot_rpc_dot_agent__pb2.JudgeRequest.SerializeToString,
+            flashckpt__proto_dot_rpc_dot_agent__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetNews(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/flashckpt.v1.Agent/GetNews',
+            flashckpt__proto_dot_rpc_dot_agent__pb2.NewsRequest.SerializeToString,
+            flashckpt__proto_dot_rpc_dot_agent__pb2.News.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

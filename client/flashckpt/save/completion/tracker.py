@@ -9,7 +9,10 @@ from flashckpt.options import DISK, StorageType
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.outcomes import Outcomes
 from flashckpt.save.completion.replication import Replication, ReplicationState
+from flashckpt.save.completion.review_vote import ReviewState, ReviewVote
+from flashckpt.save.completion.reviews import Reviews
 from flashckpt.save.completion.vote import CompletionVote, NodeVote
+from flashckpt.session.group import poll
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import newest_committed
 from flashckpt_proto.errors import CheckpointError, DeadlineError
@@ -18,19 +21,21 @@ from flashckpt_proto.saves import SAME_SAVES, SaveId
 
 _WATCH_SECONDS = 0.5  # how long one Watch call blocks when nothing changes
 _MIN_VOTE_POLL, _MAX_VOTE_POLL = 0.001, 0.05  # the same while another node's vote is awaited
+_VERDICT_SECONDS = 10.0  # for the votes of nodes that have scanned as much as this one
 _MAX_SAVES_AHEAD = 3  # of one node over another
 _LOST = "The agent was restarted, and did not find it in memory."
 
 
 @dataclass(eq=False)
 class _TrackedSave:
-    """A sealed save that has no outcome yet, or whose replication has no verdict."""
+    """A sealed save that has no outcome yet, or whose replication or review has no verdict."""
 
     id: SaveId
     handle: SaveHandle
     sealed_at: float = field(default_factory=time.monotonic)
     awaits_votes: bool = False  # this node has sealed it, and waits to hear that the others have
     replication: ReplicationState = field(default_factory=ReplicationState)
+    review: ReviewState = field(default_factory=ReviewState)
 
 
 class Tracker:
@@ -40,7 +45,8 @@ class Tracker:
     because starting a thread would cost each `save_checkpoint` more than waking one.
     """
 
-    def __init__(self, session: RunSession) -> None:
+    def __init__(self, session: RunSession, reviews: Reviews) -> None:
+        self.reviews = reviews
         self.outcomes = Outcomes(session.timeout, session.folder.location)
         self._session = session
         self._changed = threading.Condition()
@@ -53,6 +59,7 @@ class Tracker:
         votes = nodes > 1 and rank == session.trainer.node_ranks[0]
         self._completion_vote = CompletionVote(session.group.store, nodes, rank == 0) if votes else None
         self.replication = Replication(session, votes)
+        self._review_vote = ReviewVote(session, nodes) if votes and reviews.is_on else None
 
     def follow(
         self,
@@ -72,6 +79,7 @@ class Tracker:
             self.outcomes.add(handle)
         tracked = _TrackedSave(save, handle)
         tracked.replication.pending = progress is not None and bool(self._session.addresses)
+        tracked.review.pending = progress is not None and self._review_vote is not None
         needs_vote = self._completion_vote is not None or tracked.replication.pending
         if progress is not None and not needs_vote and self._settle(tracked, progress):
             return handle
@@ -82,6 +90,20 @@ class Tracker:
                 threading.Thread(target=self._run, name="flashckpt-tracker", daemon=True).start()
             self._changed.notify()
         return handle
+
+    def wait_for_reviews(self, *, for_verdicts: bool) -> None:
+        """Waits until this node has voted on its saves. The other nodes' next saves would wait for that.
+
+        With `for_verdicts` it waits for their votes too, which all are about to cast, and then for the disk.
+        """
+
+        def is_settled() -> bool:
+            now, states = time.monotonic(), [save.review for save in self._tracked]
+            patience = _VERDICT_SECONDS if for_verdicts else 0
+            return all(not s.pending or (s.voted_at and now >= s.voted_at + patience) for s in states)
+
+        poll(is_settled, self._session.timeout)
+        self.reviews.ask(until_written=for_verdicts)
 
     def warn(self) -> None:
         """Warns of saves that were not replicated, and once of old saves that could not be removed.
@@ -113,6 +135,8 @@ class Tracker:
             self._stopping = True
             self._changed.notify()
         self.replication.close()
+        if self._review_vote:
+            self._review_vote.close()
         if self._completion_vote:
             self._completion_vote.stop()
 
@@ -132,17 +156,21 @@ class Tracker:
                 for save, progress in zip(saves, reply.saves):
                     self._vote(save, progress)
                     self.replication.advance(save.replication, save.handle.step, progress, save.sealed_at)
+                    if self._review_vote:
+                        self._review_vote.advance(save.review, progress, save.sealed_at)
                     self._settle(save, progress)
             except Exception as error:
                 for save in saves:
-                    save.replication.pending = False
+                    save.replication.pending = save.review.pending = False
                     message = f"The outcome of the save of step {save.handle.step} is unknown: {error}"
                     self.outcomes.resolve(save.handle, CheckpointError(message))
 
     def _wait_for_saves(self) -> list[_TrackedSave]:
         """Blocks until there are saves to track, and returns them. An empty list ends the thread."""
         with self._changed:
-            self._tracked = [s for s in self._tracked if s.replication.pending or not s.handle.done()]
+            self._tracked = [
+                s for s in self._tracked if s.replication.pending or s.review.pending or not s.handle.done()
+            ]
             self._changed.wait_for(lambda: self._tracked or self._stopping)
             self._thread_runs = bool(self._tracked)
             return list(self._tracked)
@@ -155,6 +183,7 @@ class Tracker:
         """
         waiting_since = [save.sealed_at for save in saves if save.awaits_votes]
         waiting_since += [save.replication.voted_at for save in saves if save.replication.voted_at]
+        waiting_since += [save.review.voted_at for save in saves if save.review.voted_at]
         wait = _WATCH_SECONDS
         if waiting_since:
             wait = min(max((time.monotonic() - max(waiting_since)) / 10, _MIN_VOTE_POLL), _MAX_VOTE_POLL)
@@ -193,6 +222,7 @@ class Tracker:
         if error := self._failure(save, progress):
             if not progress.complete:
                 save.replication.pending = False
+                save.review.pending &= not progress.error
             self.outcomes.resolve(handle, error)
             return True
         if handle.storage is DISK:

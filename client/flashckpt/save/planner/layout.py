@@ -85,7 +85,12 @@ class Layout:
         self._strided = [number for number, contiguous in enumerate(self.contiguous) if not contiguous]
         self._strides = self._strides_of(snapshot)
         schema = Schema(
-            snapshot.root, owned.types, owned.aliases, len(snapshot.values), self._hints(snapshot)
+            snapshot.root,
+            owned.types,
+            owned.aliases,
+            len(snapshot.values),
+            self._hints(snapshot),
+            buffers=tuple(number for number, entry in enumerate(snapshot.entries) if entry.is_buffer),
         )
         self.packed = index.PackedLayout.pack(schema, table, sorted(owned.partners - {topology.rank}))
 

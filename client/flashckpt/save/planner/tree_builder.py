@@ -55,7 +55,16 @@ class TreeBuilder:
             return self._add_tensor(_BARE_PARAMETER if outside_a_module else entry, [value])
         if kind is Sharded:
             return self._add_tensor(
-                TensorEntry("tensor", entry.trained, None, value.spec, value.dtype, entry.wrapper),
+                TensorEntry(
+                    "tensor",
+                    entry.trained,
+                    None,
+                    value.spec,
+                    value.dtype,
+                    entry.wrapper,
+                    False,
+                    entry.is_buffer,
+                ),
                 value.parts,
             )
         if path and packing.is_large(value) and self._is_plain(value):

@@ -1,0 +1,83 @@
+"""A rank's part in the review of its saves: the scan for NaNs and infinities, and `disk_interval`.
+
+The agent scans. The rank tells it in each seal what to tolerate, which it has learnt from the last scan.
+"""
+
+import time
+from contextlib import suppress
+
+from flashckpt import user_warnings
+from flashckpt.session.run_session import RunSession
+from flashckpt_proto.errors import CheckpointError, OutdatedAgentError
+from flashckpt_proto.findings import Finding
+from flashckpt_proto.rpc import agent_pb2 as pb
+
+
+class Reviews:
+    """Sets the terms of each save's review, and passes the agent's news on to the script."""
+
+    def __init__(self, session: RunSession, check_finite: bool, disk_interval: float | None) -> None:
+        self.check_finite, self.disk_interval = check_finite, disk_interval
+        self.is_on = check_finite or disk_interval is not None
+        self._session = session
+        self._last_to_disk = time.monotonic()
+        self._tolerated: tuple[int, ...] | None = None
+        self._baseline_sequence = 0  # of the save that `_tolerated` is from
+        self._pieces: bytes | None = None  # of the layout that it is for; None if it is for any
+        self._awaited: tuple[int, bytes] | None = None  # a save that sets a new baseline, and its pieces
+        self._news = pb.News()
+        self._warned_sequence = self._raised_sequence = 0
+
+    def start_from(self, restored: Finding) -> None:
+        """Takes the baseline of a save that the job has gone back to."""
+        self._tolerated, self._pieces, self._awaited = restored.tolerated, None, None
+        self._baseline_sequence = self._session.last_sequence
+
+    def add_terms(self, seal: pb.Seal, pieces: bytes) -> None:
+        """Puts the terms into a seal. `pieces` is the piece table of its layout."""
+        review = seal.review
+        if self.disk_interval is not None:
+            review.SetInParent()
+            is_due = seal.rank == 0 and time.monotonic() >= self._last_to_disk + self.disk_interval
+            review.to_disk = is_due and seal.storage == pb.MEMORY
+            if seal.sequence and (is_due or seal.storage == pb.DISK):
+                self._last_to_disk = time.monotonic()
+        if not self.check_finite:
+            return
+        if self._awaited:
+            self.ask()
+        review.scan, review.is_baseline = True, self._tolerated is None
+        review.has_moved = self._pieces not in (None, pieces)
+        review.tolerated.extend(self._tolerated or ())
+        if seal.sequence and (review.is_baseline or review.has_moved):
+            self._awaited = seal.sequence, pieces
+        elif seal.sequence:
+            self._pieces = pieces
+
+    def ask(self, *, until_written: bool = False) -> None:
+        """Waits for the scans of this rank's saves, and perhaps for the disk to have the promoted saves."""
+        if self.is_on and self._session.last_sequence:
+            request = pb.NewsRequest(trainer=self._session.reference, until_written=until_written)
+            with suppress(OutdatedAgentError):  # it scans nothing
+                self.hear(self._session.agent.news(request))
+            self._awaited = None
+
+    def hear(self, news: pb.News) -> None:
+        self._news = news
+        if news.scanned_sequence > self._baseline_sequence:
+            self._tolerated, self._baseline_sequence = (
+                Finding.of(news.finding).tolerated,
+                news.scanned_sequence,
+            )
+        if (awaited := self._awaited) and self._baseline_sequence >= awaited[0]:
+            self._pieces, self._awaited = awaited[1], None
+
+    def report(self) -> None:
+        """Warns of a save that has turned bad, and raises for a promoted one that failed, once each."""
+        news = self._news
+        if news.alarm_sequence > self._warned_sequence:
+            self._warned_sequence = news.alarm_sequence
+            user_warnings.warn(news.alarm)
+        if news.failed_sequence > self._raised_sequence:
+            self._raised_sequence = news.failed_sequence
+            raise CheckpointError(news.disk_error)
