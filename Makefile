@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-long test-frameworks bench-frameworks chaos test-gpu bench-gpu bench figures lint format stubs
+.PHONY: setup demo test test-long test-frameworks bench-frameworks chaos goodput test-gpu bench-gpu bench figures lint format stubs
 
 setup: $(VENV)/.ready
 
@@ -56,6 +56,9 @@ test-frameworks: setup $(FRAMEWORKS)
 
 bench-frameworks: setup $(FRAMEWORKS)
 	$(BIN)/python benchmarks/frameworks.py $(ARGS)
+
+goodput: setup
+	$(BIN)/python benchmarks/goodput.py $(ARGS)
 
 chaos: setup
 	$(BIN)/pytest -m long -s tests/reliability/test_chaos.py

@@ -124,7 +124,7 @@ class CheckpointerInternals:
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
         self._session.agent.restored(pb.RestoredRequest(source=outcome.restored.source))
         self.resumed_from = outcome.candidate if request.step is None and not request.folder else None
-        self._reviews.start_from(outcome.candidate.finding)
+        self._reviews.start_from(outcome.candidate.finding, outcome.plan.saved.own_part.index)
         self._preallocate_slots(outcome)
         return outcome
 

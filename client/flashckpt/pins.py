@@ -7,7 +7,7 @@ from flashckpt.internals import CheckpointerInternals
 from flashckpt.restore.restorer import Request, Restorer
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import marks
-from flashckpt_proto.errors import CheckpointError
+from flashckpt_proto.errors import AbsentError, CheckpointError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
@@ -20,8 +20,13 @@ def pin(session: RunSession, internals: CheckpointerInternals, step: int) -> Sav
         is_new = _on_rank_0(session, f"pin({step})", partial(marks.pin, step=step))  # ahead of any pruning
         try:
             save = restorer.find()
-            if save is None or save.folder is not None:
-                return None
+            assert save  # a step that is not there has raised
+            if (name := save.folder) is not None:
+                if save.foreign or _on_rank_0(
+                    session, f"pin({step})", lambda run: marks.escapes_pruning(run.child(name))
+                ):
+                    return None
+                raise AbsentError(f"Step {step} of {session.folder.location} has just been pruned.")
             request = pb.PersistRequest(trainer=session.reference, save=save.id.message())
             session.group.agree(f"pin({step})", lambda: session.agent.promote(request))
             return save.id

@@ -13,14 +13,25 @@ class Marks(NamedTuple):
 
     pinned: frozenset[int] = frozenset()  # steps
     removed: Mapping[int, SaveId] = MappingProxyType({})  # by step: the newest of its saves that is removed
-    rollback_attempt: int = 0  # that the last rollback has claimed; the jobs after it have higher ones
-    rollback_target: SaveId = NO_SAVE
+    # Oldest first: the attempt that each has claimed, so that later jobs have higher ones, and its target.
+    rollbacks: tuple[tuple[int, SaveId], ...] = ()
+
+    @property
+    def rollback_target(self) -> SaveId | None:
+        return self.rollbacks[-1][1] if self.rollbacks else None
 
     def is_removed(self, save: SaveId, step: int) -> bool:
         return NO_SAVE < save <= self.removed.get(step, NO_SAVE)
 
     def is_rolled_back(self, save: SaveId) -> bool:
-        return self.rollback_target < save < SaveId(self.rollback_attempt, 0)
+        """A rollback is undone by a later one whose target was saved before it."""
+        later_target = None
+        for attempt, target in reversed(self.rollbacks):
+            if later_target is None or later_target.attempt > attempt:
+                if target < save < SaveId(attempt, 0):
+                    return True
+                later_target = target
+        return False
 
 
 NO_MARKS = Marks()

@@ -159,6 +159,26 @@ def test_masks_lone_numbers_and_skipped_steps_raise_no_alarm(folder):
         assert ckpt.restore(state).step == 5 and on_disk(folder) == []
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_mask_may_be_new_after_a_restart(folder):
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, trained(1))
+    with Checkpointer(folder) as ckpt:
+        ckpt.restore(trained(0))
+        for step in (2, 3, 4):
+            ckpt.save_checkpoint(step, trained(step) | {"mask": torch.full((9,), -math.inf)}, MEMORY)
+        assert ckpt.restore(trained(0)).step == 4
+
+
+def test_a_rollback_may_name_a_poisoned_save(folder):
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, trained(1))
+        ckpt.save_checkpoint(2, diverged(2))
+    subprocess.run([sys.executable, "-m", "flashckpt", "rollback", folder, "--step=2"], check=True)
+    with pytest.warns(CheckpointWarning, match="Step 2 was restored with a NaN"):
+        assert flashckpt.load(folder, trained(0)).step == 2
+
+
 def test_a_plain_dict_resumes_its_newest_save_and_is_told_the_finite_one(folder):
     with Checkpointer(folder, keep_last=1) as ckpt:
         for step, value in enumerate([1.0, 2.0, math.nan, math.nan]):

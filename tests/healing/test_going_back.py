@@ -76,6 +76,15 @@ def test_a_rollback_covers_memory_and_peers_and_can_be_undone(nodes, folder):
     assert run_ranks(machines, resume) == [4, 4]
 
 
+def test_a_second_rollback_does_not_revive_the_first_ones_branch(folder):
+    for steps, target in (((100, 200, 300), 100), ((150, 160), 150)):
+        with Checkpointer(folder) as ckpt:
+            save(ckpt, *steps)
+        going_back.rollback(str(folder), target)
+    going_back.remove(str(folder), 150)
+    assert flashckpt.load(folder)["w"][0] == 100
+
+
 def test_a_rollback_refuses_a_run_that_trains_and_a_step_that_is_not_there(folder, monkeypatch):
     with Checkpointer(folder) as ckpt:
         save(ckpt, 1, 2)

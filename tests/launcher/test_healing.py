@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from flashckpt.launcher.rendezvous.folder import FolderElection, HostUnreachable
 from flashckpt.launcher.rendezvous.roster import Roster
 from harness.nodes import until
 
@@ -68,6 +69,16 @@ def test_a_spare_takes_a_killed_nodes_place_with_the_state_from_its_replica(star
         [sys.executable, "-m", "flashckpt", "report", tmp_path / "run", "--json"]
     )
     assert [each["cause"] for each in json.loads(report)["incidents"]] == ["a node was replaced"]
+
+
+def test_a_node_that_cannot_reach_a_living_host_does_not_take_its_place(tmp_path, monkeypatch):
+    host, other = (FolderElection(tmp_path, f"127.0.0.1 1 {name}", 30) for name in "ab")
+    host.connect()
+    monkeypatch.setattr(other, "_reach", lambda *_: None)
+    with pytest.raises(HostUnreachable, match=r"127\.0\.0\.1"):
+        other.connect()
+    host.leave(has_job_ended=False)
+    assert os.listdir(tmp_path) == ["host-1"]
 
 
 @pytest.mark.long

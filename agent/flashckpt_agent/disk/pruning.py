@@ -63,7 +63,13 @@ class Pruner:
         )
         for manifest in plan.expired:
             removals.append(
-                partial(_remove_expired, self._run.child(folder_of.pop(manifest)), manifest, remove_failed)
+                partial(
+                    _remove_expired,
+                    self._run,
+                    self._run.child(folder_of.pop(manifest)),
+                    manifest,
+                    remove_failed,
+                )
             )
         self._permanent.update({folder_of.pop(manifest): manifest.id for manifest in plan.permanent})
         older = sorted(folder_of, key=lambda manifest: manifest.id)[:-_SAVES_LISTED_AGAIN]
@@ -129,14 +135,16 @@ def was_removed_uncommitted(run: Folder, policy: RetentionPolicy, seal: pb.Seal)
     return absent not in plan_retention([*others, absent], policy, marks.read(run)).expired
 
 
-def _remove_expired(folder: Folder, save: Manifest, remove_failed: Callable[[StepFolder], None]) -> None:
+def _remove_expired(
+    run: Folder, folder: Folder, save: Manifest, remove_failed: Callable[[StepFolder], None]
+) -> None:
     """Removes a save that retention no longer keeps. Of one that was moved away and linked back, the link."""
     if is_link(folder):
         remove_link(folder)
         return
     with suppress(DamagedError):  # another job on this node has removed it, or the user has replaced it
         if read_manifest(folder, save.id).run_id == save.run_id:
-            remove_committed_save(folder, save.id)
+            remove_committed_save(folder, save.id, lambda: save.step in marks.read(run).pinned)
     remove_failed(StepFolder.list(folder))  # a later save here may have failed
 
 

@@ -76,13 +76,19 @@ class LedgerState:
         """Returns the uncommitted saves in memory that a restarted job might need.
 
         Any save from the newest known complete one on may be the newest that is complete. After the loss of a
-        node, the job may need an older one that is kept for that.
+        node, the job may need an older one that is kept for that. And until the nodes have voted on a save,
+        the one before it may be the last finite one.
         """
         recent = (
             save
             for save in self.saves.values()
             if save.id >= self.newest_complete
             or (save.needed_for_failover and save.id > self.newest_committed)
+            or (
+                self.in_memory(save)
+                and len(save.seals) < save.seal.world_size
+                and self.is_held_for_verdict(save)
+            )
         )
         return [save for save in recent if self.in_memory(save) and save.disk is not Disk.COMMITTED]
 

@@ -22,7 +22,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from flashckpt.launcher import free_space, health
 from flashckpt.launcher.elastic import WorkerGroup, join_timeout
-from flashckpt.launcher.generations import Cause, GenerationEnded, Generations, JobFailed, Kind
+from flashckpt.launcher.generations import NODE_LOST, Cause, GenerationEnded, Generations, JobFailed, Kind
 from flashckpt.launcher.progress import Progress
 from flashckpt.launcher.rendezvous.folder import HostLost
 from flashckpt.launcher.rendezvous.handler import Rendezvous
@@ -207,7 +207,7 @@ class Supervisor:
         """Stays until all nodes have finished, since a failure elsewhere needs this node to restart."""
         deadline = time.monotonic() + _WAIT_FOR_OTHERS_TO_FINISH
         self._report_restart(now=True)
-        with contextlib.suppress(DistError, RendezvousConnectionError):  # the store's host may finish first
+        try:
             if not self._alone:
                 self._generations.finish()
             while not self._alone and not self._generations.all_finished():
@@ -218,6 +218,10 @@ class Supervisor:
                     break
                 self._workers.stopping.wait(0.05)
                 self._check_signal()
+        except HostLost:
+            return None if self._rendezvous and self._rendezvous.has_job_ended() else NODE_LOST
+        except (DistError, RendezvousConnectionError):  # the store's host may finish first
+            pass
         return None
 
     def _check_signal(self) -> None:

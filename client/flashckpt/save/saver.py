@@ -258,7 +258,7 @@ class Saver:
         if self._layout is None or not self._layout.fits(snapshot):
             self._layout = Layout(snapshot, self._topology, self._replicated)
         self._device = self._layout.accelerator or self._device
-        self._tracker.reviews.add_terms(seal, self._layout.packed.pieces)
+        self._tracker.reviews.add_terms(seal, self._layout.packed)
         return SavePlan(snapshot, self._layout, seal, self._encoder)
 
     def _slot_copy(self, layout: Layout, mapping: Mapping, deferred: frozenset[int]) -> SlotCopy:

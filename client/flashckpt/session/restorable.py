@@ -13,7 +13,7 @@ from flashckpt_proto import catalog
 from flashckpt_proto.branches import Marks
 from flashckpt_proto.catalog.marks import read as read_marks
 from flashckpt_proto.errors import DamagedError
-from flashckpt_proto.findings import UNSCANNED, Finding, merge
+from flashckpt_proto.findings import UNSCANNED, Finding, Health, merge
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, run_ids
 from flashckpt_proto.helper_threads import in_parallel
@@ -154,8 +154,14 @@ def combine(memory: list[Candidate], disk: list[Candidate]) -> list[Candidate]:
 
 def marked(saves: list[Candidate], marks: Marks) -> list[Candidate]:
     """Leaves out the saves that the user has removed, and flags those that a rollback has abandoned."""
+
+    def flagged(save: Candidate) -> Candidate:
+        if save.id == marks.rollback_target and save.finding.health:  # the user wants it all the same
+            return save._replace(finding=save.finding._replace(health=Health.SUSPECT))
+        return save._replace(is_rolled_back=marks.is_rolled_back(save.id))
+
     return [
-        save if save.is_copied_in else save._replace(is_rolled_back=marks.is_rolled_back(save.id))
+        save if save.is_copied_in else flagged(save)
         for save in saves
         if save.is_copied_in or not marks.is_removed(save.id, save.step)
     ]

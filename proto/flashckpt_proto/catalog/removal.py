@@ -1,5 +1,6 @@
 """Removes a save's files in an order that a kill cannot turn into a damaged save."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from flashckpt_proto.formats import names
@@ -8,7 +9,9 @@ from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
 
 
-def remove_committed_save(folder: Folder, save: SaveId) -> None:
+def remove_committed_save(
+    folder: Folder, save: SaveId, is_pinned: Callable[[], bool] = lambda: False
+) -> None:
     """Removes a committed save and any older one from its folder, so that a kill leaves it whole or gone.
 
     The manifest goes first. Before that, a pending file tells readers that it will be missing on purpose.
@@ -16,6 +19,9 @@ def remove_committed_save(folder: Folder, save: SaveId) -> None:
     try:
         folder.claim(names.save_file(save, names.PENDING))
     except FileNotFoundError:  # another node has removed the folder already
+        return
+    if is_pinned():
+        folder.remove(names.save_file(save, names.PENDING))
         return
     listing = StepFolder.list(folder)
     for name, file in sorted(listing.files.items(), key=lambda item: item[1].save):

@@ -2,10 +2,12 @@
 
 The file `host-N` has the address of the Nth host, and is made by exclusive create. Whoever finds that host
 gone tries to make the next file, and reads it if another was first. So nothing depends on a lock or on a
-fresh listing, and what an earlier job has left is just a host that is gone.
+fresh listing, and what an earlier job has left is just a host that is gone. A host keeps touching its file,
+so that a node which cannot reach it does not take its place.
 """
 
 import json
+import os
 import re
 import socket
 import time
@@ -24,10 +26,15 @@ from flashckpt_proto.helper_threads import within
 
 _HOST_FILE = re.compile(r"host-([0-9]{1,18})")
 _STORAGE_SECONDS = 120.0
+_TOUCH_SECONDS = 0.5
 
 
 class HostLost(DistError):
     """The launcher that hosted the store has died or fallen silent, and another will be elected."""
+
+
+class HostUnreachable(HostLost):
+    """The host lives, and this node cannot reach it."""
 
 
 class JobEnded(Exception):
@@ -94,15 +101,22 @@ class FolderElection:
         number = self._number or self._on_folder(self._newest_number)
         while True:
             has_ended = self._exists(f"host-{number}.ended")
-            if has_ended and number == self._number:
+            if has_ended and self._number:
                 raise JobEnded
             if not (has_ended or self._exists(f"host-{number + 1}")):
                 host = self._claim_or_read(number)
+                touched, since = self._touched(number), time.monotonic()
                 if host and (store := self._reach(*host)):
                     self._number = number
                     return store
-                if number == self._number and self._exists(f"host-{number}.ended"):
+                if self._number and self._exists(f"host-{number}.ended"):
                     raise JobEnded
+                if number != self._number:  # a host that has answered before and now refuses is dead
+                    time.sleep(max(0, since + 4 * _TOUCH_SECONDS - time.monotonic()))
+                if host and self._touched(number) != touched:
+                    raise HostUnreachable(
+                        f"its host lives, and cannot be reached at {host[0].split(' ')[0]}:{host[1]}"
+                    )
                 self.lost_hosts += host[:1] if host else []
             self._server = None
             number += 1
@@ -111,11 +125,29 @@ class FolderElection:
         """Returns whether others have given this host up, as after a pause."""
         return self._exists(f"host-{self._number + 1}")
 
+    def has_job_ended(self) -> bool:
+        return self._exists(f"host-{self._number}.ended")
+
     def leave(self, *, has_job_ended: bool) -> None:
-        if has_job_ended and self._number:
+        """After the job's end a host goes on serving, so that the others can read how it has ended."""
+        if not has_job_ended:
+            self._server = None
+        elif self._number:
             with suppress(CheckpointError):
                 self._on_folder((self._folder / f"host-{self._number}.ended").touch)
-        self._server = None
+
+    def _touched(self, number: int) -> int:
+        def look() -> int:
+            with (self._folder / f"host-{number}").open() as file:  # NFS asks its server at an open
+                return os.fstat(file.fileno()).st_mtime_ns
+
+        return int(self._on_folder(look))
+
+    def _keep_touching(self, path: Path, port: int) -> None:
+        while getattr(self._server, "port", None) == port:
+            with suppress(OSError):
+                os.utime(path)
+            time.sleep(_TOUCH_SECONDS)
 
     def _newest_number(self) -> int:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -131,6 +163,7 @@ class FolderElection:
                 self._server = TCPStore(self._node.split(" ")[0], 0, is_master=True, wait_for_workers=False)
                 self._server.set("host", self._node)
                 json.dump([self._node, self._server.port], file)
+                Task(partial(self._keep_touching, path, self._server.port))
 
         def read() -> tuple[str, int] | None:
             with suppress(FileNotFoundError, ValueError, TypeError):

@@ -21,9 +21,10 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from flashckpt.launcher.rendezvous.folder import FolderElection, HostLost, JobEnded, prefixed
+from flashckpt.launcher.rendezvous.folder import FolderElection, HostLost, HostUnreachable, JobEnded, prefixed
 from flashckpt.launcher.rendezvous.presence import Presence
 from flashckpt.launcher.rendezvous.roster import Roster
+from flashckpt.launcher.report import say
 from flashckpt.launcher.task import Task
 from flashckpt.launcher.workers import Stopping
 
@@ -32,7 +33,7 @@ _ROSTER = "roster"
 _NEIGHBOURS = 4  # that each node watches
 _POLL, _WATCH_POLL = 0.02, 0.1
 _POLLS_PER_SECOND = 2000  # of all waiting nodes together
-_LAST_WORDS = 0.3  # seconds for the spare nodes to see that the job has ended
+_LAST_WORDS = 0.5  # seconds for the other nodes to see how the job has ended
 
 
 class Settings(NamedTuple):
@@ -93,7 +94,8 @@ class Rendezvous(RendezvousHandler):
         else:
             self._store = prefixed(f"flashckpt.rendezvous.{settings.run_id}", place)
         self._roster = Roster()  # as last seen
-        self._round = 0  # that this node was last a member of
+        self._round = 0  # that this node was last a member of; 0 while it is a spare
+        self._deadline, self._has_complained = 0.0, False
         self._watcher = Task(self._keep_watch)
 
     @property
@@ -119,23 +121,37 @@ class Rendezvous(RendezvousHandler):
         """Takes this node off the roster, so that nobody waits for it."""
         self._has_left = True
         self._wake.set()
+        if self._election and has_job_ended:
+            self._election.leave(has_job_ended=True)
         with suppress(DistError):
             if has_job_ended:
                 self._change(lambda roster: roster._replace(is_closed=True))
-                time.sleep(_LAST_WORDS if self._roster.waiting else 0)
+                time.sleep(_LAST_WORDS if len(self._roster.nodes) > 1 else 0)
             else:
                 self._change(lambda roster: roster.without(self._name))
-        if self._election:
-            self._election.leave(has_job_ended=has_job_ended)
+        if self._election and not has_job_ended:
+            self._election.leave(has_job_ended=False)
         self._watcher.join(1)
 
+    def has_job_ended(self) -> bool:
+        """Returns whether a host that has gone did so after the job's end."""
+        return self._election is not None and self._election.has_job_ended()
+
     def next_rendezvous(self) -> RendezvousInfo:
+        self._deadline = time.monotonic() + self.settings.join_timeout
         while True:
             try:
                 self._connect()
                 return self._wait_for_round()
-            except HostLost:
+            except HostLost as lost:
                 self._store = None
+                if self.stopping.is_set():
+                    raise Stopping from None
+                if time.monotonic() > self._deadline:
+                    raise RendezvousTimeoutError(str(lost)) from None
+                if isinstance(lost, HostUnreachable) and not self._has_complained:
+                    self._has_complained = True
+                    say(f"cannot join the job yet: {lost}")
             except JobEnded:
                 if self._round:
                     raise RendezvousClosedError("another node has ended the job") from None
@@ -154,17 +170,17 @@ class Rendezvous(RendezvousHandler):
         settings, name = self.settings, self._name
         roster = self._change(lambda roster: roster.with_waiting(name))
         nodes, is_surplus = roster.nodes, False
-        changed_at = waiting_since = looked_at = time.monotonic()
+        changed_at = looked_at = time.monotonic()
         while not (roster.is_closed or name in roster.running):
             now = time.monotonic()
             if roster.nodes != nodes:
                 nodes, changed_at = roster.nodes, now
             if roster.is_intact and len(roster.seats) >= settings.max_nodes:
-                waiting_since = now
+                self._deadline, self._round = now + settings.join_timeout, 0
                 if not is_surplus:
                     is_surplus = True
                     self.on_surplus()
-            elif now > waiting_since + settings.join_timeout:
+            elif now > self._deadline:
                 raise RendezvousTimeoutError(
                     f"{settings.min_nodes} nodes did not come within {settings.join_timeout:.0f} s"
                 )
@@ -265,7 +281,7 @@ class Rendezvous(RendezvousHandler):
         return len(self._roster.waiting)
 
     def shutdown(self) -> bool:
-        self.leave(has_job_ended=True)
+        self.leave(has_job_ended=bool(self._round))  # a node that has no seat speaks only for itself
         return True
 
     def set_closed(self) -> None:

@@ -6,10 +6,13 @@ The agent scans. The rank tells it in each seal what to tolerate, which it has l
 import time
 from contextlib import suppress
 
+from xxhash import xxh3_128_intdigest
+
 from flashckpt import user_warnings
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError, OutdatedAgentError
 from flashckpt_proto.findings import Finding
+from flashckpt_proto.formats.index import Index, PackedLayout
 from flashckpt_proto.rpc import agent_pb2 as pb
 
 
@@ -23,18 +26,18 @@ class Reviews:
         self._last_to_disk = time.monotonic()
         self._tolerated: tuple[int, ...] | None = None
         self._baseline_sequence = 0  # of the save that `_tolerated` is from
-        self._pieces: bytes | None = None  # of the layout that it is for; None if it is for any
-        self._awaited: tuple[int, bytes] | None = None  # a save that sets a new baseline, and its pieces
+        self._pieces = 0  # the digest of the piece table that it is for
+        self._awaited: tuple[int, int] | None = None  # a save that sets a new baseline, and its pieces
         self._news = pb.News()
         self._warned_sequence = self._raised_sequence = 0
 
-    def start_from(self, restored: Finding) -> None:
+    def start_from(self, restored: Finding, own_part: Index) -> None:
         """Takes the baseline of a save that the job has gone back to."""
-        self._tolerated, self._pieces, self._awaited = restored.tolerated, None, None
+        self._tolerated, self._pieces, self._awaited = restored.tolerated, own_part.layout_digest[1], None
         self._baseline_sequence = self._session.last_sequence
 
-    def add_terms(self, seal: pb.Seal, pieces: bytes) -> None:
-        """Puts the terms into a seal. `pieces` is the piece table of its layout."""
+    def add_terms(self, seal: pb.Seal, layout: PackedLayout) -> None:
+        """Puts the terms into a seal."""
         review = seal.review
         if self.disk_interval is not None:
             review.SetInParent()
@@ -47,12 +50,10 @@ class Reviews:
         if self._awaited:
             self.ask()
         review.scan, review.is_baseline = True, self._tolerated is None
-        review.has_moved = self._pieces not in (None, pieces)
+        review.has_moved = self._pieces != (pieces := xxh3_128_intdigest(layout.pieces))
         review.tolerated.extend(self._tolerated or ())
         if seal.sequence and (review.is_baseline or review.has_moved):
             self._awaited = seal.sequence, pieces
-        elif seal.sequence:
-            self._pieces = pieces
 
     def ask(self, *, until_written: bool = False) -> None:
         """Waits for the scans of this rank's saves, and perhaps for the disk to have the promoted saves."""
