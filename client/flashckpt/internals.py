@@ -23,6 +23,7 @@ from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import name_in_run
 from flashckpt_proto.formats import names
 from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import NO_SAVE
 
 
 class CheckpointerInternals:
@@ -49,7 +50,7 @@ class CheckpointerInternals:
         self._session = session
         self._guard = guard
         self._outcomes, self._reviews = tracker.outcomes, tracker.reviews
-        self._journal = journal
+        self._journal, self._newest_listed = journal, NO_SAVE
         self._saver = saver
 
     def collective(self, work: Callable[[], Result]) -> Result:
@@ -93,7 +94,7 @@ class CheckpointerInternals:
                     memory,
                     check_finite=self._reviews.check_finite,
                 )
-                result = use(restorer)
+                result, self._newest_listed = use(restorer), restorer.newest_listed
                 if not (request.folder or session.last_sequence):
                     session.newest_seen = restorer.newest_listed.message()
                 memory.release()  # here too, because an interrupt can skip a `finally`
@@ -124,7 +125,11 @@ class CheckpointerInternals:
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
         self._session.agent.restored(pb.RestoredRequest(source=outcome.restored.source))
         self.resumed_from = outcome.candidate if request.step is None and not request.folder else None
-        self._reviews.start_from(outcome.candidate.finding, outcome.plan.saved.own_part.index)
+        self._reviews.start_from(
+            outcome.candidate,
+            outcome.plan.saved.own_part.index,
+            is_newest=outcome.candidate.id >= self._newest_listed,
+        )
         self._preallocate_slots(outcome)
         return outcome
 

@@ -38,7 +38,12 @@ class Journal:
         stretch = Stretch(restore_began=began, began=time.time())
         if restored:
             reason = next(iter(restored.passed_over.values()), "")[:_MAX_TEXT]
-            stretch = stretch._replace(first_step=restored.step, source=restored.source, passed_over=reason)
+            stretch = stretch._replace(
+                first_step=restored.step,
+                source=restored.source,
+                passed_over=reason,
+                newest_step=max(restored.passed_over, default=0),
+            )
         self._restored = stretch
 
     def note_save(self, began: float, step: int) -> None:

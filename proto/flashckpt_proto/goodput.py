@@ -87,15 +87,16 @@ def account(journal: list[Stretch]) -> Report:
 
 
 def _extended(stretch: Stretch, following: Stretch) -> Stretch:
-    """Adds the steps that a killed job made after its last entry, as far as the next one resumed them."""
-    steps, more = stretch.last_step - stretch.first_step, following.first_step - stretch.last_step
+    """Adds the steps that a killed job made after its last entry, as far as the next one has found them."""
+    reached = max(following.first_step, following.newest_step)
+    steps, more = stretch.last_step - stretch.first_step, reached - stretch.last_step
     length = stretch.last_saved - stretch.began
     if min(steps, more, length) <= 0:
         return stretch
     room = max((following.noticed or following.restore_began) - stretch.last_saved, 0)
     added = min(more * length / steps, room)
     return stretch._replace(
-        last_step=following.first_step,
+        last_step=reached,
         last_saved=stretch.last_saved + added,
         stall=stretch.stall * (1 + added / length),
     )

@@ -170,6 +170,25 @@ def test_a_mask_may_be_new_after_a_restart(folder):
         assert ckpt.restore(trained(0)).step == 4
 
 
+def test_the_way_back_is_the_save_that_the_script_returned_to(folder):
+    with Checkpointer(folder, keep_last=1) as ckpt:
+        for step in (10, 20):
+            ckpt.save_checkpoint(step, trained(step), MEMORY)
+        ckpt.restore(trained(0), 10)
+        for step in (11, 12, 13):
+            ckpt.save_checkpoint(step, diverged(step))
+    assert on_disk(folder) == [10, 13]
+
+
+def test_a_job_that_does_not_restore_has_the_runs_baseline_and_a_mask_hides_no_nan(folder):
+    state = trained(1)
+    state["model"][0].weight.data[0, 0] = -math.inf
+    for step, its in ((1, state), (2, diverged(2)), (3, diverged(3))):
+        with Checkpointer(folder, keep_last=1) as ckpt:
+            ckpt.save_checkpoint(step, its)
+    assert on_disk(folder) == [1, 3]
+
+
 def test_a_rollback_may_name_a_poisoned_save(folder):
     with Checkpointer(folder) as ckpt:
         ckpt.save_checkpoint(1, trained(1))

@@ -404,11 +404,18 @@ class Ledger(LedgerState):
     def _keep_way_back(self, older: Save | None, newer: Save) -> None:
         assert newer.verdict
         alarm = f"Step {newer.step} has {newer.verdict.describe()}."
-        if older and older.health < newer.health:
+        is_worse = older is None or older.health < newer.health
+        if older and is_worse and older.seal.folder == newer.seal.folder != "":
+            alarm += f" It replaces the last finite save in {newer.seal.folder}. A folder for each save keeps that."
+        elif (
+            older
+            and is_worse
+            and (older.step < newer.step or (newer.seal.folder and older.step == newer.step))
+        ):
             self._promote(older)
-            newer.alarm = f"{alarm} Step {older.step} is kept on disk as the way back."
-        elif older is None or older.id.attempt < newer.id.attempt:
-            newer.alarm = alarm
+            alarm += f" Step {older.step} is kept on disk as the way back."
+        if is_worse or (older and older.id.attempt < newer.id.attempt):
+            newer.alarm = f"{alarm} If the values are meant, pass check_finite=False."
 
     def _promote(self, save: Save) -> None:
         """One of an earlier attempt goes as a rescue, because its other parts may have gone with a node."""

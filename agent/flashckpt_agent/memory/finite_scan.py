@@ -76,8 +76,10 @@ class ScanPlan:
             key = key.encode(errors="replace").decode()
             # A mask may be new in the state, or new to this rank's share of it.
             may_be_a_mask = review.has_moved and not is_nan and (kind.group is not None or not kind.trained)
-            if (hashed := xxh32_intdigest(key.encode())) in before or review.is_baseline or may_be_a_mask:
-                tolerated.add(hashed)
+            of_infinity, of_nan = (xxh32_intdigest(key.encode(), seed) for seed in (0, 1))
+            was_so = of_nan in before or (of_infinity in before and not is_nan)
+            if was_so or review.is_baseline or may_be_a_mask:
+                tolerated.add(of_nan if is_nan else of_infinity)
             elif (health := Health.POISONED if kind.trained else Health.SUSPECT) > worst.health:
                 worst = Finding(health, key[:MAX_KEY_LENGTH])
         return worst._replace(tolerated=baseline_of(tolerated | before if worst.health else tolerated))

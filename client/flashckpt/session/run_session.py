@@ -16,8 +16,11 @@ from flashckpt.session.agent_client import AgentClient
 from flashckpt.session.claim import claim_late, claim_run, run_id
 from flashckpt.session.group import JOINING, Group, Result, poll_storage
 from flashckpt_proto import runtime
+from flashckpt_proto.catalog import newest_manifest
 from flashckpt_proto.errors import CheckpointError, UsageError
+from flashckpt_proto.findings import UNSCANNED, Finding
 from flashckpt_proto.formats import folder as formats
+from flashckpt_proto.formats.manifest import Manifest
 from flashckpt_proto.helper_threads import shielded, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, run_key
@@ -40,6 +43,7 @@ class RunSession:
         self.last_sequence = 0  # the number of this attempt's newest save; 0 before the first
         self.newest_seen: pb.SaveId | None = None  # the newest save when this attempt last restored
         self.withheld: pb.Seal | None = None  # the newest save here that another agent did not hand over
+        self.baseline: tuple[int, ...] | None = None  # of the run's newest save, as `Finding.tolerated`
         self._replicas, self._is_claimed = replicas, False
         self._leases: list[BinaryIO] = []
         self._lease_lock, self._has_left = threading.Lock(), False
@@ -111,7 +115,7 @@ class RunSession:
             trainer.verdicts.add(save=save, finding=pb.Finding(health=health, key=key))
         for name, save in terms["newest"].items():
             getattr(trainer, name).CopyFrom(SaveId(*save).message())
-        self._is_claimed = terms["is_claimed"]
+        self._is_claimed, self.baseline = terms["is_claimed"], Finding.from_json(terms["finding"]).tolerated
         self.group.agree(JOINING, self._enter)
         if trainer.attempt and not trainer.rank:
             for warning in filter(None, [terms["warning"], job_terms.slurm_warning(trainer.run)]):
@@ -152,7 +156,12 @@ class RunSession:
             ),
         }
         claim = claim_run(self.folder, self.trainer.run.id, max(report["attempt"] for report in reports))
-        return terms | claim._asdict()
+        newest: restorable.Candidate | Manifest | None
+        newest = max((save for save in held if save.whole), key=lambda save: save.id, default=None)
+        if newest is None and claim.attempt > 1:
+            with suppress(OSError, CheckpointError):  # a restore reports that
+                newest = newest_manifest(self.folder)
+        return terms | claim._asdict() | {"finding": newest.finding if newest else UNSCANNED}
 
     def _enter(self) -> None:
         """Waits until this node sees the attempt in the folder, and then registers with the agent."""

@@ -35,6 +35,7 @@ class Stretch(NamedTuple):
     stall: float = 0.0  # seconds in `save_checkpoint`
     has_ended: bool = False
     is_finished: bool = False  # by `close`
+    newest_step: int = 0  # that the restore passed over
 
 
 def write(run: Folder, stretches: list[Stretch], *, is_first: bool) -> None:

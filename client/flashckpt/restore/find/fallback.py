@@ -54,7 +54,8 @@ class FallbackOrder:
         for candidate in candidates:
             if candidate.is_rolled_back and self._step is None and not self._folder:
                 self.pass_over(
-                    SaveCopy(candidate, False), f"step {candidate.step} was abandoned by a rollback"
+                    SaveCopy(candidate, False),
+                    f"step {candidate.step} was abandoned by a rollback, and needs step=",
                 )
         return None
 

@@ -9,8 +9,9 @@ from contextlib import suppress
 from xxhash import xxh3_128_intdigest
 
 from flashckpt import user_warnings
+from flashckpt.session.restorable import Candidate
 from flashckpt.session.run_session import RunSession
-from flashckpt_proto.errors import CheckpointError, OutdatedAgentError
+from flashckpt_proto.errors import CheckpointError, OutdatedAgentError, UnavailableError
 from flashckpt_proto.findings import Finding
 from flashckpt_proto.formats.index import Index, PackedLayout
 from flashckpt_proto.rpc import agent_pb2 as pb
@@ -24,17 +25,23 @@ class Reviews:
         self.is_on = check_finite or disk_interval is not None
         self._session = session
         self._last_to_disk = time.monotonic()
-        self._tolerated: tuple[int, ...] | None = None
+        self._tolerated = session.baseline
+        self._returned_to: Candidate | None = None  # an older save that is only in memory
         self._baseline_sequence = 0  # of the save that `_tolerated` is from
         self._pieces = 0  # the digest of the piece table that it is for
         self._awaited: tuple[int, int] | None = None  # a save that sets a new baseline, and its pieces
         self._news = pb.News()
         self._warned_sequence = self._raised_sequence = 0
 
-    def start_from(self, restored: Finding, own_part: Index) -> None:
+    def start_from(self, restored: Candidate, own_part: Index, *, is_newest: bool) -> None:
         """Takes the baseline of a save that the job has gone back to."""
-        self._tolerated, self._pieces, self._awaited = restored.tolerated, own_part.layout_digest[1], None
+        self._tolerated, self._pieces, self._awaited = (
+            restored.finding.tolerated,
+            own_part.layout_digest[1],
+            None,
+        )
         self._baseline_sequence = self._session.last_sequence
+        self._returned_to = restored if restored.whole and restored.folder is None and not is_newest else None
 
     def add_terms(self, seal: pb.Seal, layout: PackedLayout) -> None:
         """Puts the terms into a seal."""
@@ -47,6 +54,11 @@ class Reviews:
                 self._last_to_disk = time.monotonic()
         if not self.check_finite:
             return
+        if seal.sequence and (save := self._returned_to):  # this save would take the slot of its way back
+            self._returned_to = None
+            with suppress(UnavailableError, OutdatedAgentError):
+                request = pb.PersistRequest(trainer=self._session.reference, save=save.id.message())
+                self._session.agent.promote(request)
         if self._awaited:
             self.ask()
         review.scan, review.is_baseline = True, self._tolerated is None
