@@ -58,6 +58,7 @@ def is_on_disk(folder, step):
 @pytest.mark.parametrize("placement", ["one node", "two nodes"])
 def test_the_last_finite_step_comes_back_after_any_one_bad_number(nodes, tmp_path, placement, count):
     def job(rank, seeds):
+        warnings.filterwarnings("ignore", "Step .* has a NaN or an infinity")
         for seed in seeds:
             choices, folder = random.Random(seed), tmp_path / f"run-{seed}"
             dtype = choices.choice([torch.float32, torch.bfloat16, torch.float16])

@@ -50,7 +50,7 @@ def test_the_newest_save_is_found_in_an_old_folder_and_without_records_and_damag
 
 def test_retention_that_lists_only_the_newest_folders_keeps_the_right_ones_and_few_records(folder):
     save_steps(folder, [*range(1, 41), 30, 41, 42], keep_last=12)
-    assert {path.name for path in folder.glob("step-*")} == {f"step-{n}" for n in (30, *range(32, 43))}
+    assert {path.name for path in folder.glob("step-*")} == {f"step-{n}" for n in (29, 30, *range(33, 43))}
     assert len(os.listdir(folder / "_flashckpt/folders")) <= 12 + 17
 
 

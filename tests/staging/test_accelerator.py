@@ -14,7 +14,7 @@ from harness.states import assert_same, network, train
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_every_kind_of_tensor_goes_through_windows_and_comes_back(folder, accelerator, monkeypatch):
     monkeypatch.setattr(device_copy, "WINDOW_BYTES", 300_000)
-    with Checkpointer(folder) as ckpt:
+    with Checkpointer(folder, check_finite=False) as ckpt:  # its bits are random
         for step in range(3):  # the third uses a slot whose frames the first has covered
             state = assortment("cpu", seed=step)
             ckpt.save_checkpoint(step, state, DISK).wait()

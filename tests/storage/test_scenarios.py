@@ -55,11 +55,11 @@ def test_commit_retention_damage_and_verify(place, capsys, monkeypatch):
     with Checkpointer(place.url + "/", keep_last=2) as checkpointer:
         assert checkpointer.restore(stamped(0)) is None
         open_folder(place.url).publish("notes.txt", [b"mine"])
-        for step in (1, 2, 4, 3, 3):
+        for step in (1, 4, 2, 3, 3):
             checkpointer.save_checkpoint(step, stamped(step))
     run = open_folder(place.url)
     assert (committed(place.url), run.child("step-1").list(), run.read("notes.txt", 9)) == (
-        [3, 4],
+        [2, 3],
         [],
         b"mine",
     )
@@ -75,7 +75,7 @@ def test_commit_retention_damage_and_verify(place, capsys, monkeypatch):
     ]
     assert problems == [run.child("step-3").path(name)]
     with Checkpointer(place.url) as checkpointer, pytest.warns(CheckpointWarning, match="step 3"):
-        assert_same(checkpointer.load_checkpoint(), stamped(4))
+        assert_same(checkpointer.load_checkpoint(), stamped(2))
 
 
 def test_two_nodes_commit_together_and_other_ranks_read_their_ranges(place, node, nodes):

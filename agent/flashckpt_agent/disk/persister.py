@@ -231,7 +231,7 @@ class Persister:
                 with self._slots.unlocked():
                     finding = pending.commit.finding()
                 self._slots.ledger.judge(save.id, finding)
-            under_way += self._under_way()
+            under_way += self._under_way()  # with the way back, if that verdict has sent one to disk
             # A newer job on other nodes has its own policy, and saves of its own under way.
             may_prune = self._slots.ledger.owner <= self._slots.ledger.attempt
             # Rank 0's node is the committer unless it is late, and then it finishes what a dead one has left.
@@ -258,7 +258,7 @@ class Persister:
             save.id
             for save in ledger.saves.values()
             if ((save.requested or save.promoted) and (save.needs_slots or save.disk is Disk.WRITTEN))
-        ] + [save.id for save in ledger.saves_in_own_slots() if ledger.is_held_for_verdict(save)]
+        ]
 
     def _advance(self, pending: _PendingCommit, requested: bool) -> CommitStatus:
         """Commits the save if all parts are there and it is this node's turn. Returns how it then stands."""

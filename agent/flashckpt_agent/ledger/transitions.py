@@ -406,7 +406,7 @@ class Ledger(LedgerState):
         alarm = f"Step {newer.step} has {newer.verdict.describe()}."
         is_worse = older is None or older.health < newer.health
         if older and is_worse and older.seal.folder == newer.seal.folder != "":
-            alarm += f" It replaces the last finite save in {newer.seal.folder}. A folder for each save keeps that."
+            alarm += " It replaces the last finite save, which had the same folder."
         elif (
             older
             and is_worse

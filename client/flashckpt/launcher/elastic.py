@@ -105,7 +105,7 @@ def run(args: argparse.Namespace, loop: Callable[[WorkerGroup], RunResult], star
             and parameters.backend == "c10d"
             and parameters.max_nodes > 1
         ):
-            return Rendezvous(Settings.of(parameters), stock._store)
+            return Rendezvous(Settings.of(parameters), vars(stock)["_store"])
         return stock
 
     stock_rendezvous = registry.get_rendezvous_handler
