@@ -1,7 +1,7 @@
 """Has the sealed slots scanned, in the background or for whoever needs the result, and tells the ledger."""
 
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _HEAD_START = 0.002  # seconds for the seal's reply to leave before a scan wants the GIL
 _THREADS = 8
+_POOL = ThreadPoolExecutor(_THREADS, "scan")  # to start a thread would add to the time of each seal
 
 
 class Scanner:
@@ -37,7 +38,7 @@ class Scanner:
         """
         if not self.is_running and self._due():
             self.is_running = True
-            threading.Thread(target=self._work, name="scan", daemon=True).start()
+            _POOL.submit(self._work)
 
     def scan_rank(self, rank: int) -> bool:
         """Scans those of a rank's slots whose save awaits its verdict. Returns whether there were any."""
