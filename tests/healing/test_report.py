@@ -13,6 +13,8 @@ from flashckpt_proto import goodput
 from flashckpt_proto.formats import journal
 from flashckpt_proto.formats.journal import Stretch
 from flashckpt_proto.storage import open_folder
+from harness import until
+from harness.scraping import free_port, scrape
 
 # A step takes a second. The first job is killed after step 104, of which its entry knows only 100.
 KILLED = Stretch(1, restore_began=1000.0, began=1000.0, last_step=100, last_saved=1100.0)
@@ -52,6 +54,14 @@ def test_the_command_gives_a_table_json_and_a_picture(folder, tmp_path):
     assert "Goodput 89.0%" in table and r"rank 1 <died>\x1b[2J" in table
     assert len(ElementTree.parse(tmp_path / "timeline.svg").findall("{*}circle")) == 2
     assert json.loads(report("--json").stdout)["goodput"] == pytest.approx(276 / 310)
+
+
+def test_the_agent_of_rank_0_serves_the_goodput(folder, node):
+    node.start_agent("--metrics", str(port := free_port()))
+    with Checkpointer(folder) as ckpt:
+        for stretch in (KILLED, DIVERGED, FINISHED):
+            journal.write(open_folder(folder), [stretch], is_first=True)
+        assert until(lambda: scrape(port).get(("goodput_ratio", ckpt.directory))) == pytest.approx(276 / 310)
 
 
 def test_the_journal_is_bounded(folder, monkeypatch):

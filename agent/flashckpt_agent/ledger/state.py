@@ -83,14 +83,13 @@ class LedgerState:
             save
             for save in self.saves.values()
             if save.id >= self.newest_complete
-            or (save.needed_for_failover and save.id > self.newest_committed)
-            or (
-                self.in_memory(save)
-                and len(save.seals) < save.seal.world_size
-                and self.is_held_for_verdict(save)
-            )
+            or (save.id > self.newest_committed and (save.needed_for_failover or self._awaits_a_vote(save)))
         )
         return [save for save in recent if self.in_memory(save) and save.disk is not Disk.COMMITTED]
+
+    def _awaits_a_vote(self, save: Save) -> bool:
+        spans_nodes = bool(save.seals) and len(save.seal.node_ranks) < save.seal.world_size
+        return spans_nodes and self.is_held_for_verdict(save)
 
     def all_written(self) -> bool:
         """Returns whether this node's part of every save at risk is on disk."""

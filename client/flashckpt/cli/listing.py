@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 
+from flashckpt.cli import output
 from flashckpt.session.restorable import children_where
 from flashckpt_proto import catalog
 from flashckpt_proto.branches import Marks, abandoned
@@ -74,6 +75,9 @@ class Listing:
         *others, newest = [
             listed for listed in saves if step is not None or not listed.is_passed_over
         ] or saves
+        if newest is not saves[-1]:
+            marks = " and ".join(saves[-1].marks)
+            output.complain(f"Passing over step {saves[-1].step}, which is {marks}. --step picks it.")
         if others and step is not None:
             folders = ", ".join(map(self.name, [*others, newest]))
             raise UsageError(

@@ -49,6 +49,9 @@ class CheckpointManager(HookedManager):
         replicas: int = 0
         """How many other nodes keep a copy of each save in their memory."""
 
+        check_finite: bool = True
+        """Keep the last save that has no new NaN or infinity."""
+
         allow_pickle: bool = False
         """Save and read values that only pickle can hold. Reading those runs code."""
 
@@ -72,6 +75,7 @@ class CheckpointManager(HookedManager):
             overlap=config.overlap,
             replicas=config.replicas,
             rescue=not config.load_only,
+            check_finite=config.check_finite,
             allow_pickle=config.allow_pickle,
         )
         self._stock_saves = StockSaves(self._checkpointer)
