@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Literal, ParamSpec
 
 import torch.distributed as dist
 
-from flashckpt import exit_hooks, gc_pause, options, pins
+from flashckpt import exit_hooks, gc_pause, options, pins, user_warnings
 from flashckpt.call_guard import CallGuard, Result, keeping_modes
 from flashckpt.internals import CheckpointerInternals
 from flashckpt.journal import Journal
@@ -25,7 +25,7 @@ from flashckpt.save.saver import Saver
 from flashckpt.session import fresh_start, restorable
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
-from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError
+from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError, some_of
 from flashckpt_proto.helper_threads import Task, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
@@ -88,6 +88,9 @@ class Checkpointer:
         check_finite: have the agent scan each save for new NaNs and infinities, keep the last finite save on
             disk, and restore that.
         disk_interval: so often, in seconds or as a `timedelta`, a MEMORY save becomes a DISK save.
+        keep_best: beside those of `keep_last`, keep so many saves on disk with the best `best_metric`.
+        best_metric: one name in the `metrics` of `save_checkpoint`.
+        best_mode: whether its lowest or its highest value is best.
     """
 
     def __init__(
@@ -105,6 +108,9 @@ class Checkpointer:
         timeout: float = 600,
         check_finite: bool = True,
         disk_interval: float | timedelta | None = None,
+        keep_best: int | None = None,
+        best_metric: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
     ) -> None:
         if replicated not in ("auto", "all", "none"):
             raise UsageError(f'replicated must be "auto", "all" or "none", not {replicated!r}.')
@@ -123,6 +129,19 @@ class Checkpointer:
             timeout=timeout,
             job=os.environ.get("FLASHCKPT_JOB", ""),
         )
+        if best_mode not in ("min", "max"):
+            raise UsageError(f'best_mode must be "min" or "max", not {best_mode!r}.')
+        if (keep_best is None) != (best_metric is None):
+            raise UsageError(
+                'keep_best and best_metric go together, as in keep_best=1, best_metric="eval_loss".'
+            )
+        if keep_best is not None:
+            policy.keep_best, policy.best_is_highest = (
+                options.whole_number("keep_best", keep_best, 1),
+                best_mode == "max",
+            )
+            policy.best_metric = options.metric_name("best_metric", best_metric)
+        self._unseen_metric = policy.best_metric  # until a save has had it, or the script has been warned
         options.copy_threads(1)  # a bad FLASHCKPT_THREADS should raise before any rank waits for this one
         allow_pickle = options.switch("allow_pickle", allow_pickle)
         overlap = options.switch("overlap", overlap)
@@ -133,6 +152,8 @@ class Checkpointer:
         self._guard = CallGuard(self.directory)
         self._session = RunSession(folder, policy, Group(process_group, policy.timeout), replicas)
         try:
+            if policy.keep_best:  # an agent that lacks this call would prune the best save
+                self._session.agent.news(pb.NewsRequest(trainer=self._session.reference))
             self._journal = Journal(self._session)
             self._tracker = Tracker(self._session, Reviews(self._session, check_finite, interval))
             self._outcomes = self._tracker.outcomes
@@ -160,17 +181,26 @@ class Checkpointer:
             self._leave()
 
     def save_checkpoint(
-        self, step: int, state: Any, storage: StorageType = DISK, *, folder: _Path | None = None
+        self,
+        step: int,
+        state: Any,
+        storage: StorageType = DISK,
+        *,
+        folder: _Path | None = None,
+        metrics: Mapping[str, Any] | None = None,
     ) -> SaveHandle:
         """Copies `state` to shared memory, and returns a handle that tells the save's outcome.
 
         `folder` takes the place of `step-N`: a path relative to the run's folder, or a full one inside it.
-        If an earlier save has failed in the background, this raises its error, after making this save.
+        `metrics` are numbers by name, which are stored with the save. Of several ranks', the lowest rank's
+        count. If an earlier save has failed in the background, this raises its error, after making this save.
         """
         sequence = self._session.last_sequence + 1
         try:
             began = time.time()
-            handle = self._save_in_turn(options.whole_number("step", step, 0), state, storage, folder)
+            handle = self._save_in_turn(
+                options.whole_number("step", step, 0), state, storage, folder, metrics
+            )
         except BaseException as error:
             # The other ranks count this save, so it counts here too, wherever the interrupt has landed.
             if _strikes_one_rank(error) and self._session.last_sequence <= sequence:
@@ -179,6 +209,12 @@ class Checkpointer:
             raise
         self._journal.note_save(began, handle.step)
         self._report_failures(but=handle)
+        if metrics and (name := self._unseen_metric):
+            self._unseen_metric = ""
+            if name not in metrics:
+                user_warnings.warn(
+                    f"The first metrics have {some_of(list(metrics))}, and not best_metric={name!r}."
+                )
         return handle
 
     @_collective
@@ -280,14 +316,18 @@ class Checkpointer:
         self._guard.check_not_nested()
         self._leave()
 
-    def _save_in_turn(self, step: int, state: Any, storage: StorageType, folder: _Path | None) -> SaveHandle:
+    def _save_in_turn(
+        self, step: int, state: Any, storage: StorageType, folder: _Path | None, metrics: Any
+    ) -> SaveHandle:
         session, storage = self._session, options.storage_type(storage)
         name = self.internals.folder_name(folder, step) or ""
+
+        numbers = {} if metrics is None else options.metrics(metrics)
 
         def save() -> SaveHandle:
             session.check_may_save()
             session.last_sequence += 1
-            return self._saver.save(state, session.last_sequence, step, storage, name)
+            return self._saver.save(state, session.last_sequence, step, storage, name, numbers)
 
         return self._guard.exclusive(save)
 

@@ -4,6 +4,7 @@ import enum
 import numbers
 import operator
 import os
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ from flashckpt_proto.errors import UsageError
 
 _MAX_NUMBER = 10**18
 _MAX_SECONDS = 1e7
+_MAX_METRICS, _MAX_METRIC_NAME = 64, 100  # so that a slot's header and a manifest can hold them
 
 
 class StorageType(enum.Enum):
@@ -56,6 +58,35 @@ def seconds(name: str, value: Any) -> float:
 def duration(name: str, value: Any) -> float:
     """Returns an argument that is seconds or a `timedelta` as seconds."""
     return seconds(name, value.total_seconds() if isinstance(value, timedelta) else value)
+
+
+def metrics(value: Any) -> dict[str, float]:
+    """Returns the `metrics` of a save. A value may also be a tensor or an array of one number."""
+    if not isinstance(value, Mapping) or len(value) > _MAX_METRICS:
+        raise UsageError(
+            f"metrics must be a dict of at most {_MAX_METRICS} names and numbers, not {value!r:.200}."
+        )
+    found = {}
+    for name, number in value.items():
+        try:
+            if isinstance(number, str | bytes):
+                raise TypeError
+            found[metric_name("A metric's name", name)] = float(
+                number.item() if hasattr(number, "item") else number
+            )
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            if isinstance(error, UsageError):
+                raise
+            raise UsageError(f"The metric {name!r} must be one number, not {number!r:.200}.") from None
+    return found
+
+
+def metric_name(what: str, value: Any) -> str:
+    if not (isinstance(value, str) and value.isprintable() and 0 < len(value.encode()) <= _MAX_METRIC_NAME):
+        raise UsageError(
+            f"{what} must be printable text of 1 to {_MAX_METRIC_NAME} bytes, not {value!r:.200}."
+        )
+    return value
 
 
 def storage_type(value: Any) -> StorageType:

@@ -111,13 +111,13 @@ def test_a_higher_save_of_another_run_does_not_swallow_ours(folder, tmp_path):
 
 def test_retention_takes_only_our_files_from_the_folders_that_we_named(folder):
     with Checkpointer(folder, keep_last=1) as ckpt:
-        ckpt.save_checkpoint(1, stamped(1), folder="a").wait()
-        shutil.copytree(folder / "a", folder / "best")
-        (folder / "a/notes.txt").touch()
-        for step, name in enumerate("bccd", 2):
+        ckpt.save_checkpoint(1, stamped(1), folder="a1").wait()
+        shutil.copytree(folder / "a1", folder / "best")
+        (folder / "a1/notes.txt").touch()
+        for step, name in enumerate(["b2", "c3", "c3", "d4"], 2):
             ckpt.save_checkpoint(step, stamped(step), folder=name).wait()
         assert_same(ckpt.load_checkpoint(folder="best"), stamped(1))
-    assert (listed(folder), listed(folder / "a")) == (["a", "best", "d"], ["notes.txt"])
+    assert (listed(folder), listed(folder / "a1")) == (["a1", "best", "d4"], ["notes.txt"])
     assert len(listed(folder / "_flashckpt/folders")) <= 2
 
 

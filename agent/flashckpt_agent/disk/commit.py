@@ -30,7 +30,7 @@ from flashckpt_proto.formats.folder import (
     run_ids,
 )
 from flashckpt_proto.formats.index import Index
-from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.formats.manifest import Manifest, stored_metrics
 from flashckpt_proto.helper_threads import in_parallel
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, compared_fields, find_conflict
@@ -196,6 +196,7 @@ class Commit:
             nbytes=sum(index.seal.size for index in indexes),
             metadata_checksum=_checksum(metadata),
             finding=self.finding(),
+            metrics=stored_metrics(next((index.seal.metrics for index in indexes if index.seal.metrics), {})),
         )
         if self.seal.folder:
             self._register()  # again: retention may have removed the entry before any file was there

@@ -219,7 +219,7 @@ class Persister:
         with self._slots.unlocked():
             status = self._advance(pending, requested)
             if status is CommitStatus.OVERTAKEN and requested:  # a full disk takes no marker of a failure
-                retention = RetentionPolicy(policy.keep_last, policy.keep_every)
+                retention = RetentionPolicy.of(policy)
                 if was_removed_uncommitted(self.folder, retention, pending.commit.seal):
                     raise CheckpointError("another node could not write its part")
         waited = time.monotonic() - pending.since
@@ -292,7 +292,7 @@ class Persister:
             if commit.folder.list():
                 commit.remove_superseded(self._metadata)
             if may_prune:
-                retention = RetentionPolicy(policy.keep_last, policy.keep_every)
+                retention = RetentionPolicy.of(policy)
                 self._pruner.prune(retention, commit.seal, under_way)
             self.prune_error = ""
             if may_prune and (steps := self._pruner.unseen):

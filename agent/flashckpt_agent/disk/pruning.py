@@ -51,6 +51,8 @@ class Pruner:
         folder_of = {manifest: name for name, manifest in self._kept.items()}
         removals: list[Callable[[], None]] = []
         for stored in listing.saves():
+            if stored.manifest and not any(map(str.isdigit, stored.name)):
+                continue  # a name such as `best` is replaced in place, and is not of the series
             if stored.manifest and stored.is_own([committed.run_id]):
                 folder_of[stored.manifest] = stored.name
             elif not is_link(stored.listing.folder):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from flashckpt_proto.branches import NO_MARKS, Marks, abandoned
 from flashckpt_proto.findings import Health
 from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.rpc import agent_pb2 as pb
 
 
 class RetentionPolicy(NamedTuple):
@@ -16,6 +17,13 @@ class RetentionPolicy(NamedTuple):
 
     keep_last: int = 0
     keep_every: int = 0
+    keep_best: int = 0
+    best_metric: str = ""
+    best_is_highest: bool = False
+
+    @classmethod
+    def of(cls, run: pb.Run) -> "RetentionPolicy":
+        return cls._make(getattr(run, name) for name in cls._fields)
 
 
 class RetentionPlan(NamedTuple):
@@ -52,10 +60,24 @@ def plan_retention(
     for health in (Health.FINITE, Health.SUSPECT):
         ways_back.update([save for save in least_wanted_first if save.finding.health <= health][-1:])
 
-    kept = recent | newest_rescue | set(permanent) | pinned | ways_back
+    best = _best(present, policy)
+    kept = recent | newest_rescue | set(permanent) | pinned | ways_back | best
     if any(marks.is_rolled_back(save.id) for save in recent | newest_rescue):
         kept.update(save for save in present if save.id == marks.rollback_target)
-    return RetentionPlan([save for save in oldest_first if save not in kept], permanent)
+    return RetentionPlan(
+        [save for save in oldest_first if save not in kept], [save for save in permanent if save not in best]
+    )
+
+
+def _best(oldest_first: list[Manifest], policy: RetentionPolicy) -> set[Manifest]:
+    """Of saves with equal metrics, the older stays. A poisoned one is never among the best."""
+    scores = {
+        save: -score if policy.best_is_highest else score
+        for save in (oldest_first if policy.keep_best else ())
+        if (score := dict(save.metrics).get(policy.best_metric)) is not None
+        and save.finding.health < Health.POISONED
+    }
+    return set(sorted(scores, key=scores.__getitem__)[: policy.keep_best])
 
 
 def _never_expires(save: Manifest, policy: RetentionPolicy) -> bool:

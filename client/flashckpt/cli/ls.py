@@ -1,5 +1,7 @@
 """`flashckpt ls` shows the saves in a folder, and the other checkpoints that lie there."""
 
+import math
+
 from flashckpt.cli import output
 from flashckpt.cli.listing import ListedFolder, read_catalog
 from flashckpt.cli.output import Exit
@@ -45,7 +47,13 @@ def facts(manifest: Manifest | None) -> dict[str, object]:
 
 def _document(listed: ListedFolder) -> dict[str, object]:
     where = {"step": listed.step, "state": listed.state, "path": listed.folder.location}
-    return {**where, **facts(listed.manifest), "note": listed.note, "marks": listed.marks}
+    return {
+        **where,
+        **facts(listed.manifest),
+        "note": listed.note,
+        "marks": listed.marks,
+        "metrics": dict(listed.manifest.metrics) if listed.manifest else {},
+    }
 
 
 def _row(listed: ListedFolder, name: str, newest: bool) -> list[object]:
@@ -56,4 +64,5 @@ def _row(listed: ListedFolder, name: str, newest: bool) -> list[object]:
     notes = [*["newest"] * newest, *listed.marks]
     if manifest.finding.health:
         notes[-1] += f": {manifest.finding.describe()}"
+    notes += [f"{key}={math.nan if value is None else value:.6g}" for key, value in manifest.metrics]
     return [listed.step, listed.state, size, manifest.world_size, saved, name, ", ".join(notes)]

@@ -11,22 +11,8 @@ import torch
 
 from flashckpt.export.destination import INDEX
 from flashckpt_proto.errors import UnsupportedValueError
+from flashckpt_proto.formats.safetensors import DTYPES, MAX_HEADER_BYTES, RESERVED
 from flashckpt_proto.formats.schema import ITEM_SIZES
-
-_MAX_HEADER_BYTES = 100_000_000  # readers refuse more
-_RESERVED = "__metadata__"
-_DTYPES = {
-    "bool": "BOOL",
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-}
 
 
 class Entry(NamedTuple):
@@ -46,9 +32,9 @@ Fetch = Callable[[list[Entry]], Iterable[torch.Tensor]]
 
 def check(entries: list[Entry]) -> None:
     """Refuses what the format cannot hold, before anything is written."""
-    taken, advice = {_RESERVED}, "Export to a .pt file, or choose another --key."
+    taken, advice = {RESERVED}, "Export to a .pt file, or choose another --key."
     for entry in entries:
-        if entry.dtype not in _DTYPES:
+        if entry.dtype not in DTYPES:
             raise UnsupportedValueError(
                 f"safetensors has no {entry.dtype}, the dtype of {entry.name}. {advice}"
             )
@@ -98,18 +84,18 @@ def batches(entries: list[Entry], limit: int) -> Iterator[list[Entry]]:
 
 
 def _header(entries: list[Entry], notes: dict[str, str]) -> bytes:
-    header: dict[str, object] = {_RESERVED: {"format": "pt", **notes}}
+    header: dict[str, object] = {RESERVED: {"format": "pt", **notes}}
     end = 0
     for entry in entries:
         start, end = end, end + entry.nbytes
         header[entry.name] = {
-            "dtype": _DTYPES[entry.dtype],
+            "dtype": DTYPES[entry.dtype],
             "shape": entry.shape,
             "data_offsets": [start, end],
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _MAX_HEADER_BYTES:
+    if len(text) > MAX_HEADER_BYTES:
         raise UnsupportedValueError(
             f"{len(entries)} tensors are too many for one file. Use a folder of smaller shards."
         )

@@ -89,7 +89,13 @@ class Saver:
 
     @gc_pause.paused()
     def save(
-        self, state: Any, sequence: int, step: int, storage: StorageType, folder: str = ""
+        self,
+        state: Any,
+        sequence: int,
+        step: int,
+        storage: StorageType,
+        folder: str,
+        metrics: dict[str, float],
     ) -> SaveHandle:
         """Copies and seals a save. With overlap, the copy thread does the end of that."""
         try:
@@ -97,7 +103,9 @@ class Saver:
                 self._last_settled < sequence - 1
             ):  # a second interrupt has cut the last call's unwinding short
                 self.abandon(sequence - 1, KeyboardInterrupt())
-            return self._save(state, self._new_seal(sequence, step, storage, folder))
+            seal = self._new_seal(sequence, step, storage, folder)
+            seal.metrics.update(metrics)
+            return self._save(state, seal)
         except BaseException as error:
             self.abandon(sequence, error)
             raise

@@ -2,7 +2,9 @@
 
 import codecs
 import json
-from dataclasses import asdict, dataclass, fields
+import math
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, dataclass, fields
 
 import xxhash
 
@@ -28,13 +30,14 @@ class Manifest:
     nbytes: int  # of the data files
     metadata_checksum: str  # of `.metadata`
     finding: Finding = UNSCANNED  # the file has it only if the save was scanned
+    metrics: tuple[tuple[str, float | None], ...] = ()  # by name; None stands for a NaN or an infinity
 
     @property
     def id(self) -> SaveId:
         return SaveId(self.attempt, self.sequence)
 
     def encode(self) -> bytes:
-        stored = {name: value for name, value in asdict(self).items() if value != UNSCANNED}
+        stored = {name: value for name, value in asdict(self).items() if value not in (UNSCANNED, ())}
         return _dump({"format": "flashckpt", "version": VERSION, **stored})
 
     @classmethod
@@ -50,12 +53,20 @@ class Manifest:
             if _dump(document) != data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"):
                 raise ValueError("it fails its checksum")
             document["finding"] = Finding.from_json(document.get("finding", UNSCANNED))
+            pairs = document.get("metrics", ())
+            document["metrics"] = stored_metrics(
+                {str.__str__(key): math.nan if n is None else float(n) for key, n in pairs}
+            )
             for field in fields(cls):
-                if type(document[field.name]) is not field.type:
+                if field.default is MISSING and type(document[field.name]) is not field.type:
                     raise ValueError(f"its {field.name} has the wrong type")
             if not 0 < document["world_size"] <= MAX_WORLD_SIZE or not 0 <= document["time"] < 1e11:
                 raise ValueError("its world size or time is out of range")
             return cls(**{field.name: document[field.name] for field in fields(cls)})
+
+
+def stored_metrics(metrics: Mapping[str, float]) -> tuple[tuple[str, float | None], ...]:
+    return tuple((name, value if math.isfinite(value) else None) for name, value in sorted(metrics.items()))
 
 
 def _dump(document: dict[str, object]) -> bytes:
