@@ -17,6 +17,7 @@ from flashckpt.call_guard import CallGuard, Result, keeping_modes
 from flashckpt.internals import CheckpointerInternals
 from flashckpt.journal import Journal
 from flashckpt.options import DISK, MEMORY, Local, StorageType
+from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
 from flashckpt.restore.restorer import LatestSave, Request, Restored, Restorer
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.reviews import Reviews
@@ -220,13 +221,26 @@ class Checkpointer:
     @_collective
     @gc_pause.paused()  # until the plan has been dropped, or a collection would walk all its objects
     def restore(
-        self, state: Any, step: int | None = None, *, strict: bool = True, folder: _Path | None = None
+        self,
+        state: Any,
+        step: int | None = None,
+        *,
+        strict: bool = True,
+        folder: _Path | None = None,
+        rename: Rename = None,
+        skip: Skip = None,
+        cast: bool = False,
     ) -> Restored | None:
         """Fills `state` in place from the newest save, or from that of `step` or `folder`. Collective.
 
-        Returns None if nothing was ever saved.
+        Returns None if nothing was ever saved. For a warm start, `rename` maps saved prefixes to live ones or
+        is a function of the key, `skip` has glob patterns of live keys to leave alone, and `cast` allows
+        another floating-point dtype.
         """
-        request = self._request(step, folder, state=state, strict=options.switch("strict", strict))
+        warm_start = WarmStart.of(rename, skip, cast, has_state=True)
+        request = self._request(
+            step, folder, state=state, strict=options.switch("strict", strict), warm_start=warm_start
+        )
         outcome = self.internals.resume(request)
         return outcome.restored if outcome else None
 

@@ -78,7 +78,7 @@ def test_shards_and_pipeline_stages_come_together(cli, folder, tmp_path):
 
 def test_safetensors_keeps_every_dtype_that_it_has(cli, saved, tmp_path):
     noise = torch.randint(0, 2, (3, 8), dtype=torch.uint8)
-    state = {dtype: noise.clone().view(getattr(torch, dtype)) for dtype in safetensors._DTYPES}
+    state = {dtype: noise.clone().view(getattr(torch, dtype)) for dtype in safetensors.DTYPES}
     state |= {
         "scalar": torch.tensor(2.5),
         "empty": torch.ones(0, 4),

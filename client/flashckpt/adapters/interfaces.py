@@ -128,6 +128,15 @@ class SavedValue(Protocol):
     def fits(self, live: Any) -> bool:
         """Returns whether `live` is a tensor that `fill` would take as it is."""
 
+    def is_skipped(self) -> bool:
+        """Returns whether `skip=` names this path.
+
+        If so, it counts as left out, and the caller leaves it alone.
+        """
+
+    def is_cast_to(self, live: Any) -> bool:
+        """Returns whether `cast=` lets `fill` convert the saved tensor to the other dtype of `live`."""
+
     def fits_wrapper(self, description: Any) -> bool:
         """Returns whether the tensor was saved with this description of its subclass, or with none."""
 

@@ -65,7 +65,8 @@ class _ModulePlanner:
         extra_state = [key for key in state.entries if key.endswith(EXTRA_STATE_SUFFIX)]
         self._children: dict[Any, SavedValue] = saved.children() if self._owners or extra_state else {}
         from_masters = self._leave_engine_out(saved.notes[ENGINE_KEY]) if ENGINE_KEY in saved.notes else {}
-        self._entries = {k: v for k, v in state.entries.items() if k not in from_masters}
+        settled = from_masters | self._settle_warm_start(from_masters)
+        self._entries = {k: v for k, v in state.entries.items() if k not in settled}
         if self._owners:
             self._hand_to_owners()
         for key in extra_state:  # it may change its shape, and is never the module's own memory
@@ -74,7 +75,7 @@ class _ModulePlanner:
         left_out = self.owned.union(self._handed)
         self._in_place = {key: value for key, value in self._entries.items() if key not in left_out}
         saved.fill(self._in_place)
-        self._in_place |= from_masters
+        self._in_place |= settled
         for key in self._loader.omitted():
             if not self._owners.cover(key):
                 saved.absent_child(key).report_missing()
@@ -107,6 +108,24 @@ class _ModulePlanner:
         if widened:
             self._saved.warn(f"has no master weights of {some_of(widened)}, which were widened to float32")
         return filled
+
+    def _settle_warm_start(self, filled: dict[str, Any]) -> dict[str, Any]:
+        """Returns the entries that are skipped or cast, and keeps their saved values from any loader."""
+        settled = {}
+        for key, child in list(self._children.items()):
+            if key in self._state.entries and key not in filled:
+                live = self._state.entries[key]
+                if child.is_skipped():
+                    settled[key] = live
+                elif child.is_cast_to(live):
+                    settled[key] = child.fill(live)
+        for key in (
+            self._state.entries.keys() - self._children.keys() - filled.keys() if self._children else ()
+        ):
+            if self._saved.absent_child(key).is_skipped():
+                settled[key] = self._state.entries[key]
+        self._children = {key: child for key, child in self._children.items() if key not in settled}
+        return settled
 
     def _hand_to_owners(self) -> None:
         entries, children, saved = self._entries, self._children, self._saved

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from flashckpt.call_guard import keeping_modes
 from flashckpt.options import LOCAL, copy_threads, switch, whole_number
+from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
 from flashckpt.restore.restorer import Request, Restorer
 from flashckpt.session import foreign, restorable
 from flashckpt.session.group import Group, initialized
@@ -15,6 +16,7 @@ from flashckpt_proto.catalog import step_in
 from flashckpt_proto.errors import AbsentError, UsageError, some_of
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, run_ids
+from flashckpt_proto.formats.safetensors import INDEX_SUFFIX, SUFFIX
 from flashckpt_proto.helper_threads import within
 from flashckpt_proto.storage import Folder, open_folder
 from flashckpt_proto.storage.objects import ObjectFolder
@@ -29,20 +31,28 @@ def load(
     step: int | None = None,
     strict: bool = True,
     allow_pickle: bool = False,
+    rename: Rename = None,
+    skip: Skip = None,
+    cast: bool = False,
 ) -> Any:
     """Reads the newest committed save of a run's folder, one step folder, or a foreign checkpoint.
 
-    A foreign one is a folder that `torch.distributed.checkpoint` wrote, or a file from `torch.save`.
+    A foreign one is a folder that `torch.distributed.checkpoint` wrote, a file from `torch.save`, a
+    safetensors file, or a Hugging Face folder of those.
 
     With `state`, fills it in place and gives a `Restored`. Without, gives the saved tree as CPU tensors, with
-    the keys of all ranks. Raises if there is no checkpoint at `path`.
+    the keys of all ranks. Raises if there is no checkpoint at `path`. `rename`, `skip` and `cast` are as in
+    `restore`.
     """
     folder = within(_TIMEOUT, str(path), lambda: open_folder(path))
     step = None if step is None else whole_number("step", step, 0)
     strict, allow_pickle = switch("strict", strict), switch("allow_pickle", allow_pickle)
-    request = Request(state, state is not None, step, strict, allow_pickle, union=state is None)
+    warm_start = WarmStart.of(rename, skip, cast, has_state=state is not None)
+    request = Request(
+        state, state is not None, step, strict, allow_pickle, union=state is None, warm_start=warm_start
+    )
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if initialized() else (0, 1)
-    run, stored = within(_TIMEOUT, folder.location, lambda: _locate(folder))
+    run, stored = within(_TIMEOUT, folder.location, lambda: _locate(folder, os.fspath(path)))
     restorer = Restorer(
         request, run, Group(LOCAL, _TIMEOUT), rank, world_size, copy_threads(1), fixed_saves=stored
     )
@@ -64,14 +74,22 @@ def _advice(folder: Folder) -> str:
     return "" if folder.list() else " It is empty or does not exist."
 
 
-def _locate(folder: Folder) -> tuple[Folder, list[restorable.Candidate] | None]:
+def _locate(folder: Folder, as_given: str) -> tuple[Folder, list[restorable.Candidate] | None]:
     """Returns the folder to read from and, unless that is a run's, its one save. A file is one too."""
     above, _, name = folder.location.rpartition("/")
     if not _is_file(folder):
         return folder, _stored(folder)
     if name == names.METADATA or name.endswith(f".{names.DATA}") or names.parse_file(name):
         raise UsageError(f"{folder.location} is one file of a checkpoint. Name its folder.")
-    file = restorable.Candidate(restorable.NOT_OURS, step_in(name) or 0, folder=name, foreign=foreign.TORCH)
+    if as_given.rstrip().endswith(INDEX_SUFFIX):
+        raise UsageError(f"{as_given} is the index of a checkpoint. Name its folder.")
+    # In Hugging Face's cache it is a link to a file that has no suffix.
+    if name.endswith(SUFFIX) or as_given.rstrip().endswith(SUFFIX):
+        file = restorable.Candidate(restorable.NOT_OURS, 0, folder=name, foreign=foreign.SAFETENSORS)
+    else:
+        file = restorable.Candidate(
+            restorable.NOT_OURS, step_in(name) or 0, folder=name, foreign=foreign.TORCH
+        )
     return open_folder(above or "/"), [file]
 
 
@@ -93,9 +111,25 @@ def _stored(folder: Folder) -> list[restorable.Candidate] | None:
     except OSError as error:
         raise UsageError(f"Cannot read {folder.location}: {error.strerror or error}.") from error
     if not listed.files and not names.dcp_metadata_files(listed.others):
-        in_parts = _in_parts(folder, listed)
+        in_parts = _in_parts(folder, listed) or _weights(folder, listed)
         return in_parts if in_parts and not restorable.on_disk(folder) else None
     return restorable.in_save_folder(listed)
+
+
+def _weights(folder: Folder, listed: StepFolder) -> list[restorable.Candidate]:
+    """Returns the weights of a Hugging Face folder. As in `from_pretrained`, one file beats an index."""
+    found = [name for name in listed.others if name.endswith(INDEX_SUFFIX)]
+    found = found or [name for name in listed.others if name.endswith(SUFFIX)]
+    found = [name for name in (f"model{SUFFIX}", f"model{INDEX_SUFFIX}") if name in listed.others][
+        :1
+    ] or found
+    if not found or run_ids(folder) or restorable.on_disk(folder):
+        return []
+    if len(found) > 1:
+        raise UsageError(
+            f"{folder.location} has several sets of weights, or lacks their index: {some_of(found)}."
+        )
+    return [restorable.Candidate(restorable.NOT_OURS, 0, folder=found[0], foreign=foreign.SAFETENSORS)]
 
 
 def _in_parts(folder: Folder, listed: StepFolder) -> list[restorable.Candidate]:

@@ -21,16 +21,17 @@ from flashckpt.restore.find.fallback import FallbackOrder, SaveCopy
 from flashckpt.restore.find.parts import PartOpener, slowest_tier
 from flashckpt.restore.foreign.contents import ReadOptions
 from flashckpt.restore.foreign.reader import ForeignCheckpointReader
-from flashckpt.restore.match import key_mapping
+from flashckpt.restore.match import key_mapping, renaming
 from flashckpt.restore.match.plan import Plan
+from flashckpt.restore.match.warm_start import AS_SAVED, WarmStart
 from flashckpt.restore.read.reading import read_all
-from flashckpt.session import restorable
+from flashckpt.session import foreign, restorable
 from flashckpt.session.group import Group
 from flashckpt.session.restorable import Candidate
 from flashckpt.state.flat import FLATTENED
 from flashckpt_proto.branches import NO_MARKS
 from flashckpt_proto.catalog import LostSave
-from flashckpt_proto.errors import DamagedError, UnavailableError, some_of
+from flashckpt_proto.errors import DamagedError, MismatchError, UnavailableError, some_of
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
 from flashckpt_proto.helper_threads import within
 from flashckpt_proto.saves import NO_SAVE, SaveId
@@ -57,6 +58,7 @@ class Restored:
     unexpected: list[str] = field(default_factory=list)
     folder: str = field(default="", compare=False)  # below the run's; a MEMORY save's may not exist yet
     passed_over: dict[int, str] = field(default_factory=dict, compare=False)
+    skipped: list[str] = field(default_factory=list)  # the live keys that `skip=` has left alone
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class Request:
     union: bool = False  # the saved tree has the keys of all ranks, and not only this rank's
     folder: str | None = None  # only the save of this folder, below the run's
     extend: Callable[[Plan], None] = lambda _: None  # adds reads to the plan that the state does not ask for
+    warm_start: WarmStart = AS_SAVED
 
 
 @dataclass(frozen=True)
@@ -252,6 +255,11 @@ class Restorer:
             plan.apply()
             return {"unexpected": plan.unexpected}
 
+        if idle := [each for each in self.request.warm_start.skip if each not in of_all_ranks["patterns"]]:
+            raise MismatchError(
+                f"skip has {some_of(list(map(repr, idle)))}, which matches no key of the state. Nothing "
+                "was changed."
+            )
         if self.request.strict and (missing or unexpected):
             if self._untouched_keys is not None:  # a MismatchError would promise that nothing was changed
                 raise DamagedError(f"it and the state differ in {some_of(missing + unexpected)}")
@@ -266,7 +274,14 @@ class Restorer:
         plan.objects_to_ask_again = set(of_all_ranks["again"])
         with torch.inference_mode(False), torch.no_grad():
             unexpected += self.group.agree(self._call, apply, _merge_lists)["unexpected"]
-        restored = Restored(candidate.step, slowest_tier(tiers), plan.missing, unexpected, candidate.home)
+        restored = Restored(
+            candidate.step,
+            slowest_tier(tiers),
+            plan.missing,
+            unexpected,
+            candidate.home,
+            skipped=list(plan.skipped),
+        )
         return Outcome(restored, candidate, plan)
 
     def _plan_together(
@@ -288,6 +303,7 @@ class Restorer:
                 "missing": plan.missing,
                 "unclaimed": plan.unclaimed(self.rank, self.world_size),
                 "held_back": plan.held_back,
+                "patterns": list({each for patterns in plan.skipped.values() for each in patterns}),
                 "again": [*plan.objects_to_ask_again],
             }
 
@@ -300,7 +316,7 @@ class Restorer:
         """Matches one save to the state. The other ranks' indexes are opened only if they are needed."""
         if copy.candidate.foreign:
             saved = self._open_foreign(copy.candidate)
-            plan = self._match(saved, offered)
+            plan = self._match(saved, offered, omits_ties=copy.candidate.foreign == foreign.SAFETENSORS)
             self._in_time(partial(saved.finish, plan))
             return plan
         parts = self._parts(copy)
@@ -325,10 +341,22 @@ class Restorer:
         options = ReadOptions(self.rank, self.world_size, self.request.allow_pickle)
         return self._in_time(partial(ForeignCheckpointReader, candidate, self.run, options, self._live))
 
-    def _match(self, saved: CheckpointReader, offered: set[str] | None) -> Plan:
+    def _match(self, saved: CheckpointReader, offered: set[str] | None, *, omits_ties: bool = False) -> Plan:
+        if self.request.warm_start.rename:
+            renaming.rename(saved, self._live, self.request.warm_start)
+        if omits_ties and self._live:
+            renaming.add_tied_keys(saved, self._live)
         request, read = self.request, partial(read_all, threads=self.threads, timeout=self.group.timeout)
         try:
-            plan = Plan(saved, self._live, read, union=request.union, strict=request.strict, offered=offered)
+            plan = Plan(
+                saved,
+                self._live,
+                read,
+                union=request.union,
+                strict=request.strict,
+                offered=offered,
+                warm_start=request.warm_start,
+            )
         except DamagedError:
             if saved.classes.unknown:  # plain data could not stand in for such a value, as in a set
                 raise messages.unknown_classes(saved.classes.unknown) from None

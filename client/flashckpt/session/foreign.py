@@ -2,4 +2,5 @@
 
 DCP = "dcp"
 TORCH = "torch"
+SAFETENSORS = "safetensors"
 BYTECHECKPOINT = "bytecheckpoint"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flashckpt.restore.foreign import archive, bytecheckpoint, dcp
+from flashckpt.restore.foreign import archive, bytecheckpoint, dcp, safetensors
 from flashckpt.restore.foreign.contents import ReadOptions
 from flashckpt.restore.foreign.records import reading
 from flashckpt.session import foreign
@@ -28,7 +28,8 @@ def bytecheckpoint_folder(folder: Folder, name: str, options: ReadOptions) -> An
 READERS: dict[str, Callable[[Folder, str, ReadOptions], Any]] = {
     foreign.DCP: dcp_folder,
     foreign.TORCH: torch_file,
+    foreign.SAFETENSORS: lambda folder, name, _: safetensors.read(folder, name),
     foreign.BYTECHECKPOINT: bytecheckpoint_folder,
 }
 # These spell every key as a string, and drop empty dicts.
-FLATTENED = {foreign.DCP, foreign.BYTECHECKPOINT}
+FLATTENED = {foreign.DCP, foreign.BYTECHECKPOINT, foreign.SAFETENSORS}

@@ -42,7 +42,7 @@ def containers(live: LiveState | None) -> set[str]:
     """Returns the keys at which the state has something whose parts are matched one by one."""
 
     def walk(live: LiveState, value: Any, path: KeyPath) -> Iterator[str]:
-        inside = _inside(live, value)
+        inside = parts_of(live, value)
         if inside or id(value) in live.adapters:
             yield tree.dotted(path)
             for key, item in (inside or {}).items():
@@ -56,7 +56,7 @@ def _template(live: LiveState, value: Any) -> Any:
     return adapter.template if adapter else value
 
 
-def _inside(live: LiveState, value: Any) -> Mapping[Any, Any] | None:
+def parts_of(live: LiveState, value: Any) -> Mapping[Any, Any] | None:
     """Returns the parts of a live value by key, or None if it is matched as a whole."""
     content = _template(live, value)
     if type(content) in SEQUENCES and live.holds_live_parts(content, (dict,)):
@@ -76,7 +76,7 @@ class _KeyMapper:
     def branch(self, branch: Branch, value: Any) -> Branch:
         """Returns a saved branch with the keys of the live `value` at the same place."""
         adapter, content = self._live.adapters.get(id(value)), _template(self._live, value)
-        inside = _inside(self._live, value) or {}
+        inside = parts_of(self._live, value) or {}
         keyed = {self._key(key): item for key, item in inside.items()}
         kind, children, notes = branch.kind, dict(branch.children), branch.notes
         if self._flattened and kind in tree.MAPPINGS:
@@ -108,7 +108,7 @@ class _KeyMapper:
 
     def _hollow(self, value: Any) -> Branch | None:
         """Returns an empty branch if `value` holds nothing but dicts and lists of them, and else None."""
-        inside = _inside(self._live, value)
+        inside = parts_of(self._live, value)
         if inside is None or type(value) is tuple or len(below := self._vanished({}, inside)) < len(inside):
             return None
         return Branch("list", below) if type(value) is list else Branch("dict", {})

@@ -24,6 +24,7 @@ from flashckpt.restore.match.object_state import ObjectState
 from flashckpt.restore.match.refilling import Refiller, hides_trained
 from flashckpt.restore.match.saved_node import SavedNode
 from flashckpt.restore.match.targets import Read, Targets
+from flashckpt.restore.match.warm_start import AS_SAVED, WarmStart
 from flashckpt.state import configs, generators, tensors
 from flashckpt.state.containers import MAPPINGS, SEQUENCES
 from flashckpt.state.optimizers import GROUPS, STATE
@@ -42,6 +43,7 @@ class Plan:
 
     Attributes:
         missing: the keys that only the state has.
+        skipped: the live keys that `skip=` has named, each with its patterns.
         left_alone: the keys that only the state has, and that their owner decides about.
         offered: the keys that only the save has and that no rank wants, which owners get. None for all.
         held_back: those of the others that an owner would take.
@@ -65,9 +67,12 @@ class Plan:
         union: bool = False,
         strict: bool = True,
         offered: set[str] | None = None,
+        warm_start: WarmStart = AS_SAVED,
     ) -> None:
         self.saved, self.live, self.strict = saved, live or LiveState(None), strict
-        self.targets = Targets(saved)
+        self.targets = Targets(saved, cast=warm_start.cast)
+        self.skipped: dict[str, list[str]] = {}
+        self._warm_start = warm_start
         self.missing: list[str] = []
         self.left_alone: list[str] = []
         self.unexpected: list[str] = []
@@ -92,6 +97,8 @@ class Plan:
     def apply(self) -> None:
         """Runs the actions. All reads must be done."""
         self.targets.mark_changed()
+        for live, as_saved in self.targets.casts:
+            live.detach().copy_(as_saved)
         try:
             for action in (*self.actions, *self.last_actions):
                 action()
@@ -109,6 +116,14 @@ class Plan:
             if any(part.index.seal.rank % world_size == rank for part in rank_group.parts):
                 found.update(dict.fromkeys(self._unclaimed(rank_group.schema.root, ())))
         return list(found)
+
+    def skips(self, path: KeyPath) -> bool:
+        """Returns whether `skip=` names a live path, and then notes that."""
+        if self._warm_start.skip and (patterns := self._warm_start.patterns_for(key := tree.dotted(path))):
+            self.skipped[key] = patterns
+            self.claimed.add(path)
+            return True
+        return False
 
     def claims(self, path: KeyPath) -> bool:
         """Returns whether the state asks for this path, or for one above it."""
@@ -214,7 +229,7 @@ class Plan:
         if node is None or (node.kind in tree.MAPPINGS) != is_mapping or COMPOSITE in notes_at(subtrees):
             self.targets.refuse(path, describe(subtrees), f"a {type(live).__name__}")
             return live
-        if is_mapping and self.targets.fill_tensor_dict(live, subtrees, path):
+        if is_mapping and not self._warm_start.skip and self.targets.fill_tensor_dict(live, subtrees, path):
             self._claimed_keys[path] = node.children
             return live
         children, changes = self.saved.children(subtrees), {}
@@ -222,6 +237,8 @@ class Plan:
         # Modules go first. Others may share their memory, or need the shapes that their loaders give them.
         for key, item in sorted(items, key=lambda pair: not isinstance(pair[1], torch.nn.Module)):
             stored = key if type(key) is str else self.saved.stored_key(key, children)
+            if self.skips((*path, stored)):
+                continue
             if stored not in children:
                 self.report_missing((*path, stored))
             elif (new := self.match(item, children[stored], (*path, stored))) is not item:
@@ -241,6 +258,8 @@ class Plan:
         found: list[KeyPath] = []
         for key, child in branch.children.items():
             below = (*path, key)
+            if self._warm_start.skip and self._warm_start.patterns_for(tree.dotted(below)):
+                continue  # the old head may have keys that the new one lacks
             if below not in self.claimed and below not in self.ignored:
                 found += self._unclaimed(child, below) if isinstance(child, Branch) else [below]
         return found

@@ -77,6 +77,8 @@ class Matcher(Protocol):
 
     def report_missing(self, path: KeyPath) -> None: ...
 
+    def skips(self, path: KeyPath) -> bool: ...
+
 
 class SavedNode:
     """What the ranks saved at one path. `SavedValue` says what each method does."""
@@ -152,6 +154,15 @@ class SavedNode:
         if self.tensor_type is None:
             return self.composite is not None and type(live) is not torch.Tensor
         return self._plan.targets.can_fill(live, self._subtrees, self.path)
+
+    def is_skipped(self) -> bool:
+        return self._plan.skips(self.path)
+
+    def is_cast_to(self, live: Any) -> bool:
+        return (
+            isinstance(live, torch.Tensor)
+            and self._plan.targets.cast_from(self._subtrees, live.dtype) is not None
+        )
 
     def fits_wrapper(self, description: Any) -> bool:
         return self.hint.wrapper in (None, self._encode(description).hex())

@@ -53,7 +53,11 @@ class _TensorDict(NamedTuple):
 class Targets:
     """One plan's reads, and all that it has found not to fit."""
 
-    def __init__(self, saved: CheckpointReader) -> None:
+    def __init__(self, saved: CheckpointReader, *, cast: bool = False) -> None:
+        self.casts: list[
+            tuple[torch.Tensor, torch.Tensor]
+        ] = []  # a live tensor, and the one that is read for it
+        self._cast = cast
         self.reads: list[Read] = []
         self.any_sharded = False
         self._saved = saved
@@ -134,7 +138,8 @@ class Targets:
             return live
         shape = live.spec.shape if isinstance(live, Sharded) else tuple(live.shape)
         # A rank that needs no bytes must not ask for the other ranks' parts.
-        if not self._fits(subtrees, path, dtype_name(live.dtype), shape) or not parts:
+        as_saved = self.cast_from(subtrees, live.dtype)
+        if not self._fits(subtrees, path, dtype_name(as_saved or live.dtype), shape) or not parts:
             return live
         stored = self._saved.tensor(subtrees, path)
         if isinstance(live, Sharded) and len(live.spec.shard_ranks) > 1 and stored.type.group is None:
@@ -143,10 +148,18 @@ class Targets:
             return self.new(subtrees, path, live.device)
         for box, part in zip(live.spec.boxes if isinstance(live, Sharded) else [Box.whole(shape)], parts):
             if box.volume and not self._is_filled_already(part, subtrees, path):
+                into = torch.empty(part.shape, dtype=as_saved, device="cpu") if as_saved else part
+                self.casts += [(part, into)] if as_saved else []
                 for piece, taken in self._saved.cover(stored, box, path):
-                    target = part if taken is box else taken.within(box).of(part.detach())
+                    target = into if taken is box else taken.within(box).of(into.detach())
                     self.reads.append(Read(piece, taken, target))
         return live
+
+    def cast_from(self, subtrees: SavedSubtrees, live: torch.dtype) -> torch.dtype | None:
+        """Returns the saved tensor's dtype if it is another floating-point one, and may be cast."""
+        if self._cast and (kind := tensor_at(subtrees)) and (saved := dtype_of(kind)) != live:
+            return saved if saved.is_floating_point and live.is_floating_point else None
+        return None
 
     def reserve(self, live: torch.Tensor, subtrees: SavedSubtrees | None, path: KeyPath) -> None:
         """Notes a tensor that a loader will write. With `subtrees`, it is known to get that saved tensor."""
