@@ -320,6 +320,10 @@ class Checkpointer:
         if self._close_errors:
             raise self._close_errors.pop()
         self._report_failures()
+        if self._unseen_metric and self._session.last_sequence and not self._session.group.rank:
+            user_warnings.warn(
+                f"keep_best has kept nothing new: no save had metrics={{{self._unseen_metric!r}: ...}}."
+            )
 
     def abort(self) -> None:
         """Leaves the run at once, as a `with` block does after an exception. It is not collective.

@@ -36,6 +36,13 @@ def test_a_best_save_that_keep_every_keeps_too_takes_the_one_place(folder):
     assert kept(folder) == ["step-0", "step-2", "step-4", "step-5"]
 
 
+def test_a_second_save_of_the_best_step_keeps_its_metrics(folder):
+    with Checkpointer(folder, keep_last=1, keep_best=1, best_metric="loss") as ckpt:
+        for step, metrics in ((1, {"loss": 1}), (1, None), (2, {"loss": 5}), (3, {"loss": 6})):
+            ckpt.save_checkpoint(step, stamped(step), metrics=metrics)
+    assert kept(folder) == ["step-1", "step-3"]
+
+
 def test_ls_shows_the_metrics_of_the_lowest_rank_that_gave_any(folder):
     def job(rank):
         with Checkpointer(folder) as ckpt:

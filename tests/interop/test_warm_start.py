@@ -67,6 +67,31 @@ def test_a_restore_casts_into_shards_and_renames_by_a_function(folder):
     assert run_ranks(2, job) == [True, True]
 
 
+def test_what_the_rules_cannot_reach_is_refused_and_an_overflow_is_named(folder):
+    def built(dtype=torch.float32):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).to(dtype)
+        model[1].weight = model[0].weight
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    (saved := built())["model"][0].bias.data.fill_(1e6)
+    with Checkpointer(folder) as ckpt:
+        ckpt.save_checkpoint(1, saved)
+    with pytest.raises(MismatchError, match=r"tied to model\.0\.weight"):
+        flashckpt.load(folder, built(), skip=["model.1", "optimizer"])
+    swap = {"model.0.bias": "model.1.bias", "model.1.bias": "model.0.bias"}
+    for state, rules in (
+        (built(), {"skip": "*.bias"}),
+        (built(), {"rename": swap}),
+        (built(torch.half), {"cast": True}),
+    ):
+        with pytest.raises(MismatchError, match=r"optimizer would keep .* Skip it too"):
+            flashckpt.load(folder, state, **rules)
+    with pytest.warns(flashckpt.CheckpointWarning, match=r"model\.0\.bias has values that are too large"):
+        flashckpt.load(folder, built(torch.half), cast=True, skip="optimizer")
+    assert "top.bias" in flashckpt.load(folder, rename={"model.1": "model.top"})["model"]
+    assert "1.bias" in flashckpt.load(folder, rename={"model": "net"})["net"]
+
+
 def test_an_optimizer_is_renamed_whole(folder):
     def built():
         return (model := nn.Linear(2, 2)), torch.optim.Adam(model.parameters())

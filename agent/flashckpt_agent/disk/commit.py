@@ -196,7 +196,7 @@ class Commit:
             nbytes=sum(index.seal.size for index in indexes),
             metadata_checksum=_checksum(metadata),
             finding=self.finding(),
-            metrics=stored_metrics(next((index.seal.metrics for index in indexes if index.seal.metrics), {})),
+            metrics=self._metrics(indexes),
         )
         if self.seal.folder:
             self._register()  # again: retention may have removed the entry before any file was there
@@ -282,6 +282,17 @@ class Commit:
         if conflict := find_conflict(compared_fields(index.seal) for index in indexes):
             raise CheckpointError(conflict)
         return indexes
+
+    def _metrics(self, indexes: list[Index]) -> tuple[tuple[str, float | None], ...]:
+        """A save with none inherits those of the same step that it replaces, which may be the best."""
+        if given := next((index.seal.metrics for index in indexes if index.seal.metrics), None):
+            return stored_metrics(given)
+        with suppress(DamagedError):
+            if earlier := StepFolder.list(self.folder).committed:
+                manifest = read_manifest(self.folder, earlier)
+                if (manifest.step, manifest.attempt) == (self.seal.step, self.seal.attempt):
+                    return manifest.metrics
+        return ()
 
     def _replaces_a_disk_save(self) -> bool:
         """Returns whether the folder holds a save that a trainer asked for. A rescue then inherits that."""

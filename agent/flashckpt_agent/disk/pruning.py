@@ -13,6 +13,7 @@ from flashckpt_agent.disk.retention import RetentionPolicy, plan_retention
 from flashckpt_proto import catalog
 from flashckpt_proto.catalog import marks
 from flashckpt_proto.catalog.removal import remove_committed_save, remove_files
+from flashckpt_proto.catalog.step_names import names_whole_save
 from flashckpt_proto.errors import DamagedError
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder, folder_records, is_of_another_run, read_manifest
@@ -51,8 +52,8 @@ class Pruner:
         folder_of = {manifest: name for name, manifest in self._kept.items()}
         removals: list[Callable[[], None]] = []
         for stored in listing.saves():
-            if stored.manifest and not any(map(str.isdigit, stored.name)):
-                continue  # a name such as `best` is replaced in place, and is not of the series
+            if stored.manifest and _is_replaced_in_place(stored.name):
+                continue
             if stored.manifest and stored.is_own([committed.run_id]):
                 folder_of[stored.manifest] = stored.name
             elif not is_link(stored.listing.folder):
@@ -112,6 +113,11 @@ class Pruner:
         folder_records(self._run).remove_all(
             of_named + (of_steps if len(of_steps) > _STALE_STEP_RECORDS else [])
         )
+
+
+def _is_replaced_in_place(name: str) -> bool:
+    """Returns whether a folder is no member of a series, as `ema`, `best` and `best_f1` are not."""
+    return not any(map(str.isdigit, name)) or (names_whole_save(name) and catalog.step_in(name) is None)
 
 
 def _is_unseen(save: Manifest, committed: pb.Seal) -> bool:

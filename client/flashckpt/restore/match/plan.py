@@ -19,6 +19,7 @@ from flashckpt.restore.find.rank_groups import (
     notes_at,
     tensor_at,
 )
+from flashckpt.restore.match import warm_start_checks
 from flashckpt.restore.match.new_values import Destination, NewValues
 from flashckpt.restore.match.object_state import ObjectState
 from flashckpt.restore.match.refilling import Refiller, hides_trained
@@ -93,12 +94,23 @@ class Plan:
         self._read = read
         self.refiller = Refiller(self.actions, self.kept)
         self.tree = self.take(saved.root, ()) if live is None else self._match_root(live.state)
+        if warm_start != AS_SAVED:
+            for problem in warm_start_checks.problems(
+                self.live, warm_start, self.skipped, bool(self.targets.casts)
+            ):
+                self.targets.reject(*problem)
 
     def apply(self) -> None:
         """Runs the actions. All reads must be done."""
         self.targets.mark_changed()
-        for live, as_saved in self.targets.casts:
+        for path, live, as_saved in self.targets.casts:
             live.detach().copy_(as_saved)
+            if (largest := torch.finfo(live.dtype).max) < torch.finfo(as_saved.dtype).max:
+                sizes = as_saved.abs() if as_saved.itemsize > 1 else as_saved.float().abs()
+                if (sizes.isfinite() & (sizes > largest)).any():
+                    self.warnings.append(
+                        f"{tree.dotted(path)} has values that are too large for {live.dtype}."
+                    )
         try:
             for action in (*self.actions, *self.last_actions):
                 action()

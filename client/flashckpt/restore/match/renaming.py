@@ -20,7 +20,7 @@ def rename(saved: CheckpointReader, live: LiveState | None, rules: WarmStart) ->
     live, used, before = live or LiveState(None), set[str | None](), saved.rank_groups[0].schema.root
     for rank_group in saved.rank_groups:
         moved: list[tuple[str, Node]] = []
-        root = _without_moved(rank_group.schema.root, (), rules, moved, used)
+        root = _without_moved(rank_group.schema.root, (), rules, moved, used, live.state is None)
         for name, node in moved:
             root = _with_entry(root, name, node, live, live.state)
         rank_group.schema = replace(rank_group.schema, root=root)
@@ -58,15 +58,24 @@ def add_tied_keys(saved: CheckpointReader, live: LiveState) -> None:
 
 
 def _without_moved(
-    branch: Branch, path: KeyPath, rules: WarmStart, moved: list[tuple[str, Node]], used: set[str | None]
+    branch: Branch,
+    path: KeyPath,
+    rules: WarmStart,
+    moved: list[tuple[str, Node]],
+    used: set[str | None],
+    is_stateless: bool,
 ) -> Branch:
     """Returns a copy of the branch without the entries that get a new name, and adds those to `moved`."""
     staying: dict[Key, Node] = {}
     for key, child in branch.children.items():
         name = dotted(below := (*path, key))
-        if isinstance(child, Branch) and child.kind in MAPPINGS and not _moves_whole(rules, name, child):
-            rest = _without_moved(child, below, rules, moved, used)
-            if rest.children or not child.children:
+        if (
+            isinstance(child, Branch)
+            and child.kind in MAPPINGS
+            and not _moves_whole(rules, name, child, is_stateless)
+        ):
+            rest = _without_moved(child, below, rules, moved, used, is_stateless)
+            if rest.children or not child.children or is_stateless:
                 staying[key] = rest
             continue
         new, prefix = rules.new_name(name)
@@ -79,11 +88,11 @@ def _without_moved(
     return branch._replace(children=staying)
 
 
-def _moves_whole(rules: WarmStart, name: str, branch: Branch) -> bool:
+def _moves_whole(rules: WarmStart, name: str, branch: Branch, is_stateless: bool) -> bool:
     """Returns whether a prefix names this very container, and it holds containers, as an optimizer does."""
     prefixes = rules.rename if isinstance(rules.rename, Mapping) else {}
     is_named = bool(prefixes.get(name)) and not any(old.startswith(f"{name}.") for old in prefixes)
-    return is_named and any(isinstance(child, Branch) for child in branch.children.values())
+    return is_named and (is_stateless or any(isinstance(child, Branch) for child in branch.children.values()))
 
 
 def _with_entry(branch: Branch, name: str, node: Node, live: LiveState, value: Any) -> Branch:
@@ -91,10 +100,12 @@ def _with_entry(branch: Branch, name: str, node: Node, live: LiveState, value: A
     parts = parts_of(live, value) or {}
     stems = [name[:end] for end, char in enumerate(name) if char == "."]
     stem = next((each for each in reversed(stems) if parts_of(live, parts.get(each)) is not None), None)
+    if live.state is None:  # then the saved tree shows the nesting
+        stem = next((each for each in stems if isinstance(branch.children.get(each), Branch)), None)
     if stem is not None and name not in parts:
         inner = branch.children.get(stem, Branch("dict", {}))
         if isinstance(inner, Branch):
-            branch.children[stem] = _with_entry(inner, name[len(stem) + 1 :], node, live, parts[stem])
+            branch.children[stem] = _with_entry(inner, name[len(stem) + 1 :], node, live, parts.get(stem))
             return branch
     if name in branch.children:
         raise MismatchError(

@@ -55,7 +55,7 @@ class Targets:
 
     def __init__(self, saved: CheckpointReader, *, cast: bool = False) -> None:
         self.casts: list[
-            tuple[torch.Tensor, torch.Tensor]
+            tuple[KeyPath, torch.Tensor, torch.Tensor]
         ] = []  # a live tensor, and the one that is read for it
         self._cast = cast
         self.reads: list[Read] = []
@@ -149,7 +149,7 @@ class Targets:
         for box, part in zip(live.spec.boxes if isinstance(live, Sharded) else [Box.whole(shape)], parts):
             if box.volume and not self._is_filled_already(part, subtrees, path):
                 into = torch.empty(part.shape, dtype=as_saved, device="cpu") if as_saved else part
-                self.casts += [(part, into)] if as_saved else []
+                self.casts += [(path, part, into)] if as_saved else []
                 for piece, taken in self._saved.cover(stored, box, path):
                     target = into if taken is box else taken.within(box).of(into.detach())
                     self.reads.append(Read(piece, taken, target))
