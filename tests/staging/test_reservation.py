@@ -24,6 +24,8 @@ def save(ckpt, *steps):
     for step in steps:
         ckpt.save_checkpoint(step, stamped(step), MEMORY)
         ckpt.wait()
+        # It has the checksums taken, which would withdraw a ticket for a moment if they came later.
+        ckpt.latest()
 
 
 def test_only_the_first_save_calls_reserve_and_the_save_before_the_last_stays(folder, reserve_calls):
