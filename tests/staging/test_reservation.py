@@ -24,13 +24,13 @@ def save(ckpt, *steps):
     for step in steps:
         ckpt.save_checkpoint(step, stamped(step), MEMORY)
         ckpt.wait()
-        # It has the checksums taken, which would withdraw a ticket for a moment if they came later.
-        ckpt.latest()
 
 
 def test_only_the_first_save_calls_reserve_and_the_save_before_the_last_stays(folder, reserve_calls):
     with Checkpointer(folder, rescue=False) as ckpt:
-        save(ckpt, 1, 2, 3)
+        for step in (1, 2, 3):
+            save(ckpt, step)
+            ckpt.latest()  # has the checksums taken now; later, they would withdraw a ticket for a moment
         assert_same(ckpt.load_checkpoint(2), stamped(2))  # its slot has the ticket for step 4
         save(ckpt, 4)
         assert_same(ckpt.load_checkpoint(), stamped(4))
