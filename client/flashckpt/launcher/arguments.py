@@ -174,7 +174,7 @@ def _choose_rendezvous(args: argparse.Namespace) -> None:
     if "://" in args.rdzv_dir or not args.rdzv_dir.strip():
         raise ValueError(f"--rdzv-dir must be a folder on a shared file system, not {args.rdzv_dir!r}")
     args.rdzv_backend, args.rdzv_dir = FOLDER_BACKEND, os.path.abspath(os.path.expanduser(args.rdzv_dir))
-    args.master_addr = None  # torchrun would warn that its default is not used
+    args.rdzv_endpoint = args.rdzv_dir  # without one, torchrun would warn that --master-addr is not used
 
 
 def _check_numbers(args: argparse.Namespace) -> None:
