@@ -23,7 +23,6 @@ from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import name_in_run
 from flashckpt_proto.formats import names
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import NO_SAVE
 
 
 class CheckpointerInternals:
@@ -50,7 +49,7 @@ class CheckpointerInternals:
         self._session = session
         self._guard = guard
         self._outcomes, self._reviews = tracker.outcomes, tracker.reviews
-        self._journal, self._newest_listed = journal, NO_SAVE
+        self._journal, self._newest_step = journal, 0
         self._saver = saver
 
     def collective(self, work: Callable[[], Result]) -> Result:
@@ -94,7 +93,7 @@ class CheckpointerInternals:
                     memory,
                     check_finite=self._reviews.check_finite,
                 )
-                result, self._newest_listed = use(restorer), restorer.newest_listed
+                result, self._newest_step = use(restorer), restorer.newest_step
                 if not (request.folder or session.last_sequence):
                     session.newest_seen = restorer.newest_listed.message()
                 memory.release()  # here too, because an interrupt can skip a `finally`
@@ -128,7 +127,7 @@ class CheckpointerInternals:
         self._reviews.start_from(
             outcome.candidate,
             outcome.plan.saved.own_part.index,
-            is_newest=outcome.candidate.id >= self._newest_listed,
+            self._newest_step,
         )
         self._preallocate_slots(outcome)
         return outcome

@@ -335,6 +335,8 @@ class Ledger(LedgerState):
         own = self.slots_of_rank(rank)
         if not waiting or any(s.readers or (s.save and self.saves[s.save].needs_slots) for s in own):
             return False  # a slot will come free when the reader or the disk is done
+        if any(save.awaits_verdict for save in self.saves_in_own_slots()):
+            return False  # or at that verdict
         waiting[0].kept = False
         self.replication_problem = (
             f"There is no memory to keep step {waiting[0].step} until a newer save is replicated."

@@ -115,7 +115,7 @@ class Restorer:
     def __post_init__(self) -> None:
         folder = f", folder={self.request.folder!r}" if self.request.folder else ""
         self._call = f"restore(step={self.request.step}{folder})"  # the ranks check that all are in this call
-        self.newest_listed = NO_SAVE
+        self.newest_listed, self.newest_step = NO_SAVE, 0
         self._live: LiveState | None = None
         self._lost: list[LostSave] = []
         self._fallback = FallbackOrder(self.request.step, self.request.folder, self.check_finite)
@@ -222,7 +222,9 @@ class Restorer:
         if only_newest:
             self._lost = [LostSave(SaveId(*save), *rest) for save, *rest in lost]
         self.newest_listed = SaveId(*newest)
-        return [Candidate.from_json(fields) for fields in listed]
+        candidates = [Candidate.from_json(fields) for fields in listed]
+        self.newest_step = candidates[0].step if candidates else 0
+        return candidates
 
     def _in_time(self, work: Callable[[], Result]) -> Result:
         return within(self.group.timeout, self.run.location, work)

@@ -43,7 +43,8 @@ def write(run: Folder, stretches: list[Stretch], *, is_first: bool) -> None:
     folder = _folder(run)
     if is_first:
         folder.make()
-        folder.remove_all(_files(folder)[:-ATTEMPTS_KEPT])
+        drafts = [name for name in folder.list() if ".json.tmp-" in name]  # of writers that were killed
+        folder.remove_all([*_files(folder)[:-ATTEMPTS_KEPT], *drafts])
     document = [stretch._asdict() for stretch in stretches[-STRETCHES_KEPT:]]
     folder.publish(f"{stretches[0].attempt}.json", [json.dumps(document).encode()])
 

@@ -27,13 +27,14 @@ class Reviews:
         self._last_to_disk = time.monotonic()
         self._tolerated = session.baseline
         self._returned_to: Candidate | None = None  # an older save that is only in memory
+        self._newest_step = 0  # at that time. A next save above it shows that the script has only looked.
         self._baseline_sequence = 0  # of the save that `_tolerated` is from
         self._pieces = 0  # the digest of the piece table that it is for
         self._awaited: tuple[int, int] | None = None  # a save that sets a new baseline, and its pieces
         self._news = pb.News()
         self._warned_sequence = self._raised_sequence = 0
 
-    def start_from(self, restored: Candidate, own_part: Index, *, is_newest: bool) -> None:
+    def start_from(self, restored: Candidate, own_part: Index, newest_step: int) -> None:
         """Takes the baseline of a save that the job has gone back to."""
         self._tolerated, self._pieces, self._awaited = (
             restored.finding.tolerated,
@@ -41,7 +42,10 @@ class Reviews:
             None,
         )
         self._baseline_sequence = self._session.last_sequence
-        self._returned_to = restored if restored.whole and restored.folder is None and not is_newest else None
+        self._returned_to = (
+            restored if restored.whole and restored.folder is None and restored.step < newest_step else None
+        )
+        self._newest_step = newest_step
 
     def add_terms(self, seal: pb.Seal, layout: PackedLayout) -> None:
         """Puts the terms into a seal."""
@@ -54,7 +58,10 @@ class Reviews:
                 self._last_to_disk = time.monotonic()
         if not self.check_finite:
             return
-        if seal.sequence and (save := self._returned_to):  # this save would take the slot of its way back
+        save = self._returned_to if seal.sequence else None
+        if save and seal.step > self._newest_step:
+            self._returned_to = None
+        elif save:  # this save would take the slot of its way back
             self._returned_to = None
             with suppress(UnavailableError, OutdatedAgentError):
                 request = pb.PersistRequest(trainer=self._session.reference, save=save.id.message())
