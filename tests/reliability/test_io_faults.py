@@ -88,6 +88,24 @@ def test_a_restore_is_whole_or_raises_and_never_starts_afresh(home, monkeypatch,
     print(f"{number - 1} calls failed in turn")
 
 
+def test_a_node_tells_the_others_of_its_failed_write_once_the_disk_has_room(nodes, folder, tmp_path):
+    def run(rank):
+        checkpointer = Checkpointer(folder, rescue=False)
+        checkpointer.save_checkpoint(1, stamped(1, rank)).wait()
+        dist.barrier()
+        if rank == 0:
+            (tmp_path / "full").touch()
+        with pytest.raises(CheckpointError, match="could not write its part" if rank else "No space left"):
+            checkpointer.save_checkpoint(2, stamped(2, rank)).wait(30)
+        if rank == 0:
+            (tmp_path / "full").unlink()
+        dist.barrier()
+
+    pair = nodes(2)
+    pair[0].env.update(hooks.environment(hooks.troubled_disk, 1, tmp_path))
+    run_ranks(pair, run)
+
+
 def test_a_save_fails_on_all_nodes_when_one_has_no_room_even_for_its_marker(nodes, folder, tmp_path):
     def run(rank):
         checkpointer = Checkpointer(folder, keep_last=2, rescue=False)

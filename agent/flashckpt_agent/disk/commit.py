@@ -159,6 +159,15 @@ class Commit:
                 self.folder.claim(names.save_file(self.save, names.FAILED, rank))
             self.folder.remove_if_empty()
 
+    def mark_failed_if_awaited(self) -> bool:
+        """Marks this node's parts as failed if another node has written its own. Returns whether it has."""
+        present = StepFolder.list(self.folder).ranks(self.save, names.INDEX)
+        if present.issubset(self.seal.node_ranks):
+            return False
+        for rank in set(self.seal.node_ranks) - present:
+            self.folder.claim(names.save_file(self.save, names.FAILED, rank))
+        return True
+
     def status(self, *, heed_failures: bool) -> CommitStatus:
         """Looks at the folder.
 

@@ -3,11 +3,13 @@
 It writes one save at a time. A written save then waits for the other nodes without holding up the next.
 """
 
+import errno
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from flashckpt_agent.counters import Counters
@@ -33,6 +35,7 @@ _LEADER_SECONDS = 3.0  # seconds that the other nodes leave to rank 0's, so that
 _RANKS_PER_DELAY = 256
 _POLL = (0.01, 1.0)
 _WAIT_FOR_OTHER_NODES = 15.0
+_MARKER_RETRY_SECONDS = 2.0
 _LATE_LISTING = 1.0  # seconds after which a share shows a file that another node wrote together with ours
 _STAND_IN_SECONDS = 2.0  # beyond the length of a write, before a replica stands in for a node's own slot
 
@@ -130,6 +133,24 @@ class Persister:
             self._counters.failures["persist"] += 1
             log.error("%s", save.disk_error, exc_info=not expected)
             self._slots.publish()
+            is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if is_full and save.requested and len(save.seal.node_ranks) < save.seal.world_size:
+                threading.Thread(target=self._mark_failure_later, args=[save], daemon=True).start()
+
+    def _mark_failure_later(self, save: Save) -> None:
+        """Tells the other nodes of a failed write once the disk has room for that. It runs without the lock.
+
+        They keep their slots for it until they hear, or a later save is committed, which takes a slot.
+        """
+        commit, deadline = Commit(self.folder, save.seal), time.monotonic() + self._policy().timeout
+        while time.monotonic() < deadline:
+            time.sleep(_MARKER_RETRY_SECONDS)
+            is_overtaken = self.newest is not None and self.newest.id > save.id
+            if is_overtaken or save.disk is not Disk.FAILED or not self._slots.ledger.trainers:
+                return
+            with suppress(OSError, CheckpointError):
+                if commit.mark_failed_if_awaited():
+                    return
 
     def _write(self, save: Save) -> None:
         """Writes the files of this node's ranks that the folder lacks, and adds a pending commit."""
