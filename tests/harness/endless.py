@@ -26,7 +26,7 @@ def join(rank, folder, history, control, **options):
     warnings.filterwarnings("default", f".*were not removed.*({_FULL})")
     warnings.filterwarnings("default", "Another job saved step")  # a duplicate on other nodes
     if options.get("replicas"):
-        warnings.filterwarnings("default", ".*(is not replicated|is complete, but)")
+        warnings.filterwarnings("default", ".*(is not replicated|neither in reach in memory nor on disk)")
     return RecordingRank(rank, folder, history, keep_last=KEEP_LAST, timeout=100, **options)
 
 

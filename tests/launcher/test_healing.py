@@ -68,7 +68,9 @@ def test_a_spare_takes_a_killed_nodes_place_with_the_state_from_its_replica(star
     report = subprocess.check_output(
         [sys.executable, "-m", "flashckpt", "report", tmp_path / "run", "--json"]
     )
-    assert [each["cause"] for each in json.loads(report)["incidents"]] == ["a node was replaced"]
+    # A kill between a save's seal and its replication adds that the restore has passed over that step.
+    causes = [each["cause"].partition("; passed over")[0] for each in json.loads(report)["incidents"]]
+    assert causes == ["a node was replaced"]
 
 
 def test_a_node_that_cannot_reach_a_living_host_does_not_take_its_place(tmp_path, monkeypatch):

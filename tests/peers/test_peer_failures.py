@@ -15,7 +15,7 @@ def save(checkpointer, step):
 
 
 def after_passing_over(rank, folder, step):
-    with pytest.warns(CheckpointWarning, match=f"passing over step {step} is complete, but rank"):
+    with pytest.warns(CheckpointWarning, match=f"passing over step {step}, because rank"):
         return restore(rank, folder)
 
 

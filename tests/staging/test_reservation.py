@@ -50,9 +50,11 @@ def test_a_ticket_is_of_no_use_once_a_newer_job_has_saved(folder):
 
 def test_a_ticket_ends_with_its_agent(folder, node, reserve_calls):
     with Checkpointer(folder, rescue=False) as ckpt:
-        save(ckpt, 1, 2)
-        node.kill_agent()
-        save(ckpt, 3, 4)
+        for step in (1, 2, 3, 4):
+            if step == 3:
+                node.kill_agent()
+            save(ckpt, step)
+            ckpt.latest()
         assert_same(ckpt.load_checkpoint(), stamped(4))
     assert len(reserve_calls) == 2
 

@@ -167,7 +167,7 @@ class Restorer:
                     candidates = self._list_saves(only_newest=self.request.step is None)
                 else:
                     reason = re.sub(r"^On rank \d+: ", "", str(error))
-                    self._fallback.pass_over(copy, f"step {step} is complete, but {reason}")
+                    self._fallback.pass_over(copy, f"step {step}, because {reason}")
                     candidates = self._list_saves()
             except DamagedError as error:
                 # A save that was pruned while it was read is no damage: the run has a newer one by now.
