@@ -116,6 +116,8 @@ class Run:
     def join(self, trainer: pb.Trainer) -> None:
         self.ledger.join(trainer)
         self.jobs.add(trainer.run.job)
+        if trainer.attempt and not trainer.rank:
+            self.persister.assembler.wake()
         self.was_opened, self._newest_attempt = True, max(self._newest_attempt, trainer.attempt)
 
     def leave(self, token: str, *, clean: bool) -> bool:
@@ -142,22 +144,30 @@ class Run:
         return in_memory
 
     def news(self, trainer: pb.Trainer, *, until_written: bool) -> pb.News:
-        """Returns the news once this node's saves are scanned, and perhaps the promoted ones written."""
+        """Returns the news once this node's saves are scanned.
+
+        With `until_written`, it also waits for the promoted saves to be written, and for attached files.
+        """
         for slot in self.ledger.slots_to_scan():
             self.slots.scanner.scan(slot)
 
         def are_written() -> bool:
-            return not any(save.promoted and save.needs_slots for save in self.ledger.saves.values())
+            is_writing = any(save.promoted and save.needs_slots for save in self.ledger.saves.values())
+            return not (is_writing or self.persister.assembler.is_running)
 
         if until_written and not self.slots.changed.wait_for(are_written, trainer.run.timeout):
             raise DeadlineError(f"The agent is still writing to {self.policy.directory}.")
-        return self.ledger.news(trainer)
+        news = self.ledger.news(trainer)
+        news.files_error = self.persister.assembler.error
+        return news
 
     def finish_adoption(self) -> None:
         """Does what the deaths of trainers would have caused, had an agent been running at the time."""
         for slot in slot_choice.orphaned_slots(self.ledger):
             self.slots.discard(slot)
         self.ledger.finish_adoption()
+        if not self.may_be_of_another_container:
+            self.persister.assembler.wake()
         self.publish()
 
     def rescue(self) -> None:

@@ -17,6 +17,7 @@ from flashckpt_agent.retirement import dead_runs, retire
 from flashckpt_agent.run import Run
 from flashckpt_proto.errors import CheckpointError, DeadlineError, NoSpaceError, UnavailableError, UsageError
 from flashckpt_proto.findings import Finding
+from flashckpt_proto.formats.manifest import FROZEN_VERSION
 from flashckpt_proto.helper_threads import within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.rpc.agent_pb2_grpc import AgentServicer
@@ -173,7 +174,13 @@ class Service(AgentServicer):
                 attempt = max([run.ledger.attempt, *(trainer.attempt for trainer in run.trainers.values())])
                 slots = run.slots.offer(request.reader, with_findings=request.wants_findings)
             withheld = self._node.withheld(request.run_key)
-            return pb.OfferReply(node=self._node.token, attempt=attempt, slots=slots, withheld=withheld)
+            return pb.OfferReply(
+                node=self._node.token,
+                attempt=attempt,
+                slots=slots,
+                withheld=withheld,
+                format_version=FROZEN_VERSION,
+            )
 
     @_rpc
     def Release(self, request: pb.TrainerRef) -> pb.Empty:

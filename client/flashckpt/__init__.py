@@ -27,6 +27,7 @@ from flashckpt_proto.errors import (
 
 if TYPE_CHECKING:
     from flashckpt.checkpointer import Checkpointer
+    from flashckpt.restore.follow import follow
     from flashckpt.restore.load import load
     from flashckpt.restore.restorer import LatestSave, Restored
     from flashckpt.save.completion.handle import SaveHandle
@@ -56,6 +57,7 @@ __all__ = [
     "UnavailableError",
     "UnsupportedValueError",
     "UsageError",
+    "follow",
     "heartbeat",
     "load",
 ]
@@ -66,6 +68,7 @@ _HOMES = {
     "Restored": "restore.restorer",
     "RngState": "state.rng",
     "SaveHandle": "save.completion.handle",
+    "follow": "restore.follow",
     "load": "restore.load",
 }
 

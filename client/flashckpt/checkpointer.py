@@ -24,6 +24,7 @@ from flashckpt.save.completion.reviews import Reviews
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.saver import Saver
 from flashckpt.session import fresh_start, restorable
+from flashckpt.session.agent_client import outdated_agent
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError, some_of
@@ -92,6 +93,8 @@ class Checkpointer:
         keep_best: beside those of `keep_last`, keep so many saves on disk with the best `best_metric`.
         best_metric: one name in the `metrics` of `save_checkpoint`.
         best_mode: whether its lowest or its highest value is best.
+        frozen: what becomes of parameters with `requires_grad=False`. "keep": they are in every save, and on
+            disk once. "omit": a save has only their fingerprints, and a restore needs the same weights.
     """
 
     def __init__(
@@ -112,9 +115,11 @@ class Checkpointer:
         keep_best: int | None = None,
         best_metric: str | None = None,
         best_mode: Literal["min", "max"] = "min",
+        frozen: Literal["keep", "omit"] = "keep",
     ) -> None:
-        if replicated not in ("auto", "all", "none"):
-            raise UsageError(f'replicated must be "auto", "all" or "none", not {replicated!r}.')
+        options.choice("replicated", replicated, "auto", "all", "none")
+        options.choice("best_mode", best_mode, "min", "max")
+        options.choice("frozen", frozen, "keep", "omit")
         timeout = options.seconds("timeout", timeout)
         if urls.is_url(urls.clean(str(directory))):
             folder = open_folder(directory)
@@ -130,8 +135,6 @@ class Checkpointer:
             timeout=timeout,
             job=os.environ.get("FLASHCKPT_JOB", ""),
         )
-        if best_mode not in ("min", "max"):
-            raise UsageError(f'best_mode must be "min" or "max", not {best_mode!r}.')
         if (keep_best is None) != (best_metric is None):
             raise UsageError(
                 'keep_best and best_metric go together, as in keep_best=1, best_metric="eval_loss".'
@@ -153,13 +156,20 @@ class Checkpointer:
         self._guard = CallGuard(self.directory)
         self._session = RunSession(folder, policy, Group(process_group, policy.timeout), replicas)
         try:
-            if policy.keep_best:  # an agent that lacks this call would prune the best save
-                self._session.agent.news(pb.NewsRequest(trainer=self._session.reference))
+            if (policy.keep_best or frozen == "omit") and not self._session.has_current_agents:
+                raise outdated_agent(
+                    f"one of this job's does not know {'keep_best' if keep_best else 'frozen'}="
+                )
             self._journal = Journal(self._session)
             self._tracker = Tracker(self._session, Reviews(self._session, check_finite, interval))
             self._outcomes = self._tracker.outcomes
             self._saver = Saver(
-                self._session, self._tracker, replicated, allow_pickle=allow_pickle, overlap=overlap
+                self._session,
+                self._tracker,
+                replicated,
+                allow_pickle=allow_pickle,
+                overlap=overlap,
+                omits_frozen=frozen == "omit",
             )
             self.internals = CheckpointerInternals(
                 self._session, self._guard, self._tracker, self._saver, self._journal, allow_pickle
@@ -356,6 +366,7 @@ class Checkpointer:
             self._tracker.end_at(self._session.last_sequence)
             self._tracker.wait_for_reviews(for_verdicts=True)
             self._persist_newest()
+            self.internals.wait_for_files()
             self._saver.close()
             self._tracker.close()
             self._session.agent.close_trainer(self._session.reference)

@@ -6,23 +6,27 @@ no private attribute of the Checkpointer. It is not public, and may change in an
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
 
-from flashckpt import gc_pause, liveness, options
+from flashckpt import gc_pause, liveness, options, user_warnings
 from flashckpt.call_guard import CallGuard, Result
 from flashckpt.journal import Journal
 from flashckpt.restore.find.pinned_saves import PinnedSaves
 from flashckpt.restore.restorer import Outcome, Request, Restorer
+from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
+from flashckpt.save.folder_terms import FolderTerms
 from flashckpt.save.saver import Saver
 from flashckpt.session import fresh_start, restorable
 from flashckpt.session.run_session import RunSession
-from flashckpt_proto.catalog import name_in_run
+from flashckpt_proto.catalog import name_in_run, newest_committed
 from flashckpt_proto.formats import names
 from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import NO_SAVE
 
 
 class CheckpointerInternals:
@@ -71,6 +75,41 @@ class CheckpointerInternals:
         in_memory = name in (seal.folder or names.step_folder(seal.step) for seal in seals)
         return in_memory or bool(self._session.with_deadline(lambda run: restorable.on_disk(run, name)))
 
+    @property
+    def has_current_agents(self) -> bool:
+        """Whether the job's agents heed `FolderTerms`. Those of the first release do not."""
+        return self._session.has_current_agents
+
+    def set_folder_terms(self, terms: FolderTerms) -> None:
+        self._saver.folder_terms = terms
+
+    def wait_for_files(self) -> None:
+        """Waits until this node has made the committed saves' attached files, and warns if it could not."""
+        request = pb.NewsRequest(trainer=self._session.reference, until_written=True)
+        has_saved = self._session.last_sequence or self.resumed_from
+        if self.has_current_agents and has_saved and (error := self._session.agent.news(request).files_error):
+            user_warnings.warn(f"{error}. The next job on this run tries again.")
+
+    def note_frozen_weights(self, state: Any) -> None:
+        """Shows `frozen="omit"` the weights as the script has made them, as the first restore does."""
+        if self._saver.omission:
+            self._saver.omission.look_at(state)
+
+    def wait_unless_another_is_on_disk(self, handle: SaveHandle) -> None:
+        """Waits for a DISK save if the run has no other, and else only for the end of that one's commit."""
+        newest = self._session.with_deadline(newest_committed)
+        if newest == NO_SAVE:
+            handle.wait()
+        elif newest.attempt == self._session.trainer.attempt:
+            self._outcomes.wait(
+                [each for each in self._outcomes.pending() if each.sequence <= newest.sequence]
+            )
+
+    def never_omit(self, keys: Iterable[str]) -> None:
+        """Has these frozen weights saved even with `frozen="omit"`."""
+        if self._saver.omission:
+            self._saver.omission.always_save(keys)
+
     def with_restorer(self, request: Request, use: Callable[[Restorer], Result]) -> Result:
         """Returns `use` of a `Restorer` of this run, and pins the saves in memory for it. Collective."""
         session, group = self._session, self.group
@@ -113,6 +152,7 @@ class CheckpointerInternals:
         The launcher and the agent's metrics hear of it, and the slots are allocated for the first save.
         """
         began = time.time()
+        self.note_frozen_weights(request.state)
         outcome = self.read(request)
         self._journal.note_restore(began, outcome.restored if outcome else None)
         if outcome is None:
@@ -129,6 +169,8 @@ class CheckpointerInternals:
             outcome.plan.saved.own_part.index,
             self._newest_step,
         )
+        if omission := self._saver.omission:
+            omission.resume_from(outcome.plan.saved.rank_groups[0].schema)
         self._preallocate_slots(outcome)
         return outcome
 

@@ -12,7 +12,7 @@ from flashckpt_proto.errors import UsageError
 
 _MAX_NUMBER = 10**18
 _MAX_SECONDS = 1e7
-_MAX_METRICS, _MAX_METRIC_NAME = 64, 100  # so that a slot's header and a manifest can hold them
+MAX_METRICS, _MAX_METRIC_NAME = 64, 100  # so that a slot's header and a manifest can hold them
 
 
 class StorageType(enum.Enum):
@@ -49,6 +49,12 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def choice(name: str, value: Any, *allowed: str) -> None:
+    if value not in allowed:
+        *others, last = (f'"{word}"' for word in allowed)
+        raise UsageError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
+
+
 def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
@@ -62,9 +68,9 @@ def duration(name: str, value: Any) -> float:
 
 def metrics(value: Any) -> dict[str, float]:
     """Returns the `metrics` of a save. A value may also be a tensor or an array of one number."""
-    if not isinstance(value, Mapping) or len(value) > _MAX_METRICS:
+    if not isinstance(value, Mapping) or len(value) > MAX_METRICS:
         raise UsageError(
-            f"metrics must be a dict of at most {_MAX_METRICS} names and numbers, not {value!r:.200}."
+            f"metrics must be a dict of at most {MAX_METRICS} names and numbers, not {value!r:.200}."
         )
     found = {}
     for name, number in value.items():

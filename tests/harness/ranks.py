@@ -45,7 +45,7 @@ class RankServer:
         with (
             mock.patch.object(forkserver, "connect_to_new_process", self._server.connect_to_new_process),
             mock.patch.object(sys, "path", [*self._python_path, *sys.path]),
-            mock.patch.dict(os.environ, PYTHONPATH=path),
+            mock.patch.dict(os.environ, PYTHONPATH=path, HF_HUB_OFFLINE="1"),
         ):
             process.start()
 

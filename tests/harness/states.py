@@ -62,3 +62,11 @@ def train(model, optimizer, steps=1, width=160):
         optimizer.step()
         losses.append(loss.item())
     return losses
+
+
+def with_frozen_base(base_seed=0, head_seed=0, width=600):
+    """A frozen layer of more than one block, and a small trained one."""
+    torch.manual_seed(base_seed)
+    base = torch.nn.Linear(width, width).requires_grad_(False)
+    torch.manual_seed(head_seed)
+    return torch.nn.Sequential(base, torch.nn.Linear(width, 4))

@@ -7,17 +7,29 @@ import os
 
 from flashckpt.session import restorable
 from flashckpt_proto.storage import open_folder
-from harness import KILLED, run_ranks, until
-from harness.ranks import FRAMEWORKS_SERVER
+from harness import KILLED, missing_tool, run_ranks, until
+from harness.ranks import FRAMEWORKS_SERVER, RankServer
+from resume.stock import LIBRARIES
 
 # Epochs have five steps: the first boundary, the middle of the second epoch, and its end.
 STOPS = (5, 7, 10)
 STEPS = 15
 
 
-def run(ranks, script, *arguments, **options):
+_PEFT_SERVER = RankServer(
+    "peft",
+    "transformers.models.gpt2.modeling_gpt2",
+    "flashckpt.integrations.transformers",
+    python_path=[LIBRARIES],
+)
+
+
+def run(ranks, script, *arguments, libraries=False, **options):
     """Each rank's result of `script`, which is "module.function" in `scripts/`."""
-    return run_ranks(ranks, _call, script, arguments, options, group=ranks > 1, server=FRAMEWORKS_SERVER)
+    if libraries and not LIBRARIES.is_dir():
+        missing_tool("needs `make .venv-libraries`")
+    server = _PEFT_SERVER if libraries else FRAMEWORKS_SERVER
+    return run_ranks(ranks, _call, script, arguments, options, group=ranks > 1, server=server)
 
 
 def _call(rank, script, arguments, options):

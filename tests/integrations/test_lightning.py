@@ -58,3 +58,11 @@ def test_ranks_that_lightning_starts_itself_save_and_resume(folder):
 def test_what_cannot_be_honoured_raises_and_a_trial_run_saves_nothing(folder):
     run(1, "lit.refusals", str(folder))
     assert not folder.exists()
+
+
+def test_the_best_file_is_one_that_exists_and_another_experiment_is_named(folder):
+    run(1, "lit.replaced_best", str(folder))
+
+
+def test_a_fit_whose_epochs_are_over_says_so(folder):
+    run(1, "lit.finished_epochs", str(folder))

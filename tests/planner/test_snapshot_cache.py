@@ -39,7 +39,10 @@ def record_slow_steps(patch=setattr):
     taken = []
 
     def recording(owner, name, original):
-        return lambda *given: (taken.append(f"{owner.__name__}.{name}"), original(*given))[1]
+        return lambda *given, **options: (
+            taken.append(f"{owner.__name__}.{name}"),
+            original(*given, **options),
+        )[1]
 
     for owner, name in SLOW_STEPS:
         patch(owner, name, recording(owner, name, getattr(owner, name)))

@@ -15,12 +15,13 @@ import torch.distributed.checkpoint as dcp
 
 import flashckpt
 from flashckpt import Checkpointer, CheckpointError
-from flashckpt_proto.storage import multipart, open_folder
+from flashckpt_proto.storage import multipart, open_folder, stores
 from flashckpt_proto.storage.access import Access
 from flashckpt_proto.storage.objects import ObjectFolder
 from flashckpt_proto.storage.stores import ComposingStore
 from harness import until
-from harness.states import assert_same, stamped
+from harness.scraping import free_port, scrape
+from harness.states import assert_same, stamped, with_frozen_base
 from storage.seaweed import KEYS, credentials
 
 LARGE = 9_000_000  # elements: three parts
@@ -210,3 +211,23 @@ def test_a_zonal_bucket_is_named_before_any_part_is_sent(composing, s3):
     with pytest.raises(OSError, match=r"zonal bucket.*regional"):
         composing.write("file", memoryview(bytes(3500)))
     assert not s3.relay.writers
+
+
+def test_frozen_weights_are_uploaded_once_and_then_copied_within_the_store(s3, node):
+    node.start_agent("--metrics", f"127.0.0.1:{(port := free_port())}")
+    model = with_frozen_base()
+    for steps in ((1, 2), (3,)):
+        with Checkpointer(s3.url, keep_last=1) as ckpt:
+            for step in steps:
+                ckpt.save_checkpoint(step, {"model": model}).wait()
+    assert model[0].weight.nbytes < scrape(port)["persisted_bytes_total"] < 1.2 * model[0].weight.nbytes
+    assert_same(flashckpt.load(s3.url)["model"], model.state_dict())
+
+
+def test_a_large_object_is_copied_in_parts(s3, monkeypatch):
+    monkeypatch.setattr(stores, "_COPIED_PART_BYTES", 5 << 20)
+    folder, data = open_folder(s3.url), os.urandom(11 << 20)
+    folder.publish("original", [data])
+    folder.child("next").share(folder, "original", "copy")
+    assert folder.child("next").read("copy", len(data)) == data
+    assert not s3.unfinished_uploads()

@@ -17,10 +17,10 @@ from pathlib import PurePosixPath
 import xxhash
 
 from flashckpt_agent.disk.metadata import MetadataWriter, signature
-from flashckpt_proto.catalog import newest_committed
+from flashckpt_proto.catalog import attached_files, newest_committed
 from flashckpt_proto.errors import CheckpointError, DamagedError
 from flashckpt_proto.findings import CLEAN, UNSCANNED, Finding, merge
-from flashckpt_proto.formats import names
+from flashckpt_proto.formats import attachments, names
 from flashckpt_proto.formats.folder import (
     StepFolder,
     folder_records,
@@ -28,12 +28,14 @@ from flashckpt_proto.formats.folder import (
     read_index,
     read_manifest,
     run_ids,
+    unassembled_records,
 )
 from flashckpt_proto.formats.index import Index
-from flashckpt_proto.formats.manifest import Manifest, stored_metrics
+from flashckpt_proto.formats.manifest import FROZEN_VERSION, Manifest, stored_metrics
+from flashckpt_proto.formats.parsing import VERSION
 from flashckpt_proto.helper_threads import in_parallel
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import SaveId, compared_fields, find_conflict
+from flashckpt_proto.saves import NO_SAVE, SaveId, compared_fields, find_conflict
 from flashckpt_proto.storage import Folder
 from flashckpt_proto.storage.local import LocalFolder, is_link, remove_link
 
@@ -62,6 +64,16 @@ def check_run(run: Folder, run_id: str) -> None:
         )
 
 
+def read_indexes(folder: Folder, run_id: str, save: SaveId) -> list[Index]:
+    """Reads all ranks' indexes, and raises if they are not of one save."""
+    read = partial(read_index, folder, run_id, save)
+    size = (first := read(0)).seal.world_size
+    indexes = [first, *in_parallel(read, range(1, size), min(_READERS, 1 + size // _INDEXES_PER_READER))]
+    if conflict := find_conflict(compared_fields(index.seal) for index in indexes):
+        raise CheckpointError(conflict)
+    return indexes
+
+
 @dataclass(frozen=True)
 class Commit:
     """The steps by which one node writes its part of a save, and commits the whole."""
@@ -74,8 +86,12 @@ class Commit:
         return SaveId.of(self.seal)
 
     @property
+    def folder_name(self) -> str:
+        return self.seal.folder or names.step_folder(self.seal.step)
+
+    @property
     def folder(self) -> Folder:
-        return self.run.child(self.seal.folder or names.step_folder(self.seal.step))
+        return self.run.child(self.folder_name)
 
     def prepare_folder(self) -> set[int | None] | None:
         """Makes the save's folder, and returns the ranks whose files are there already.
@@ -120,9 +136,11 @@ class Commit:
         return step.ranks(self.save, names.INDEX)
 
     def write_data(self, rank: int, data: memoryview) -> None:
-        """Writes one rank's data file."""
+        """Writes one rank's data file, without the frozen weights at its start."""
         self.folder.remove(names.save_file(self.save, names.FAILED, rank))
-        name = names.save_file(self.save, names.DATA, rank)
+        self.write_file(names.save_file(self.save, names.DATA, rank), data)
+
+    def write_file(self, name: str, data: memoryview) -> None:
         if self.seal.replicas and isinstance(self.folder, LocalFolder):
             self._write_aside(name, data)
         else:
@@ -135,11 +153,11 @@ class Commit:
                 names.save_file(self.save, names.FINDING, rank), [json.dumps(finding).encode()]
             )
 
-    def finding(self) -> Finding:
+    def finding(self, listing: StepFolder | None = None) -> Finding:
         """Returns that of the whole save, all of whose indexes are in the folder."""
         if not self.seal.review.scan:
             return UNSCANNED
-        ranks = StepFolder.list(self.folder).ranks(self.save, names.FINDING)
+        ranks = (listing or StepFolder.list(self.folder)).ranks(self.save, names.FINDING)
         return merge([CLEAN, *in_parallel(partial(read_finding, self.folder, self.save), ranks, _READERS)])
 
     def write_index(self, rank: int, index: memoryview) -> None:
@@ -154,6 +172,7 @@ class Commit:
                 self.save, names.INDEX
             ):
                 self.folder.remove(names.save_file(self.save, names.DATA, rank))
+                self.folder.remove(names.save_file(self.save, names.FROZEN, rank))
         with suppress(OSError):
             if len(self.seal.node_ranks) < self.seal.world_size:
                 self.folder.claim(names.save_file(self.save, names.FAILED, rank))
@@ -194,18 +213,24 @@ class Commit:
         indexes = self._indexes(save)
         metadata = writer.chunks(save, indexes)
         check_run(self.run, self.seal.run_id)
+        listing, earlier, attached = StepFolder.list(folder), None, writer.first_schema.attachments
+        with suppress(DamagedError):
+            earlier = read_manifest(folder, listing.committed) if listing.committed else None
+        has_frozen_parts = attachments.OMITTED in attached or any(index.seal.frozen_size for index in indexes)
         manifest = Manifest(
             run_id=self.seal.run_id,
             attempt=save.attempt,
             sequence=save.sequence,
             step=self.seal.step,
             world_size=len(indexes),
-            rescued=rescued and not self._replaces_a_disk_save(),
+            # A rescue that replaces a save which a trainer asked for inherits that.
+            rescued=rescued and (earlier.rescued if earlier else not listing.committed),
             time=max(index.seal.time for index in indexes),
             nbytes=sum(index.seal.size for index in indexes),
             metadata_checksum=_checksum(metadata),
-            finding=self.finding(),
-            metrics=self._metrics(indexes),
+            finding=self.finding(listing),
+            metrics=self._metrics(indexes, earlier),
+            version=FROZEN_VERSION if has_frozen_parts else VERSION,
         )
         if self.seal.folder:
             self._register()  # again: retention may have removed the entry before any file was there
@@ -213,6 +238,8 @@ class Commit:
             folder.sync()  # the indexes too must be durable, and their writer may have died before its sync
         if not self.seal.folder:
             self._register()  # after the pending file, so that a record without either shows a lost manifest
+        paths = list(filter(None, map(attachments.file_name, attached)))
+        self._replace_attached_files(paths, has_earlier_save=len(listing.save_ids) > 1)
         folder.publish(names.METADATA, metadata)
         if writer.is_megatrons:
             folder.publish(names.MEGATRON_FILE, [names.MEGATRON_CONFIG])
@@ -278,38 +305,37 @@ class Commit:
 
     def _register(self) -> None:
         """Records in the run's folder which folder this save has."""
-        records, name = folder_records(self.run), self.seal.folder or names.step_folder(self.seal.step)
-        records.make()
-        if not records.claim(names.folder_record(self.save, name)):
+        (records := folder_records(self.run)).make()
+        if not records.claim(names.folder_record(self.save, self.folder_name)):
             records.sync()  # its writer may have died before its sync
 
     def _indexes(self, save: SaveId) -> list[Index]:
-        """Reads all ranks' indexes, and raises if they are not of one save."""
-        read = partial(read_index, self.folder, self.seal.run_id, save)
-        size = (first := read(0)).seal.world_size
-        indexes = [first, *in_parallel(read, range(1, size), min(_READERS, 1 + size // _INDEXES_PER_READER))]
-        if conflict := find_conflict(compared_fields(index.seal) for index in indexes):
-            raise CheckpointError(conflict)
-        return indexes
+        return read_indexes(self.folder, self.seal.run_id, save)
 
-    def _metrics(self, indexes: list[Index]) -> tuple[tuple[str, float | None], ...]:
+    def _metrics(
+        self, indexes: list[Index], earlier: Manifest | None
+    ) -> tuple[tuple[str, float | None], ...]:
         """A save with none inherits those of the same step that it replaces, which may be the best."""
         if given := next((index.seal.metrics for index in indexes if index.seal.metrics), None):
             return stored_metrics(given)
-        with suppress(DamagedError):
-            if earlier := StepFolder.list(self.folder).committed:
-                manifest = read_manifest(self.folder, earlier)
-                if (manifest.step, manifest.attempt) == (self.seal.step, self.seal.attempt):
-                    return manifest.metrics
-        return ()
+        is_a_repeat = earlier and (earlier.step, earlier.attempt) == (self.seal.step, self.seal.attempt)
+        return earlier.metrics if earlier and is_a_repeat else ()
 
-    def _replaces_a_disk_save(self) -> bool:
-        """Returns whether the folder holds a save that a trainer asked for. A rescue then inherits that."""
-        earlier = StepFolder.list(self.folder).committed
-        try:
-            return earlier is not None and not read_manifest(self.folder, earlier).rescued
-        except DamagedError:
-            return True
+    def _replace_attached_files(self, paths: list[str], *, has_earlier_save: bool) -> None:
+        """Removes the files that earlier saves have had made here, and records those that this one will."""
+        if not isinstance(self.folder, LocalFolder) or not (paths or has_earlier_save):
+            return
+        listing = StepFolder.list(
+            self.folder
+        )  # after the pending file, so that it has every draft that counts
+        if (listing.committed or NO_SAVE) >= self.save:
+            return
+        attached_files.remove_made(listing, {save for save in listing.save_ids if save < self.save})
+        if paths:
+            (records := unassembled_records(self.run)).make()
+            records.claim(names.folder_record(self.save, self.folder_name))
+            attached_files.remove_stock_checkpoint(StepFolder.list(self.folder))
+            self.folder.publish(names.save_file(self.save, names.FILE_LIST), [json.dumps(paths).encode()])
 
     def _describes(self, save: SaveId) -> bool:
         """Returns whether the folder's `.metadata` is that of `save`."""

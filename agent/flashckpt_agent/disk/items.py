@@ -52,12 +52,16 @@ class _PiecesOnDisk:
             [ranks[piece_table.member], frames, piece_table.pieces[:, FRAME_END] - frames]
         )
         self.kept = frames >= 0
+        self.omitted = set(group.schema.omitted)
         weights = coverage.weights(*boxes(piece_table.pieces)) * self.kept
         self.sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(weights, dtype=np.uint64)])
 
 
 def items(indexes: list[Index]) -> Iterator[TensorItem | ValueItem]:
-    """Yields the save's items from its indexes, in rank order. Raises if pieces leave a gap or overlap."""
+    """Yields the save's items from its indexes, in rank order, without the weights that it omits.
+
+    It raises if pieces leave a gap or overlap.
+    """
     durable = {group: _PiecesOnDisk(group) for group in group_by_schema(indexes)}
     found = list(_walk([(group, group.schema.root) for group in durable], ()))
     for path, (_, subtrees) in zip(tree.flat_paths([path for path, _ in found]), found):
@@ -65,6 +69,8 @@ def items(indexes: list[Index]) -> Iterator[TensorItem | ValueItem]:
         assert isinstance(number, int)
         tensors = [(f, node) for f, node in subtrees if isinstance(node, int) and node >= 0]
         tensors = [(f, node) for f, node in tensors if f.schema.tensors[node].group != NOBODY] or tensors
+        if any(node in durable[f].omitted for f, node in tensors):
+            continue
         _check_coverage(key, tensors, durable)
         if number < 0:
             yield ValueItem(key, path, group.indexes[0].seal.rank, ~number)

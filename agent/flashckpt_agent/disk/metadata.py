@@ -13,8 +13,8 @@ from flashckpt_agent.disk.items import TensorItem, ValueItem, items
 from flashckpt_agent.disk.pickle_templates import INTEGER, RECALL, fill
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats import opcodes as op
-from flashckpt_proto.formats.index import VALUE_FRAME_BYTES, VALUE_OFFSET, Index
-from flashckpt_proto.formats.schema import TensorType
+from flashckpt_proto.formats.index import VALUE_FRAME_BYTES, VALUE_OFFSET, Index, Table
+from flashckpt_proto.formats.schema import Schema, TensorType
 from flashckpt_proto.saves import SaveId
 
 _MODULE = "torch.distributed.checkpoint.metadata"
@@ -47,10 +47,11 @@ _INFO = _template("Info", "relative_path", "offset", "length")
 class _Body:
     """The part of `.metadata` that stays the same for as long as the ranks' layouts do."""
 
-    layouts: list[tuple[int, int]]
+    layouts: list[tuple[int, int, int]]
     opening: list[bytes | memoryview]  # up to and with the tensors' entries of `storage_data`
     values: list[tuple[bytes, int, int]]  # the pickled key of `storage_data`, the rank, the value's number
     is_megatrons: bool
+    first_schema: Schema  # rank 0's
 
 
 def signature(save: SaveId) -> bytes:
@@ -69,30 +70,41 @@ class MetadataWriter:
         """Whether the save of the last `chunks` has the keys of a Megatron checkpoint."""
         return self._body is not None and self._body.is_megatrons
 
+    @property
+    def first_schema(self) -> Schema:
+        """Rank 0's schema in the save of the last `chunks`."""
+        assert self._body
+        return self._body.first_schema
+
     def chunks(self, save: SaveId, indexes: list[Index]) -> list[bytes | memoryview]:
         """Returns the file's bytes, in several parts."""
-        layouts = [index.layout_digest for index in indexes]
+        layouts = [(*index.layout_digest, index.seal.frozen_size) for index in indexes]
         if self._body is None or self._body.layouts != layouts:
             self._body = None  # two of them need not fit in memory
             self._body = _build(layouts, indexes)
-        files = (op.text(names.save_file(save, names.DATA, rank)) for rank in range(len(indexes)))
+        ranks = range(len(indexes))
+        files = (
+            op.text(names.save_file(save, kind, rank)) for kind in _file_kinds(indexes) for rank in ranks
+        )
         memo = (
             item + op.remember(number) + op.POP for number, item in enumerate([*_COMMON.values(), *files])
         )
         values = []
         for key, rank, number in self._body.values:
             row = indexes[rank].values[number].tolist()
-            values.append(key + _info(rank, row[VALUE_OFFSET], row[VALUE_FRAME_BYTES]))
+            offset = row[VALUE_OFFSET] - indexes[rank].seal.frozen_size
+            values.append(key + _info(rank, offset, row[VALUE_FRAME_BYTES]))
         closing = [op.SET_ITEMS, op.text("storage_meta"), _NONE, op.text("version"), op.text("1.0.0")]
         closing += [op.SET_ITEMS, op.BUILD, op.STOP]
         return [signature(save) + b"".join(memo), *self._body.opening, b"".join(values + closing)]
 
 
-def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
+def _build(layouts: list[tuple[int, int, int]], indexes: list[Index]) -> _Body:
     """Pickles DCP's `Metadata`, all but the file names and the positions of the plain values."""
     described, paths, stored, values = bytearray(), [], bytearray(), []
     is_megatrons = False
-    for number, item in enumerate(items(indexes), _FILES + len(indexes)):
+    frozen_sizes = np.array([index.seal.frozen_size for index in indexes], np.int64)
+    for number, item in enumerate(items(indexes), _FILES + len(_file_kinds(indexes)) * len(indexes)):
         is_megatrons |= item.key == names.MEGATRON_COMMON_KEY
         key = op.recall(number)
         described += op.text(item.key) + op.remember(number)
@@ -103,7 +115,7 @@ def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
             described += op.name(_MODULE, "BytesStorageMetadata") + op.NEW
             values.append((_INDEX % (key, _NONE, _NONE), item.rank, item.number))
         else:
-            description, places = _tensor(number, item)
+            description, places = _tensor(number, item, frozen_sizes)
             described += description
             stored += places
     head = [op.name(_MODULE, "Metadata"), op.NEW, op.EMPTY_DICT, op.MARK]
@@ -115,10 +127,16 @@ def _build(layouts: list[tuple[int, int]], indexes: list[Index]) -> _Body:
         [b"".join(head), memoryview(described), b"".join(middle), memoryview(stored)],
         values,
         is_megatrons,
+        indexes[0].parse_schema(),
     )
 
 
-def _tensor(key: int, item: TensorItem) -> tuple[bytes, bytes]:
+def _file_kinds(indexes: list[Index]) -> tuple[str, ...]:
+    """Returns the kinds of files whose names are remembered, each for all ranks in turn."""
+    return (names.DATA, names.FROZEN) if any(index.seal.frozen_size for index in indexes) else (names.DATA,)
+
+
+def _tensor(key: int, item: TensorItem, frozen_sizes: Table) -> tuple[bytes, bytes]:
     """Returns a tensor's entry of `state_dict_metadata`, and its entries of `storage_data`."""
     (places, offsets, sizes), (chunk, place) = item.chunks, _chunk_templates(len(item.type.shape))
     numbers = np.empty((len(places), offsets.shape[1] + 5), np.int64)
@@ -128,7 +146,10 @@ def _tensor(key: int, item: TensorItem) -> tuple[bytes, bytes]:
         np.arange(len(places)),
         places,
     )
-    numbers[:, -3] += _FILES
+    boundaries = frozen_sizes[places[:, 0]]
+    is_frozen = places[:, 1] < boundaries
+    numbers[:, -3] += _FILES + is_frozen * len(frozen_sizes)
+    numbers[:, -2] -= np.where(is_frozen, 0, boundaries)
     chunks = op.list_of([fill(chunk, np.concatenate([offsets, sizes], axis=1))])
     fields = op.attributes(_type(item.type), op.text("chunks"), chunks)
     return op.instance(op.name(_MODULE, "TensorStorageMetadata"), fields), fill(place, numbers)

@@ -13,8 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from flashckpt_agent.counters import Counters
+from flashckpt_agent.disk.assembler import Assembler
 from flashckpt_agent.disk.commit import Commit, CommitStatus
 from flashckpt_agent.disk.fencing import Fence
+from flashckpt_agent.disk.frozen_files import FrozenFiles
 from flashckpt_agent.disk.metadata import MetadataWriter
 from flashckpt_agent.disk.pruning import Pruner, was_removed_uncommitted
 from flashckpt_agent.disk.retention import RetentionPolicy
@@ -77,6 +79,8 @@ class Persister:
         self._counters = counters
         self._pending: dict[SaveId, _PendingCommit] = {}
         self._metadata = MetadataWriter()
+        self._frozen_files = FrozenFiles()
+        self.assembler = Assembler(folder, slots.changed)
         self._pruner = Pruner(folder)
         self._fence = Fence(slots, folder)
 
@@ -93,7 +97,7 @@ class Persister:
 
         A caller that is `leaving` needs only this node's share done, since the last node to write commits.
         """
-        if self._slots.ledger.disk_needs_slots() or self._fence.is_busy:
+        if self._slots.ledger.disk_needs_slots() or self._fence.is_busy or self.assembler.is_running:
             return True
         now = time.monotonic()
         return any(
@@ -163,29 +167,36 @@ class Persister:
             written = commit.prepare_folder()
         for slot in self._slots.ledger.slots_of(save.id):
             if written is not None and slot.rank not in written:
-                self._write_rank(commit, slot, verify=not first_try)
-                self._counters.persisted_bytes += save.seals[slot.rank].size
+                nbytes = self._write_rank(commit, slot, verify=not first_try)
+                self._counters.persisted_bytes += nbytes
         self._slots.ledger.finish_write(save)
         now = time.monotonic()
         self._pending[save.id] = _PendingCommit(save, commit, first_try, now - started, now)
         self._slots.publish()
 
-    def _write_rank(self, commit: Commit, slot: Slot, *, verify: bool) -> None:
-        """Writes one rank's data file and then its index. Another thread takes the checksums meanwhile."""
+    def _write_rank(self, commit: Commit, slot: Slot, *, verify: bool) -> int:
+        """Writes one rank's data and then its index, and returns how many bytes of data that took.
+
+        Another thread takes the checksums meanwhile.
+        """
         seal = self._slots.seal_of(slot)
         try:
             if verify:
                 self._verify(commit, slot)
             segment = self._slots.segments[slot]
             with self._slots.unlocked():
-                commit.write_data(slot.rank, segment.data(seal))
+                commit.write_data(slot.rank, segment.data(seal)[seal.frozen_size :])
             self._slots.finish_index(slot, commit.save)
             self._slots.scanner.scan(slot)
             finding = self._slots.ledger.saves[commit.save].findings.get(slot.rank, UNSCANNED)
             segment = self._slots.segments[slot]
             with self._slots.unlocked():
+                index, nbytes = Index(str(segment.path), segment.index(seal)), seal.size - seal.frozen_size
+                if seal.frozen_size:
+                    nbytes += self._frozen_files.store(commit, index, segment.data(seal)[: seal.frozen_size])
                 commit.write_finding(slot.rank, finding)
-                commit.write_index(slot.rank, Index(str(segment.path), segment.index(seal)).data)
+                commit.write_index(slot.rank, index.data)
+            return nbytes
         except Exception as error:
             if not slot.replica:
                 if isinstance(error, DamagedError):
@@ -240,7 +251,7 @@ class Persister:
         with self._slots.unlocked():
             status = self._advance(pending, requested)
             if status is CommitStatus.OVERTAKEN and requested:  # a full disk takes no marker of a failure
-                retention = RetentionPolicy.of(policy)
+                retention = RetentionPolicy.of(policy, pending.commit.seal)
                 if was_removed_uncommitted(self.folder, retention, pending.commit.seal):
                     raise CheckpointError("another node could not write its part")
         waited = time.monotonic() - pending.since
@@ -259,6 +270,8 @@ class Persister:
             if pending.published or 0 in pending.commit.seal.node_ranks:
                 with self._slots.unlocked():
                     self._clean_up(pending.commit, policy, under_way, may_prune=may_prune)
+                if not pending.published or self._metadata.first_schema.attachments:
+                    self.assembler.wake()
             self._finish(save, promoted_meanwhile=save.requested != requested)
         elif status is CommitStatus.WAITING and not save.requested and self._outdated(save, waited):
             del self._pending[save.id]
@@ -313,7 +326,7 @@ class Persister:
             if commit.folder.list():
                 commit.remove_superseded(self._metadata)
             if may_prune:
-                retention = RetentionPolicy.of(policy)
+                retention = RetentionPolicy.of(policy, commit.seal)
                 self._pruner.prune(retention, commit.seal, under_way)
             self.prune_error = ""
             if may_prune and (steps := self._pruner.unseen):

@@ -4,6 +4,7 @@ The persister prunes after each commit, before it reports that commit. So prunin
 `wait()` or `close()` returns. One node prunes, and only files that this run wrote are ever removed.
 """
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -25,6 +26,7 @@ from flashckpt_proto.storage.local import is_link, remove_link
 
 _SAVES_LISTED_AGAIN = 8  # the newest, so that a damaged one does not count as kept
 _STALE_STEP_RECORDS = 16  # they do no harm, and go in one batch
+_FRAMEWORKS_FOLDER = re.compile(r"/checkpoint[-_][0-9]+$")
 
 
 class Pruner:
@@ -72,6 +74,7 @@ class Pruner:
                     self._run.child(folder_of.pop(manifest)),
                     manifest,
                     remove_failed,
+                    committed,
                 )
             )
         self._permanent.update({folder_of.pop(manifest): manifest.id for manifest in plan.permanent})
@@ -144,7 +147,11 @@ def was_removed_uncommitted(run: Folder, policy: RetentionPolicy, seal: pb.Seal)
 
 
 def _remove_expired(
-    run: Folder, folder: Folder, save: Manifest, remove_failed: Callable[[StepFolder], None]
+    run: Folder,
+    folder: Folder,
+    save: Manifest,
+    remove_failed: Callable[[StepFolder], None],
+    committed: pb.Seal,
 ) -> None:
     """Removes a save that retention no longer keeps. Of one that was moved away and linked back, the link."""
     if is_link(folder):
@@ -152,7 +159,8 @@ def _remove_expired(
         return
     with suppress(DamagedError):  # another job on this node has removed it, or the user has replaced it
         if read_manifest(folder, save.id).run_id == save.run_id:
-            remove_committed_save(folder, save.id, lambda: save.step in marks.read(run).pinned)
+            whole = _goes_whole(folder, committed)
+            remove_committed_save(folder, save.id, lambda: save.step in marks.read(run).pinned, whole=whole)
     remove_failed(StepFolder.list(folder))  # a later save here may have failed
 
 
@@ -164,4 +172,9 @@ def _remove_failed_saves(listing: StepFolder, committed: pb.Seal, in_progress: C
         return  # This is another program's checkpoint, or one of ours that has lost its manifest.
     failed = {save for save in listing.save_ids if save < SaveId.of(committed) and save not in in_progress}
     if failed and not is_of_another_run(listing, [committed.run_id]):  # that one is being copied in
-        remove_files(listing, failed)
+        remove_files(listing, failed, whole=listing.has_pending and _goes_whole(listing.folder, committed))
+
+
+def _goes_whole(folder: Folder, committed: pb.Seal) -> bool:
+    """Returns whether the framework itself would remove this folder with all that is in it."""
+    return committed.prunes_whole_folders and bool(_FRAMEWORKS_FOLDER.search(folder.location))

@@ -20,10 +20,14 @@ class RetentionPolicy(NamedTuple):
     keep_best: int = 0
     best_metric: str = ""
     best_is_highest: bool = False
+    best_step: int | None = None  # a framework's best save, which counts against `keep_last` as its own would
 
     @classmethod
-    def of(cls, run: pb.Run) -> "RetentionPolicy":
-        return cls._make(getattr(run, name) for name in cls._fields)
+    def of(cls, run: pb.Run, newest: pb.Seal) -> "RetentionPolicy":
+        best_step = newest.best_step if newest.HasField("best_step") else None
+        return cls(
+            run.keep_last, run.keep_every, run.keep_best, run.best_metric, run.best_is_highest, best_step
+        )
 
 
 class RetentionPlan(NamedTuple):
@@ -53,6 +57,8 @@ def plan_retention(
     rescued = [save for save in present if save.rescued]
 
     recent = set(requested[-max(policy.keep_last, 1) :])
+    if chosen := {save for save in present if save.step == policy.best_step} - recent:
+        recent = chosen.union(requested[-max(policy.keep_last - 1, 1) :])
     newest_rescue = set(rescued[-1:])
     older = set(requested) - recent
     permanent = [save for save in present if save in older and _never_expires(save, policy)]

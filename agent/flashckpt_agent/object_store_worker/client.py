@@ -59,6 +59,9 @@ class WorkerClient:
     def put(self, url: str, size: int, read: Reader) -> None:
         self._call("put", [url, size], size, read)
 
+    def copy(self, source: str, url: str) -> None:
+        self._repeatable("copy", source, url)
+
     def claim(self, url: str) -> bool:
         return bool(self._repeatable("claim", url))
 

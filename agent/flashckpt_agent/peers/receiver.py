@@ -69,7 +69,6 @@ class ReplicaReceiver:
                 slot = self._ledger.start_fetch(rank, save)
                 slots.allocate(slot, put.capacity, _size(put))
                 view = slots.segments[slot].view
-            connection.send(PeerMessage(answer=GO))
             receive_slot(connection, put, view)
             with slots.changed:
                 if slot in slots.segments and lost_copies.wants_copy(self._ledger, trainer, save):
@@ -125,9 +124,10 @@ class ReplicaReceiver:
             with _keeping_alive(connection, trainer.peering.timeout / 4), self._slots.changed:
                 slot = self._make_room(connection, put, trainer)
                 view = self._slots.segments[slot].view if slot else memoryview(b"")
+                segments = self._slots.segments.items()
+                others = [its.view for other, its in segments if other.rank == put.seal.rank and other.sealed]
             if slot:
-                connection.send(PeerMessage(answer=GO))
-                receive_slot(connection, put, view)
+                receive_slot(connection, put, view, others)
                 self._seal(slot, trainer, put.seal)
             connection.send(PeerMessage(answer=HELD))
         finally:

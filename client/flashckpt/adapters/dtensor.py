@@ -50,7 +50,9 @@ class DTensorAdapter(TensorAdapter):
         except ValueError as error:
             raise refusal(dotted(path), error) from None
         local = {_LOCAL: dtensors.local_of(self.value)}
-        return self.add_parts(tree, path, TensorEntry(trained=True), local, {_LAYOUT: layout})
+        return self.add_parts(
+            tree, path, TensorEntry(trained=True, is_frozen=entry.is_frozen), local, {_LAYOUT: layout}
+        )
 
     def restore(self, saved: SavedValue) -> Any:
         if saved.composite != self.composite and self._unwrapped:

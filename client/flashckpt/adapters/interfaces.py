@@ -26,6 +26,7 @@ class TensorEntry(NamedTuple):
     wrapper: str | None = None  # the encoded description of the tensor subclass around it
     uneven_stays_local: bool = False  # other ranks may have quantized their larger shards of it
     is_buffer: bool = False  # a module holds it beside its parameters, so it may well be infinite
+    is_frozen: bool = False  # it is a parameter that requires no gradient, or a part of one
 
 
 PLAIN_ENTRY = TensorEntry()
@@ -102,6 +103,10 @@ class SavedValue(Protocol):
     @property
     def is_tied(self) -> bool:
         """Whether the tensor that was saved here is also under another key."""
+
+    @property
+    def is_omitted(self) -> bool:
+        """Whether it is a frozen weight of which only a fingerprint was saved. `fill` then checks that."""
 
     @property
     def key(self) -> Any:

@@ -9,7 +9,7 @@ from torch import nn
 from flashckpt.adapters.base import ObjectAdapter
 from flashckpt.adapters.interfaces import SavedValue, TensorEntry, TreeWriter
 from flashckpt.adapters.module_restore import plan_module
-from flashckpt.state import fingerprints, module_metadata
+from flashckpt.state import fingerprints, module_metadata, peft
 from flashckpt.state.modules import ModuleState
 from flashckpt.state.sharding.shard_spec import Ranks
 from flashckpt_proto.caching import cached_property
@@ -70,8 +70,11 @@ class ModuleAdapter(ObjectAdapter):
         tree.note_copies(state.copies)
         for key, value in state.entries.items():
             entry = tree.entry_for_parameter(id(value)) if id(value) in state.names else _BUFFER
+            if state.is_frozen(key):
+                entry = entry._replace(is_frozen=True)
             nodes.append(tree.add(value, (*path, key), entry))
-        return tree.branch("OrderedDict", state.entries, nodes, module_metadata.to_notes(state.metadata))
+        notes = {**(module_metadata.to_notes(state.metadata) or {}), **peft.notes_of(state.unwrapped)}
+        return tree.branch("OrderedDict", state.entries, nodes, notes)
 
     def restore(self, saved: SavedValue) -> Any:
         self.owned_keys = plan_module(self.state, saved)

@@ -110,14 +110,14 @@ class _ModulePlanner:
         return filled
 
     def _settle_warm_start(self, filled: dict[str, Any]) -> dict[str, Any]:
-        """Returns the entries that are skipped or cast, and keeps their saved values from any loader."""
+        """Returns the entries that are skipped, cast or omitted. No loader gets their saved values."""
         settled = {}
         for key, child in list(self._children.items()):
             if key in self._state.entries and key not in filled:
                 live = self._state.entries[key]
                 if child.is_skipped():
                     settled[key] = live
-                elif child.is_cast_to(live):
+                elif child.is_cast_to(live) or child.is_omitted:
                     settled[key] = child.fill(live)
         for key in (
             self._state.entries.keys() - self._children.keys() - filled.keys() if self._children else ()

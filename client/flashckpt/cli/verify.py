@@ -12,7 +12,7 @@ from flashckpt.cli import output
 from flashckpt.cli.listing import ListedFolder, read_catalog
 from flashckpt.cli.output import Exit, counted
 from flashckpt_proto.errors import DamagedError
-from flashckpt_proto.formats import names, tree
+from flashckpt_proto.formats import data_file, names, tree
 from flashckpt_proto.formats.folder import StepFolder, read_index
 from flashckpt_proto.formats.index import TENSOR, Index, Table, check_against
 from flashckpt_proto.formats.manifest import Manifest
@@ -109,8 +109,10 @@ def _check_ranks(
             check_against(schema, [index])
             batches = _batches(index)
             name = names.save_file(manifest.id, names.DATA, rank)
-            _check_data(folder.source(name), index, schema, batches, pool, advance)
+            _check_data(data_file.open_data_file(folder, index.seal), index, schema, batches, pool, advance)
         except DamagedError as error:
+            if (frozen := names.save_file(manifest.id, names.FROZEN, rank)) in str(error):
+                name = frozen
             yield Problem(folder.path(name), str(error))
         except OSError as error:
             yield Problem(folder.path(name), f"Cannot read {folder.path(name)}: {error.strerror or error}")
@@ -143,12 +145,11 @@ def _check_data(
         advance(len(data))
         return list(batch[found != index.checksums[batch]])
 
-    if (size := source.size()) != index.seal.size:
-        raise DamagedError(f"{source.name} is damaged: it has {size} bytes and should have {index.seal.size}")
     if bad := [span for spans in pool.map(failing, batches) for span in spans]:
+        name, position = data_file.locate(source, int(index.spans.starts[bad[0]]))
         raise DamagedError(
-            f"{source.name} is damaged: {counted(len(bad), 'block')} with a wrong checksum, "
-            f"the first at byte {index.spans.starts[bad[0]]}, in {_owner(index, schema, bad[0])}"
+            f"{name} is damaged: {counted(len(bad), 'block')} with a wrong checksum, "
+            f"the first at byte {position}, in {_owner(index, schema, bad[0])}"
         )
 
 

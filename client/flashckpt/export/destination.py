@@ -13,6 +13,7 @@ from flashckpt_proto.errors import UsageError
 from flashckpt_proto.storage.local import LocalFolder
 
 INDEX = "model.safetensors.index.json"
+_LAST = (INDEX, "adapter_model.safetensors")  # the files by which a loader takes a folder for a model
 _WEIGHTS = ("*.safetensors", INDEX, "pytorch_model*.bin")
 # Names with these endings mean a file that we do not write. Any other, like `gpt2-1.5b`, is a folder.
 _OTHER_FILES = {
@@ -93,7 +94,7 @@ class Destination:
             if self.format is Format.FOLDER:
                 draft.mkdir()
             yield draft
-            files = sorted(draft.iterdir(), key=lambda file: file.name == INDEX) if draft.is_dir() else []
+            files = sorted(draft.iterdir(), key=lambda file: file.name in _LAST) if draft.is_dir() else []
             for written in (*files, draft):
                 _sync(written)
             self._check_free()

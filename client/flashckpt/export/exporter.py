@@ -11,12 +11,13 @@ import torch
 
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.export import safetensors
+from flashckpt.export.adapter import adapter_folder
 from flashckpt.export.destination import Destination, Format
-from flashckpt.export.safetensors import Entry
 from flashckpt.export.selection import Chosen, engine_key, leaves, select
 from flashckpt.options import copy_threads
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.parts import PartOpener
+from flashckpt.restore.find.rank_groups import is_omitted
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.targets import Targets
 from flashckpt.restore.read.reading import read_all
@@ -26,6 +27,7 @@ from flashckpt.state.tensors import is_dense
 from flashckpt.state.values import dtype_name
 from flashckpt_proto.errors import UsageError, some_of
 from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.formats.safetensors import Entry
 from flashckpt_proto.storage import Folder
 
 Advance = Callable[[int], None]
@@ -79,12 +81,28 @@ class _Exporter:
 
     def write(self, out: Destination, notes: dict[str, str], progress: Progress) -> Summary:
         """Writes it in the destination's format."""
-        entries = self._entries(once=self._options.omit_tied or out.format is Format.TORCH)
+        adapter = (
+            adapter_folder(self._saved, self._chosen, self._leaves) if out.format is Format.FOLDER else None
+        )
+        if adapter:
+            files = {path: self._named(tensors) for path, tensors in adapter.weights.items()}
+            entries = [pair for its in files.values() for pair in its.items()]
+        else:
+            entries = self._entries(once=self._options.omit_tied or out.format is Format.TORCH)
         summary = Summary(len(entries), sum(entry.nbytes for entry, _ in entries))
-        if out.format is not Format.TORCH:
+        if not adapter:
+            summary.warnings += self._check_omitted(out.format)
+        if not adapter and out.format is not Format.TORCH:
             summary.warnings += self._check_flat([entry for entry, _ in entries], out.format)
         with out.drafting() as draft, progress(summary.nbytes) as advance:
-            if out.format is Format.TORCH:
+            if adapter:
+                for path in (*adapter.files, *files):
+                    (draft / path).parent.mkdir(parents=True, exist_ok=True)
+                for path, contents in adapter.files.items():
+                    (draft / path).write_bytes(contents)
+                for path, its in files.items():
+                    self._write_safetensors(draft / path, Format.SAFETENSORS, its, notes, advance)
+            elif out.format is Format.TORCH:
                 self._write_torch(draft, advance)
             else:
                 self._write_safetensors(draft, out.format, dict(entries), notes, advance)
@@ -104,13 +122,31 @@ class _Exporter:
     def _entries(self, *, once: bool) -> list[tuple[Entry, Chosen]]:
         entries, seen = [], set()
         for leaf in self._leaves:
-            if leaf.is_tensor:
+            if leaf.is_tensor and not is_omitted(leaf.subtrees):
                 stored = self._saved.tensor(leaf.subtrees, leaf.path)
                 if not (once and stored.identity in seen):
                     dtype = self._dtype(leaf.name, stored.type.dtype, stored.type.shape)
                     entries.append((Entry(leaf.name, dtype, stored.type.shape), leaf))
                 seen.add(stored.identity)
         return entries
+
+    def _named(self, tensors: dict[str, Chosen]) -> dict[Entry, Chosen]:
+        kinds = (
+            (name, leaf, self._saved.tensor(leaf.subtrees, leaf.path).type) for name, leaf in tensors.items()
+        )
+        return {
+            Entry(name, self._dtype(name, kind.dtype, kind.shape), kind.shape): leaf
+            for name, leaf, kind in kinds
+        }
+
+    def _check_omitted(self, kind: Format) -> Iterator[str]:
+        if omitted := some_of([leaf.name for leaf in self._leaves if is_omitted(leaf.subtrees)]):
+            if kind is Format.FOLDER:
+                raise UsageError(
+                    f'The save was made with frozen="omit" and lacks {omitted}, so it is no whole model. '
+                    "Export the rest to a .safetensors or .pt file."
+                )
+            yield f'These were saved with frozen="omit", and so are left out: {omitted}.'
 
     def _check_flat(self, entries: list[Entry], kind: Format) -> Iterator[str]:
         if not entries:
@@ -151,6 +187,7 @@ class _Exporter:
         # The plan is of an empty state, so it reads only what is taken.
         plan = Plan(self._saved, LiveState({}), partial(read_all, threads=copy_threads(1)), union=True)
         parts = self._leaves if any(map(engine_key, self._chosen)) else self._chosen
+        parts = [chosen for chosen in parts if not is_omitted(chosen.subtrees)]
         taken = {chosen.name: plan.take(chosen.subtrees, chosen.path) for chosen in parts}
         if len(taken) < len(parts):
             raise UsageError(f"Two entries under {self._options.key!r} have one name. Choose a shorter key.")

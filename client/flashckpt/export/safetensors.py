@@ -1,31 +1,14 @@
 """Writes safetensors files a tensor at a time. The library's own writer needs all of them in memory."""
 
 import json
-import math
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from flashckpt.export.destination import INDEX
 from flashckpt_proto.errors import UnsupportedValueError
-from flashckpt_proto.formats.safetensors import DTYPES, MAX_HEADER_BYTES, RESERVED
-from flashckpt_proto.formats.schema import ITEM_SIZES
-
-
-class Entry(NamedTuple):
-    """One tensor of a safetensors file."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
-
+from flashckpt_proto.formats.safetensors import DTYPES, RESERVED, Entry, header, in_file_order
 
 Fetch = Callable[[list[Entry]], Iterable[torch.Tensor]]
 
@@ -46,10 +29,9 @@ def check(entries: list[Entry]) -> None:
 
 
 def write_file(path: Path, entries: list[Entry], fetch: Fetch, notes: dict[str, str]) -> None:
-    # The format allows no padding between tensors, so the widest go first to keep each one aligned.
-    entries = sorted(entries, key=lambda entry: -ITEM_SIZES[entry.dtype])
+    entries = in_file_order(entries)
     with path.open("xb") as file:
-        file.write(_header(entries, notes))
+        file.write(header(entries, notes))
         for tensor in fetch(entries):
             if tensor.numel():
                 file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
@@ -81,22 +63,3 @@ def batches(entries: list[Entry], limit: int) -> Iterator[list[Entry]]:
         size += entry.nbytes
     if batch:
         yield batch
-
-
-def _header(entries: list[Entry], notes: dict[str, str]) -> bytes:
-    header: dict[str, object] = {RESERVED: {"format": "pt", **notes}}
-    end = 0
-    for entry in entries:
-        start, end = end, end + entry.nbytes
-        header[entry.name] = {
-            "dtype": DTYPES[entry.dtype],
-            "shape": entry.shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > MAX_HEADER_BYTES:
-        raise UnsupportedValueError(
-            f"{len(entries)} tensors are too many for one file. Use a folder of smaller shards."
-        )
-    return struct.pack("<Q", len(text)) + text

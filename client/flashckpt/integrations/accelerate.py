@@ -1,7 +1,9 @@
 """Provides an `Accelerator` whose `save_state` and `load_state` write and read flash checkpoints."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,17 @@ from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from flashckpt import options
 from flashckpt.adapters.deepspeed import is_engine
 from flashckpt.checkpointer import Checkpointer
+from flashckpt.integrations.accelerate_calls import SaveCalls
 from flashckpt.integrations.accelerate_loaders import TrackedLoader, track
 from flashckpt.integrations.open_runs import OpenRuns
 from flashckpt.integrations.private.accelerate import prepared_by
-from flashckpt.integrations.save_folders import AnyPath, make_folder, restore_folder
+from flashckpt.integrations.save_folders import STOCK_FILE, AnyPath, make_folder, restore_folder
 from flashckpt.integrations.state_keys import numbered_keys
 from flashckpt.integrations.user_errors import check_pickle_allowed, checked_options, warn
 from flashckpt.options import DISK, MEMORY, StorageType
-from flashckpt.restore.restorer import Restored
+from flashckpt.restore.restorer import Request, Restored, Restorer
+from flashckpt.save.completion.handle import SaveHandle
+from flashckpt.save.folder_terms import FolderTerms
 from flashckpt.state.rng import RngState
 from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError, MismatchError, UsageError
@@ -29,7 +34,8 @@ from flashckpt_proto.storage import open_folder
 _UNSUPPORTED = ("MEGATRON_LM", "XLA")
 # A folder with no number is a run of its own, as its parent may hold many jobs. Its save has this name.
 _LATEST = "latest"
-_STOCK_FILE = "random_states_0.pkl"  # every checkpoint that Accelerate itself writes has this file
+
+log = logging.getLogger("flashckpt")
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -54,6 +60,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._wrappers_by_model_id: dict[int, Any] = {}
         super().__init__(*args, **kwargs)
         check_supported(self)
+        self._save_calls = SaveCalls(has_own_group="process_group" in self._options)
+        self._last_save: SaveHandle | None = None
         if self.project_configuration.save_on_each_node:
             raise UsageError("save_on_each_node is not supported: all nodes must share the folder.")
 
@@ -85,9 +93,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if storage is MEMORY and (prepared.save_hooks or prepared.load_hooks):
             raise UsageError("Save and load hooks keep files in a save's folder, so every save must be DISK.")
         run, name = self._locate_save(output_dir)
+        self._save_calls.announce()
         checkpointer = self._runs.get(run)
         if storage is DISK:
-            make_folder(f"{run}/{name or ''}")
+            self._make_folder(f"{run}/{name or ''}")
         for hook in prepared.save_hooks.values():
             weights = [model.state_dict() for model in prepared.models if not is_engine(model)]
             hook(prepared.models, weights, os.fspath(output_dir))
@@ -95,7 +104,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         step = earlier_saves if named_step is None else named_step
         state = {**self._live_objects(), "rng": RngState().state_dict(), "accelerator": self._progress(name)}
         self.project_configuration.iteration += 1
-        checkpointer.save_checkpoint(step, state, storage, folder=name or _LATEST)
+        self._last_save = handle = checkpointer.save_checkpoint(step, state, storage, folder=name or _LATEST)
+        # A script that prunes by itself may have removed its only save, or be about to remove this folder.
+        if storage is DISK and self.is_main_process and not self._total_limit() and "://" not in run:
+            checkpointer.internals.wait_unless_another_is_on_disk(handle)
         return Path(output_dir)
 
     def load_state(
@@ -105,11 +117,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         *,
         missing_ok: bool = False,
         strict: bool = True,
+        resume_loaders: bool = True,
         **load_model_func_kwargs: Any,
     ) -> Restored | None:
         """Restores the save in `input_dir`, or the newest below it if it is a run's folder.
 
-        If there is none, this raises, or with `missing_ok` returns None.
+        If there is none, this raises, or with `missing_ok` returns None. Without `resume_loaders`, each
+        loader starts at its epoch's first batch, for a script that skips the used ones itself.
         """
         load_model_func_kwargs.pop("map_location", None)  # tensors are filled where they are
         _refuse_arguments("load_state", {**(load_kwargs or {}), **load_model_func_kwargs})
@@ -120,13 +134,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             run, name = open_folder(input_dir).location, None
         else:
             run, name = catalog.locate(input_dir)
-        # A key whose value is None is filled with whatever was saved there.
-        state: dict[str, Any] = {**self._live_objects(), "rng": None, "accelerator": None}
-        checkpointer = self._runs.get(run) if _may_open(run, name, missing_ok) else None
-        if checkpointer and (restored := restore_folder(checkpointer, state, name, strict)):
-            self._restore_progress(state["accelerator"], run)
-            RngState().load_state_dict(state["rng"])
-            return restored
+        if _may_open(run, name, missing_ok):
+            checkpointer = self._runs.get(run)
+            restore = partial(self._restore, checkpointer, strict=strict, resume_loaders=resume_loaders)
+            if restored := restore_folder(checkpointer, restore, name):
+                return restored
         if stock_folder := _find_stock_folder(Path(run, name or "")):
             return self._load_stock_folder(stock_folder, strict)
         if not missing_ok:
@@ -136,6 +148,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def wait_for_saves(self) -> None:
         """Waits until the DISK saves are committed, and raises if a save has failed."""
         self._runs.wait()
+
+    def wait_captured(self) -> None:
+        """With `overlap`, returns once the weights may change outside `optimizer.step`, as in an EMA swap."""
+        if self._last_save:
+            self._last_save.wait_captured()
 
     def end_training(self) -> None:
         """Puts the newest save on disk and frees the memory, and then ends as Accelerate does."""
@@ -188,10 +205,56 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             return save
         return save if self.project_configuration.automatic_checkpoint_naming else catalog.locate(output_dir)
 
-    def _open_run(self, directory: str) -> Checkpointer:
+    def _make_folder(self, path: str) -> None:
+        if not self.is_main_process and not self._total_limit():
+            self._save_calls.wait_for_folder(path)
+        make_folder(path)
+        if self.is_main_process:
+            self._save_calls.say_folder_is_made(path)
+
+    def _total_limit(self) -> int | None:
         project = self.project_configuration
-        keep_last = project.total_limit if project.automatic_checkpoint_naming else None
-        return Checkpointer(directory, **{"keep_last": keep_last, **self._options})
+        return project.total_limit if project.automatic_checkpoint_naming else None
+
+    def _open_run(self, directory: str) -> Checkpointer:
+        checkpointer = Checkpointer(directory, **{"keep_last": self._total_limit(), **self._options})
+        checkpointer.internals.set_folder_terms(FolderTerms(prunes_whole_folders=bool(self._total_limit())))
+        return checkpointer
+
+    def _restore(
+        self, checkpointer: Checkpointer, name: str | None, *, strict: bool, resume_loaders: bool
+    ) -> Restored | None:
+        """Calls the load hooks, and then restores all but the models that they have taken."""
+        internals, hooked_folder, taken = checkpointer.internals, None, list[str]()
+        if prepared_by(self).load_hooks:
+            request = Request(template=False, folder=internals.folder_name(name))
+            if save := internals.with_restorer(request, Restorer.find):
+                hooked_folder, taken = save.home, self._call_load_hooks(checkpointer.directory, save.home)
+        live = {key: value for key, value in self._live_objects().items() if key not in taken}
+        # A key whose value is None is filled with whatever was saved there.
+        state: dict[str, Any] = {**live, "rng": None, "accelerator": None}
+        if restored := checkpointer.restore(state, strict=strict, folder=name):
+            if restored.folder != hooked_folder:  # that save has turned out to be damaged
+                self._call_load_hooks(checkpointer.directory, restored.folder)
+            self._restore_progress(state["accelerator"], resume_loaders)
+            RngState().load_state_dict(state["rng"])
+        return restored
+
+    def _call_load_hooks(self, run: str, name: str) -> list[str]:
+        """Returns the keys of the models that the hooks have popped, and so have loaded themselves."""
+        prepared = prepared_by(self)
+        models = list(prepared.models)
+        for hook in prepared.load_hooks.values():
+            hook(models, os.path.join(run, "" if name == _LATEST else name))
+        if self.distributed_type.value in (
+            "FSDP",
+            "DEEPSPEED",
+        ):  # Accelerate loads those whatever a hook does
+            return []
+        left = set(map(id, models))
+        return [
+            key for key, model in numbered_keys("model", prepared.models).items() if id(model) not in left
+        ]
 
     def _live_objects(self) -> dict[str, Any]:
         """Returns the part of the state that a restore fills in place."""
@@ -219,8 +282,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             ],
         }
 
-    def _restore_progress(self, progress: dict[str, Any], run: str) -> None:
-        """Applies what `_progress` returned, and calls the load hooks."""
+    def _restore_progress(self, progress: dict[str, Any], resume_loaders: bool) -> None:
+        """Applies what `_progress` returned."""
         prepared = prepared_by(self)
         if progress["registered"] != len(prepared.registered):
             raise MismatchError(
@@ -231,8 +294,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         for loader, saved in zip(prepared.loaders, progress["loaders"]):
             if isinstance(loader, TrackedLoader) and saved:
                 loader.load_position(saved)
-        for hook in prepared.load_hooks.values():
-            hook(list(prepared.models), os.path.join(run, progress["folder"] or ""))
+                if not resume_loaders:
+                    loader.restart_epoch()
+                elif loader.batches_to_skip and self.is_main_process:
+                    log.warning(
+                        "A loader goes on after batch %d of epoch %d. If the script skips those batches "
+                        "itself, pass resume_loaders=False to load_state.",
+                        loader.batches_to_skip,
+                        loader.iteration,
+                    )
 
     def _load_stock_folder(self, folder: Path, strict: bool) -> Restored:
         """Has Accelerate load a checkpoint of its own, for a job that switches to flashckpt in mid-run."""
@@ -294,7 +364,7 @@ def _drop_restored_position(loader: TrackedLoader, reason: str) -> None:
 
 def _find_stock_folder(path: Path) -> Path | None:
     """Returns the checkpoint that Accelerate itself wrote at `path`, or the last that it wrote below it."""
-    if (path / _STOCK_FILE).exists():
+    if (path / STOCK_FILE).exists():
         return path
-    found = [file.parent for file in path.glob(f"*/{_STOCK_FILE}") if catalog.is_numbered(file.parent.name)]
-    return max(found, key=lambda folder: (folder / _STOCK_FILE).stat().st_mtime_ns, default=None)
+    found = [file.parent for file in path.glob(f"*/{STOCK_FILE}") if catalog.is_numbered(file.parent.name)]
+    return max(found, key=lambda folder: (folder / STOCK_FILE).stat().st_mtime_ns, default=None)

@@ -1,6 +1,7 @@
 """Makes Accelerate's prepared loaders know their position in the epoch, and go on from a saved one."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -31,14 +32,17 @@ class TrackedLoader:
     trained_on = False  # only then does the position outlast a `break`, or an evaluation would resume halfway
     iterating = False
     _resuming = False  # the next iterator goes on from `position`
+    _to_repeat: EpochPosition | None = None  # the next iterator gives that epoch again, from its start
     _gave_last_batch = False  # and Accelerate has not counted that epoch in `iteration` yet
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._make_iterator()
+        repeated, batches = self._to_repeat, self._make_iterator()
         position = self.position
         try:
             self.iterating = True
             position.record_fetch()
+            if repeated:
+                position.before_first = repeated.before_first
             for batch in batches:
                 position.batches += 1
                 self._gave_last_batch = self.end_of_dataloader
@@ -63,7 +67,13 @@ class TrackedLoader:
 
     def reset_position(self) -> None:
         """Makes the next iterator start at the first batch."""
-        self.position, self._resuming = EpochPosition(), False
+        self.position, self._resuming, self._to_repeat = EpochPosition(), False, None
+
+    def restart_epoch(self) -> None:
+        """Makes the next iterator give the restored epoch from its first batch, for the script to skip."""
+        repeated = self.position if self._resuming and not has_own_state(self.base_dataloader) else None
+        self.reset_position()
+        self._to_repeat = repeated
 
     def end_epoch(self, epoch: int) -> None:
         """Moves on to the next epoch.
@@ -115,6 +125,10 @@ class TrackedLoader:
         loaders = [self.base_dataloader]
         stock_iter: Callable[[], Iterator[Any]] = super().__iter__  # type: ignore[misc]
         resuming, self._resuming, self._gave_last_batch = self._resuming, False, False
+        repeated, self._to_repeat = self._to_repeat, None
+        if repeated:
+            self.position = replace(repeated, batches=0)
+            return repeated.repeat_epoch(loaders, stock_iter)
         if not resuming:
             self.position = EpochPosition()
             self.position.record_epoch_start(loaders)

@@ -9,6 +9,7 @@ augmentations before the save, and must draw the same ones again.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -81,6 +82,25 @@ class EpochPosition:
                     next(iterator)
         loader_rng.set_loader_state(loaders, current_generators)
         return iterator
+
+    def repeat_epoch(
+        self, loaders: Sequence[Any], make_iterator: Callable[[], Iterator[Any]]
+    ) -> Iterator[Any]:
+        """Yields the epoch from its first batch, in the order that it had. The used ones draw no numbers."""
+        assert self.before_first and self.before_last
+        current_generators, rng = loader_rng.get_loader_state(loaders), self.before_first
+        with loader_rng.fork_global_state():
+            stop_workers(loaders)
+            start_workers(loaders, self.workers)
+            self._rewind_generators(loaders)
+            iterator = make_iterator()
+        for number in range(1, self.batches + 1):
+            with loader_rng.fork_global_state():
+                loader_rng.set_global_state(self.before_last if number == self.batches else rng)
+                used, rng = list(islice(iterator, 1)), loader_rng.get_global_state()
+            yield from used
+        loader_rng.set_loader_state(loaders, current_generators)
+        yield from iterator
 
     def resume_from_states(
         self, loaders: Sequence[Any], states: Sequence[Any], make_iterator: Callable[[], Iterator[Any]]

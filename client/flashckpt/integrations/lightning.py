@@ -10,7 +10,8 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from flashckpt import options
 from flashckpt.checkpointer import Checkpointer
-from flashckpt.integrations import lightning_state
+from flashckpt.integrations import experiments, lightning_state
+from flashckpt.integrations.lightning_best import follow_replaced_files
 from flashckpt.integrations.lightning_loops import LoopTracker
 from flashckpt.integrations.save_folders import AnyPath
 from flashckpt.integrations.user_errors import checked_options, warn
@@ -18,6 +19,8 @@ from flashckpt.options import DISK, MEMORY
 from flashckpt.restore.restorer import Restored
 from flashckpt.state.rng import RngState
 from flashckpt_proto.errors import UsageError
+
+_SETTINGS = "flashckpt_settings"  # beside the keys of Lightning's checkpoint
 
 
 class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
@@ -47,6 +50,7 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
         self._checkpointer: Checkpointer | None = None
         self._tracker: LoopTracker | None = None
         self._last_saved_step = self._last_disk_step = 0
+        self._settings = "{}"
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, DeepSpeedStrategy | XLAStrategy | SingleDeviceXLAStrategy):
@@ -94,7 +98,7 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
     def _restore(self, trainer: pl.Trainer) -> bool:
         """Restores the newest save, and returns whether there was one."""
         assert self._checkpointer and self._tracker
-        self.resumed = None
+        self.resumed, self._settings = None, lightning_state.settings_of(trainer)
         if trainer.global_step:  # a second `fit` goes on from what the process has
             return False
         # A key whose value is None is filled with whatever was saved there.
@@ -113,7 +117,19 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
                 "ckpt_path. To start from that, give FlashCheckpoint a new folder."
             )
         rank_zero_info(f"Resuming at step {self.resumed.step}, from {self.resumed.source}.")
+        changed = experiments.differences(state["lightning"].pop(_SETTINGS, None), self._settings)
         lightning_state.load_rest(trainer, state["lightning"])
+        follow_replaced_files(trainer)
+        if trainer.is_global_zero:
+            is_finished = (
+                0 <= trainer.max_steps <= self.resumed.step
+                or 0 < (trainer.max_epochs or 0) <= trainer.current_epoch
+            )
+            afresh = "give FlashCheckpoint another folder"
+            directory = self._checkpointer.directory
+            experiments.warn_if_surprising(
+                directory, self.resumed.step, changed, is_finished=is_finished, afresh=afresh
+            )
         self._tracker.resume_at(state["data"], state["rng"])
         return True
 
@@ -134,7 +150,7 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
         state = {
             **lightning_state.model_and_optimizers(trainer),
             "rng": RngState(),
-            "lightning": lightning_state.dump_rest(trainer),
+            "lightning": {**lightning_state.dump_rest(trainer), _SETTINGS: self._settings},
             "data": self._tracker.data_state(),
         }
         self._checkpointer.save_checkpoint(step, state, storage)

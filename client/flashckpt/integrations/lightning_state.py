@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch.strategies import FSDPStrategy
 
+from flashckpt.integrations import experiments
 from flashckpt.integrations.private.lightning import dump_checkpoint, restore_checkpoint
 from flashckpt.integrations.state_keys import numbered_keys
 
@@ -17,6 +18,24 @@ _WEIGHTS = "state_dict"
 
 def model_and_optimizers(trainer: Any) -> dict[str, Any]:
     return {"model": trainer.strategy.model, **numbered_keys("optimizer", trainer.optimizers)}
+
+
+def settings_of(trainer: Any) -> str:
+    """Returns what tells this experiment from another. Nothing must have been restored yet."""
+    settings = {
+        name: value for name, value in trainer.lightning_module.hparams.items() if not _is_a_path(value)
+    }
+    rates = [
+        group.get("initial_lr", group.get("lr")) for each in trainer.optimizers for group in each.param_groups
+    ]
+    is_sharded = isinstance(trainer.strategy, FSDPStrategy)
+    frozen = None if is_sharded else experiments.sample_frozen(trainer.lightning_module)
+    return experiments.encode({**settings, "the learning rate": rates, experiments.FROZEN: frozen})
+
+
+def _is_a_path(value: Any) -> bool:
+    """A folder for logs or scratch files often differs from start to start."""
+    return isinstance(value, str) and value.startswith("/")
 
 
 def dump_rest(trainer: Any) -> dict[str, Any]:

@@ -2,20 +2,24 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
 from transformers.trainer_callback import ExportableState, TrainerState
 
+from flashckpt.integrations import experiments, trainer_settings
 from flashckpt.integrations.accelerate import own_optimizers
 from flashckpt.integrations.accelerate_loaders import TrackedLoader, track
 from flashckpt.integrations.private import transformers as private
 from flashckpt.integrations.private.transformers import RunningLoss, StartingPoint
 from flashckpt.integrations.save_folders import AnyPath
 from flashckpt.integrations.state_keys import numbered_keys
+from flashckpt.integrations.trainer_files import TrainerFiles
 from flashckpt.integrations.trainer_saves import TrainerSaves
 from flashckpt.options import DISK, MEMORY
 from flashckpt.state.rng import RngState
+from flashckpt_proto.errors import MismatchError
 
 log = logging.getLogger("flashckpt")
 
@@ -25,12 +29,17 @@ class TrainerLoop:
 
     Args:
         resume: True for the newest save, a save's folder, or False to restore nothing.
+
+    Attributes:
+        has_save: whether this call has made a save, or restored one.
     """
 
     def __init__(self, trainer: Any, saves: TrainerSaves, memory_every: int, resume: AnyPath | bool) -> None:
         self._trainer, self._saves = trainer, saves
         self._memory_every, self._resume = memory_every, resume
         self.loader: Any = None
+        self.has_save = False
+        self._settings = ""
         self._last_saved_step = 0
         self._in_epoch = False
         self._disk_save_requested = False
@@ -54,15 +63,39 @@ class TrainerLoop:
         trainer = self._trainer
         self._in_epoch = self._disk_save_requested = False
         self._unfinished_restore, self._last_saved_step = None, trainer.state.global_step
+        self._files = TrainerFiles(trainer, self._saves.internals, omits_frozen=self._saves.omits_frozen)
+        self._settings = self._settings or trainer_settings.settings_of(trainer)
+        self._saves.internals.note_frozen_weights(self._live_objects())
         if self._resume is False:
             return None
         # A key whose value is None is filled with whatever was saved there.
         state: dict[str, Any] = {**self._live_objects(), "rng": None, "trainer": None}
-        resumed = trainer.resumed = self._saves.restore(state, None if self._resume is True else self._resume)
+        try:
+            resumed = trainer.resumed = self._saves.restore(
+                state, None if self._resume is True else self._resume
+            )
+        except MismatchError as error:
+            if self._resume is True:
+                advice = f"If {self._saves.directory} holds another experiment, {trainer_settings.AFRESH}."
+                error.args = (f"{error} {advice}",)
+            raise
         if resumed is None:
             return None
-        self._unfinished_restore, self._last_saved_step = state, resumed.step
+        self._unfinished_restore, self._last_saved_step, self.has_save = state, resumed.step, True
+        changed = experiments.differences(state["trainer"].get("settings"), self._settings)
+        if trainer.args.should_save:
+            experiments.warn_if_surprising(
+                self._saves.directory if self._resume is True else os.fspath(self._resume),
+                resumed.step,
+                changed,
+                is_finished=resumed.step >= max_steps,
+                afresh=trainer_settings.AFRESH,
+            )
         trainer.state = TrainerState(**json.loads(state["trainer"]["state"]))
+        if best := trainer.state.best_model_checkpoint:
+            trainer.state.best_model_checkpoint = self._saves.find_best(best)
+            if trainer.state.best_model_checkpoint is None:
+                trainer.state.best_metric = trainer.state.best_global_step = None
         trainer.state.compute_steps(trainer.args, max_steps)
         trainer.state.init_training_references(trainer, max_steps, epochs, None)
         private.restore_callback_states(trainer)
@@ -104,9 +137,10 @@ class TrainerLoop:
         """Takes the place of the Trainer's own save. Inside an epoch, ours waits for the end of the step."""
         trainer, step = self._trainer, self._trainer.state.global_step
         trainer.store_flos()
-        self._saves.make_folder(step)
+        folder = self._saves.make_folder(step)
         if trainer.state.best_global_step == step:
-            trainer.state.best_model_checkpoint = self._saves.save_best(step, trainer.model_wrapped)
+            trainer.state.best_model_checkpoint = folder
+        self._files.begin(folder)
         self._disk_save_requested = True
         if not self._in_epoch:
             self._save_if_due()
@@ -123,7 +157,7 @@ class TrainerLoop:
 
     def load_best_model(self) -> bool:
         """Loads the best weights. Returns False if the stock Trainer wrote them, and so must load them."""
-        return self._saves.load_best(self._trainer.state, self._trainer.model_wrapped)
+        return self._saves.load_best(self._trainer.state.best_model_checkpoint, self._trainer.model_wrapped)
 
     def _restore_loader(self, saved: dict[str, Any] | None, steps_per_epoch: int) -> StartingPoint:
         """Gives the loader its saved position. Without one, it follows from the step."""
@@ -155,9 +189,10 @@ class TrainerLoop:
         else:
             return
         self._disk_save_requested, self._last_saved_step = False, step
-        self._saves.save(
-            step, {**self._live_objects(), "rng": RngState(), "trainer": self._progress()}, storage
-        )
+        progress = self._progress()
+        state = {**self._live_objects(), "rng": RngState(), "trainer": progress}
+        self._saves.save(trainer.state, state, storage, self._files.attachments(progress["state"]))
+        self.has_save = True
 
     def _live_objects(self) -> dict[str, Any]:
         """Returns the part of the state that a restore fills in place."""
@@ -181,6 +216,7 @@ class TrainerLoop:
         return {
             # It is one string, so that a growing log does not change the state's layout.
             "state": json.dumps({**vars(trainer.state), "stateful_callbacks": callback_states}),
+            "settings": self._settings,
             "loss": loss.total,
             "logged": loss.since_step,
             "loader": self.loader.save_position() if isinstance(self.loader, TrackedLoader) else None,

@@ -45,7 +45,7 @@ class Trainer(HookedTrainer):
         # Two underscores keep these names apart from those of the Trainer's many subclasses.
         self.__memory_every = options.whole_number("memory_every", memory_every, 1)
         self.__options = checked_options(checkpointer_options)
-        self.__has_trained = False
+        self.__has_trained = self.__may_have_unsaved_steps = False
         super().__init__(*args, **kwargs)
 
     def _flashckpt_validate(self) -> None:
@@ -68,18 +68,28 @@ class Trainer(HookedTrainer):
             warn("The trials of a hyperparameter search get the Trainer's own checkpoints.")
             return super().train(resume_from_checkpoint, trial, *args, **kwargs)
         resume = resume_from_checkpoint
-        if resume is None:  # a second call goes on from what the process has
+        if resume is None:  # a call after one that has ended goes on from what the process has
             resume = not self.__has_trained
-        self.__has_trained, self.resumed = True, None
+            if self.__may_have_unsaved_steps and self.state.global_step and self.model_init is None:
+                warn(
+                    f"The last call of train ended at step {self.state.global_step}, before its first "
+                    "save. This one counts from 0, on weights that have been trained that far."
+                )
+        self.resumed = None
         with TrainerSaves(self.args, self.__options) as saves:
             stock_folder = saves.find_stock_folder(resume_from_checkpoint)
             if stock_folder is not None:
                 resume = False  # the Trainer loads that folder itself
                 if self.is_fsdp_enabled or self.is_deepspeed_enabled:
                     check_pickle_allowed("The Trainer", stock_folder, self.__options)
-            self._flashckpt_hooks = TrainerLoop(self, saves, self.__memory_every, resume)
+            self._flashckpt_hooks = loop = TrainerLoop(self, saves, self.__memory_every, resume)
+            self.__has_trained, self.__may_have_unsaved_steps = True, False
             try:
                 return super().train(stock_folder, None, *args, **kwargs)
+            except BaseException:  # the next call resumes, unless the folder's saves are not this call's
+                self.__has_trained = not (loop.has_save or resume is True)
+                self.__may_have_unsaved_steps = not loop.has_save
+                raise
             finally:
                 self._flashckpt_hooks = None
 

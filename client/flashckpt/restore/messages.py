@@ -25,6 +25,8 @@ def plan_warnings(plan: Plan, candidate: Candidate, rank: int) -> Iterator[str]:
         )
     if plan.kept:
         yield f"The checkpoint lacks these, so they keep the values that they had: {some_of(plan.kept)}."
+    if plan.omitted:
+        yield f'These were saved with frozen="omit", and so are left out: {some_of(plan.omitted)}.'
     if plan.unsharded:
         yield (
             f"{some_of(plan.unsharded)} came back as whole tensors, because the state has no DTensor whose "
@@ -45,6 +47,16 @@ def unknown_classes(names: list[str]) -> UnsupportedValueError:
     return UnsupportedValueError(
         f"The checkpoint holds values of {some_of(names)}, which the program has not defined. Import that "
         "before the restore, or leave those values out of the state. Nothing was changed."
+    )
+
+
+def another_base(step: int, keys: list[str], *, has_read: bool) -> MismatchError:
+    """Returns the error for frozen weights that differ from the omitted ones."""
+    outcome = "A newer, damaged save has overwritten part of the state" if has_read else "Nothing was changed"
+    return MismatchError(
+        f'Step {step} was saved with frozen="omit", on other frozen weights than the state has: '
+        f"{some_of(keys)}. {outcome}. Load the base model that it was trained on before the restore, or pass "
+        "strict=False to put it onto this one."
     )
 
 

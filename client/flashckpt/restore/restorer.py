@@ -6,7 +6,7 @@ The ranks agree after each of those steps. So if one rank finds damage, all fall
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,10 +18,11 @@ from flashckpt.adapters.live_state import LiveState
 from flashckpt.restore import messages
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader, NeedAllRanks
 from flashckpt.restore.find.fallback import FallbackOrder, SaveCopy
-from flashckpt.restore.find.parts import PartOpener, slowest_tier
+from flashckpt.restore.find.parts import OpenPart, PartOpener, slowest_tier
+from flashckpt.restore.find.save_list import SaveList, list_saves
 from flashckpt.restore.foreign.contents import ReadOptions
 from flashckpt.restore.foreign.reader import ForeignCheckpointReader
-from flashckpt.restore.match import key_mapping, renaming
+from flashckpt.restore.match import base_checks, key_mapping, renaming
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.warm_start import AS_SAVED, WarmStart
 from flashckpt.restore.read.reading import read_all
@@ -29,12 +30,11 @@ from flashckpt.session import foreign, restorable
 from flashckpt.session.group import Group
 from flashckpt.session.restorable import Candidate
 from flashckpt.state.flat import FLATTENED
-from flashckpt_proto.branches import NO_MARKS
 from flashckpt_proto.catalog import LostSave
 from flashckpt_proto.errors import DamagedError, MismatchError, UnavailableError, some_of
 from flashckpt_proto.formats.tree import KeyPath, OtherKey, dotted
 from flashckpt_proto.helper_threads import within
-from flashckpt_proto.saves import NO_SAVE, SaveId
+from flashckpt_proto.saves import NO_SAVE
 from flashckpt_proto.storage import Folder
 
 if TYPE_CHECKING:
@@ -83,6 +83,7 @@ class Request:
     folder: str | None = None  # only the save of this folder, below the run's
     extend: Callable[[Plan], None] = lambda _: None  # adds reads to the plan that the state does not ask for
     warm_start: WarmStart = AS_SAVED
+    takes_parts: bool = False  # a nested dict, like the state itself, may lack some of the saved keys
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Restorer:
         self.newest_listed, self.newest_step = NO_SAVE, 0
         self._live: LiveState | None = None
         self._lost: list[LostSave] = []
+        self._unpinned: Mapping[int, OpenPart] = {}
         self._fallback = FallbackOrder(self.request.step, self.request.folder, self.check_finite)
         # Once a read has begun, only the keys that its save lacked still have their values from before.
         self._untouched_keys: set[str] | None = None
@@ -145,6 +147,20 @@ class Restorer:
             message = f"A restore would pick step {latest.step} after passing over {some_of(reasons, '; ')}."
             user_warnings.warn(message)
         return latest
+
+    @gc_pause.paused()
+    def restore_copy(self, copy: SaveCopy, in_memory: Mapping[int, OpenPart]) -> Restored:
+        """Restores a copy that the caller has found itself, or raises. Collective."""
+        self._unpinned = in_memory
+        outcome = self._restore_from(copy)
+        for message in messages.plan_warnings(outcome.plan, copy.candidate, self.rank):
+            user_warnings.warn(message)
+        return outcome.restored
+
+    @property
+    def has_read(self) -> bool:
+        """Whether a read into the state has begun."""
+        return self._untouched_keys is not None
 
     def find(self) -> Candidate | None:
         """Returns the save that the request names, without opening it. Collective."""
@@ -178,7 +194,7 @@ class Restorer:
                     # The name of another tool's checkpoint may tell no step.
                     reason = str(error) if copy.candidate.foreign else f"step {step}: {error}"
                     self._fallback.pass_over(copy, reason)
-        self._fallback.raise_unless_fresh(self.run, candidates, overwritten=self._untouched_keys is not None)
+        self._fallback.raise_unless_fresh(self.run, candidates, overwritten=self.has_read)
         if self.memory and self._lost:
             lost = some_of([save.reason for save in self._lost], "; ")
             user_warnings.warn(f"This is a fresh start, after passing over {lost}.")
@@ -193,36 +209,13 @@ class Restorer:
         def report() -> list[restorable.SlotReport]:
             return self.memory.report() if self.memory else []
 
-        def merge(reports: list[Any]) -> tuple[list[Candidate], list[LostSave], SaveId]:
-            marks = restorable.marks_of(self.run) if self.fixed_saves is None else NO_MARKS
-            found, lost = gather(reports, only_newest)
-            is_first_choice = restorable.marked(found, marks) == found and not any(
-                s.finding.health for s in found[:1]
-            )
-            if only_newest and not is_first_choice:
-                found = gather(reports, False)[0]
-            newest = max((save.id for save in found if not save.is_copied_in), default=NO_SAVE)
-            return restorable.marked(found, marks), lost, newest
+        def merge(reports: list[Any]) -> SaveList:
+            asked = self.run, reports, self.request.folder, self.fixed_saves
+            return self._in_time(partial(list_saves, *asked, only_newest=only_newest))
 
-        def gather(reports: list[Any], only_newest: bool) -> tuple[list[Candidate], list[LostSave]]:
-            in_memory = restorable.in_memory(reports, self.run)
-            if folder := self.request.folder:
-                in_memory = [candidate for candidate in in_memory if candidate.home == folder]
-                return restorable.combine(in_memory, restorable.on_disk(self.run, folder))[:1], []
-            on_disk, lost = self.fixed_saves, list[LostSave]()
-            if on_disk is None:
-                on_disk, lost = (
-                    restorable.newest_on_disk(self.run) if only_newest else (restorable.on_disk(self.run), [])
-                )
-            return restorable.combine(in_memory, on_disk), lost
-
-        listed, lost, newest = self.group.agree(
-            self._call, report, lambda reports: self._in_time(partial(merge, reports))
-        )
+        candidates, lost, self.newest_listed = SaveList.from_json(self.group.agree(self._call, report, merge))
         if only_newest:
-            self._lost = [LostSave(SaveId(*save), *rest) for save, *rest in lost]
-        self.newest_listed = SaveId(*newest)
-        candidates = [Candidate.from_json(fields) for fields in listed]
+            self._lost = lost
         self.newest_step = candidates[0].step if candidates else 0
         return candidates
 
@@ -263,10 +256,12 @@ class Restorer:
                 "was changed."
             )
         if self.request.strict and (missing or unexpected):
-            if self._untouched_keys is not None:  # a MismatchError would promise that nothing was changed
+            if self.has_read:  # a MismatchError would promise that nothing was changed
                 raise DamagedError(f"it and the state differ in {some_of(missing + unexpected)}")
             raise messages.key_mismatch(candidate.step, missing, unexpected, plan.ignored)
 
+        if of_all_ranks["omits"]:
+            self._check_base(plan, candidate.step)
         self._untouched_keys = {*plan.missing, *plan.left_alone}
         tiers = plan.saved.tiers_read
         read = partial(
@@ -286,6 +281,28 @@ class Restorer:
         )
         return Outcome(restored, candidate, plan)
 
+    def _check_base(self, plan: Plan, step: int) -> None:
+        """Raises, or unless strict warns, if the state lacks the frozen weights that were omitted.
+
+        Collective.
+        """
+
+        def merge(reports: list[Any]) -> tuple[list[str], list[str]]:
+            differing, unchecked = base_checks.check_together(shares for _, shares in reports)
+            return list(dict.fromkeys([key for keys, _ in reports for key in keys] + differing)), unchecked
+
+        check = partial(base_checks.check_locally, plan.targets.base_checks)
+        differing, unchecked = self.group.agree(self._call, check, merge)
+        if differing and self.request.strict:
+            raise messages.another_base(step, differing, has_read=self.has_read)
+        if differing:
+            plan.warnings.append(f"Step {step} was trained on other frozen weights: {some_of(differing)}.")
+        if unchecked:
+            plan.warnings.append(
+                f"These frozen weights were omitted, and cannot be checked without the ranks that have their "
+                f"other shards: {some_of(unchecked)}. A Checkpointer's `restore` checks them."
+            )
+
     def _plan_together(
         self, copy: SaveCopy, offered: set[str] | None
     ) -> tuple[Plan, dict[str, list[Any]], list[str]]:
@@ -303,10 +320,13 @@ class Restorer:
                 raise DamagedError("it lacks keys that a damaged save has partly overwritten")
             return {
                 "missing": plan.missing,
-                "unclaimed": plan.unclaimed(self.rank, self.world_size),
+                "unclaimed": plan.unclaimed(
+                    self.rank, self.world_size, only_in_objects=self.request.takes_parts
+                ),
                 "held_back": plan.held_back,
                 "patterns": list({each for patterns in plan.skipped.values() for each in patterns}),
                 "again": [*plan.objects_to_ask_again],
+                "omits": [True] if plan.targets.base_checks else [],
             }
 
         of_all_ranks = self.group.agree(self._call, make_plan, _merge_lists)
@@ -328,7 +348,9 @@ class Restorer:
             return self._match(self._open(parts, all_ranks=True), offered)
 
     def _parts(self, copy: SaveCopy) -> PartOpener:
-        in_memory = self.memory.openers(copy.candidate.id) if self.memory and copy.from_memory else {}
+        in_memory = (
+            self.memory.openers(copy.candidate.id) if self.memory and copy.from_memory else self._unpinned
+        )
         return PartOpener(copy.candidate, self.run, in_memory, self.group.timeout)
 
     def _open(self, parts: PartOpener, *, all_ranks: bool) -> CheckpointReader:

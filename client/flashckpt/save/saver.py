@@ -17,7 +17,9 @@ from flashckpt import devices, gc_pause
 from flashckpt.options import MEMORY, StorageType, copy_threads
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
+from flashckpt.save.folder_terms import FolderTerms
 from flashckpt.save.planner.layout import Layout
+from flashckpt.save.planner.omission import Omission
 from flashckpt.save.planner.partitioner import RankTopology
 from flashckpt.save.planner.save_plan import SavePlan, with_headroom
 from flashckpt.save.planner.snapshot import Snapshot
@@ -47,13 +49,23 @@ class Saver:
     """Makes the saves of one Checkpointer, and keeps what the next can reuse of the last."""
 
     def __init__(
-        self, session: RunSession, tracker: Tracker, replicated: str, *, allow_pickle: bool, overlap: bool
+        self,
+        session: RunSession,
+        tracker: Tracker,
+        replicated: str,
+        *,
+        allow_pickle: bool,
+        overlap: bool,
+        omits_frozen: bool,
     ) -> None:
+        self.folder_terms = FolderTerms()
+        threads = copy_threads(len(session.trainer.node_ranks))
+        self.omission = Omission(threads, allow_pickle) if omits_frozen else None
         self._session, self._tracker = session, tracker
         self._replicated, self._allow_pickle = replicated, allow_pickle
         self._topology = RankTopology(session.group.rank, session.group.members, session.node_of)
         self._waiter = devices.Waiter(session.timeout)
-        self._workers = CopyWorkers(copy_threads(len(session.trainer.node_ranks)), self._waiter)
+        self._workers = CopyWorkers(threads, self._waiter)
         self._overlap = Overlap() if overlap else None
         self._mappings = Mappings()
         self._reserver = SlotReserver(session, self._mappings)
@@ -258,13 +270,20 @@ class Saver:
             time=time.time(),
             folder=folder,
             newest_seen=self._session.newest_seen,
+            prunes_whole_folders=self.folder_terms.prunes_whole_folders,
+            best_step=self.folder_terms.best_step,
         )
 
     @torch.no_grad()
     def _plan(self, state: Any, seal: pb.Seal) -> SavePlan:
         snapshot = Snapshot(state, allow_pickle=self._allow_pickle, cache=self._snapshot_cache)
+        if seal.rank == 0:
+            snapshot.attachments.update(self.folder_terms.attachments)
+        if self.omission:
+            self.omission.apply(snapshot, is_a_save=seal.sequence > 0)
         if self._layout is None or not self._layout.fits(snapshot):
-            self._layout = Layout(snapshot, self._topology, self._replicated)
+            apart = self._session.has_current_agents
+            self._layout = Layout(snapshot, self._topology, self._replicated, sets_frozen_apart=apart)
         self._device = self._layout.accelerator or self._device
         self._tracker.reviews.add_terms(seal, self._layout.packed)
         return SavePlan(snapshot, self._layout, seal, self._encoder)

@@ -226,11 +226,7 @@ class AgentClient:
             trailers: Any = error.trailing_metadata() or ()
             return rebuild(dict(trailers).get(runtime.ERROR_KIND, ""), error.details() or "")
         if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-            return OutdatedAgentError(
-                f"This feature needs a newer agent: the one running in {self.runtime_dir} has no {rpc_name} "
-                "call. Send SIGTERM to the pid that `flashckpt status` shows, and the next call starts an "
-                "agent of this version. If the agent is a service or a container, upgrade and restart that."
-            )
+            return outdated_agent(f"the one running in {self.runtime_dir} has no {rpc_name} call")
         log_hint = f"If a job started it, its log is {self.runtime_dir / runtime.LOG}."
         if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, *_AGENT_LOST):
             if agent := stopped_agent(self.runtime_dir):
@@ -242,6 +238,14 @@ class AgentClient:
                 )
             return DeadlineError(f"The agent did not answer {rpc_name} in {timeout:g} s. {log_hint}")
         return CheckpointError(f"The agent failed in {rpc_name}: {error.details()}. {log_hint}")
+
+
+def outdated_agent(reason: str) -> OutdatedAgentError:
+    return OutdatedAgentError(
+        f"This feature needs a newer agent: {reason}. Send SIGTERM to the pid that `flashckpt status` shows, "
+        "and the next call starts an agent of this version. If the agent is a service or a container, "
+        "upgrade and restart that."
+    )
 
 
 class _Connection:

@@ -20,7 +20,7 @@ from flashckpt_proto.catalog import newest_manifest
 from flashckpt_proto.errors import CheckpointError, UsageError
 from flashckpt_proto.findings import UNSCANNED, Finding
 from flashckpt_proto.formats import folder as formats
-from flashckpt_proto.formats.manifest import Manifest
+from flashckpt_proto.formats.manifest import FROZEN_VERSION, Manifest
 from flashckpt_proto.helper_threads import shielded, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId, run_key
@@ -44,6 +44,7 @@ class RunSession:
         self.newest_seen: pb.SaveId | None = None  # the newest save when this attempt last restored
         self.withheld: pb.Seal | None = None  # the newest save here that another agent did not hand over
         self.baseline: tuple[int, ...] | None = None  # of the run's newest save, as `Finding.tolerated`
+        self.has_current_agents = False  # all of the job's agents know frozen weights and attached files
         self._replicas, self._is_claimed = replicas, False
         self._leases: list[BinaryIO] = []
         self._lease_lock, self._has_left = threading.Lock(), False
@@ -107,7 +108,7 @@ class RunSession:
         self.node_of, self.read_only, trainer.attempt = terms["nodes"], terms["read_only"], terms["attempt"]
         if trainer.attempt and isinstance(self.folder, ObjectFolder):  # a mere reader's must not replace them
             trainer.access = self.folder.store.access
-        here = self.node_of[trainer.rank]
+        here, self.has_current_agents = self.node_of[trainer.rank], terms["format_version"] >= FROZEN_VERSION
         trainer.node_ranks.extend(rank for rank, node in enumerate(self.node_of) if node == here)
         trainer.whole.extend(_messages(terms["whole"]))
         trainer.partial.extend(_messages(terms["partial"]))
@@ -134,6 +135,7 @@ class RunSession:
         return {
             "node": node,
             "attempt": offer.attempt,
+            "format_version": offer.format_version,
             "slots": restorable.report(offer.slots),
             "replicas": self._replicas,
             "copies": held if self._replicas or any(slot.seal.replicas for slot in offer.slots) else [],
@@ -147,6 +149,7 @@ class RunSession:
         held = restorable.in_memory(report["slots"] for report in reports)
         terms = {
             "nodes": [numbers.setdefault(report["node"], len(numbers)) for report in reports],
+            "format_version": min(report["format_version"] for report in reports),
             "whole": [save.id for save in held if save.complete],
             "health": [save.finding[:2] for save in held if save.complete],
             "partial": [save.id for save in held if not save.complete],

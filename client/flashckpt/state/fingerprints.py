@@ -8,7 +8,7 @@ run code that is not torch's own, there is no fingerprint, and the object is ask
 import weakref
 from collections.abc import Iterator
 from itertools import chain, compress, repeat
-from operator import is_, is_not, itemgetter, not_
+from operator import attrgetter, is_, is_not, itemgetter, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ from flashckpt.state.tensors import PLAIN
 from flashckpt.torch_private import fsdp1, modules, optimizers
 from flashckpt.torch_private.distributed import DTENSOR, dtensor_columns
 from flashckpt.torch_private.module_tables import read_tables
+
+_requires_grad = attrgetter("requires_grad")
 
 
 class Fingerprint(NamedTuple):
@@ -44,6 +46,7 @@ def of_module(module: nn.Module) -> Fingerprint | None:
     # Parameters go by identity, because that is how an optimizer's state gets their names.
     structure: list[Any] = [tables.structure, list(map(id, tables.parameters))]
     parameters = list(compress(tables.parameters, map(is_not, tables.parameters, repeat(None))))
+    structure.append(list(map(_requires_grad, parameters)))
     # A buffer that is also a parameter is saved as one. With these classes apart, none can be both.
     if torch.Tensor in map(type, parameters) or nn.Parameter in map(type, tables.buffers):
         structure += [list(map(id, tables.buffers)), list(map(type, tables.buffers))]

@@ -39,6 +39,8 @@ class ModuleState:
         self.replicas: dict[int, Ranks] = {}
         self.flats: dict[int, Flat] = {}
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._frozen_keys: set[str] = set()
+        self._frozen_members: set[Member] = set()  # of FSDP1's flat parameters
         self._plain_prefixes: dict[str, str] = {}  # by the prefix that `state_dict` gives the same module
         self._fsdp_class = fsdp1_private.WRAPPER.if_imported()
         self._child_of_wrapper = (
@@ -95,6 +97,14 @@ class ModuleState:
             self._plain_prefixes.get(key, key)[:-1]: value for key, value in zip(prefixes, found.values())
         }
 
+    def is_frozen(self, key: str) -> bool:
+        """Returns whether the entry is a frozen parameter, or belongs to one as `weight.absmax` does."""
+        while key and self._frozen_keys:
+            if key in self._frozen_keys:
+                return True
+            key = key.rpartition(".")[0]
+        return False
+
     def is_flattened(self, key: str) -> bool:
         """Returns whether the entry is a part of an FSDP1 flat parameter, which no loader can be given."""
         return key in self._flat_views
@@ -141,7 +151,11 @@ class ModuleState:
             self._flat_views[plain + name] = view, parameters.get(name)
             self.names.setdefault(id(member), plain + name)
             self.names.setdefault(id(view), plain + name)
+            if member in self._frozen_members:
+                self._frozen_keys.add(plain + name)
         for name, parameter in parameters.items():
+            if parameter is not None and not parameter.requires_grad:
+                self._frozen_keys.add(plain + name)
             if deepspeed.is_partitioned(parameter):
                 self._note_partitioned(parameter, plain + name)
             self.names.setdefault(id(parameter), plain + name)
@@ -181,6 +195,8 @@ class ModuleState:
             self.flats.update(unit.flats())
             for module, name, member, view in unit.parameters():
                 self._flattened.setdefault(id(module), []).append((name, member, view))
+                if not handle.flat_parameter.requires_grad:
+                    self._frozen_members.add(member)
 
     def _unflatten(self) -> None:
         """Gives FSDP1's entries the keys, shapes and dtypes of the plain model's."""

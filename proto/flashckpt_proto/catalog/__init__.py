@@ -1,8 +1,8 @@
 """The catalog tells which saves a run has on disk, which run a path belongs to, and which step a name tells.
 
 Trainers, the agent and the command line all ask here, so they judge a folder alike. The catalog works on any
-`Folder`, and does not know which storage back end holds the bytes. Only the two claims, `marks` and
-`removal` write.
+`Folder`, and does not know which storage back end holds the bytes. Only the two claims, `marks`,
+`removal` and `attached_files` write.
 """
 
 from flashckpt_proto.catalog.attempts import claim_attempt, newest_attempt

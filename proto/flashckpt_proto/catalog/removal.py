@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from flashckpt_proto.catalog import attached_files
 from flashckpt_proto.formats import names
 from flashckpt_proto.formats.folder import StepFolder
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
+from flashckpt_proto.storage.local import LocalFolder, remove_tree
 
 
 def remove_committed_save(
-    folder: Folder, save: SaveId, is_pinned: Callable[[], bool] = lambda: False
+    folder: Folder, save: SaveId, is_pinned: Callable[[], bool] = lambda: False, *, whole: bool = False
 ) -> None:
     """Removes a committed save and any older one from its folder, so that a kill leaves it whole or gone.
 
@@ -28,7 +30,9 @@ def remove_committed_save(
         if file.kind == names.MANIFEST and file.save <= save:
             folder.remove(name)
     folder.sync()
-    remove_files(listing, {other for other in listing.save_ids if other <= save})
+    if names.save_file(save, names.FILE_LIST) in listing.files:
+        listing = StepFolder.list(folder)  # for the drafts that were begun while the manifest was there
+    remove_files(listing, {other for other in listing.save_ids if other <= save}, whole=whole)
 
 
 def _is_megatron_file(folder: Folder, name: str) -> bool:
@@ -40,8 +44,11 @@ def _is_megatron_file(folder: Folder, name: str) -> bool:
     return False
 
 
-def remove_files(listing: StepFolder, saves: set[SaveId]) -> None:
-    """Removes the files of `saves`, `.metadata` unless another save needs it, and the folder if empty."""
+def remove_files(listing: StepFolder, saves: set[SaveId], *, whole: bool = False) -> None:
+    """Removes the files of `saves`, `.metadata` unless another save needs it, and the folder if empty.
+
+    With `whole`, what a script has put into the folder goes too, unless another save is being written there.
+    """
     folder = listing.folder
     staying = (file for file in listing.files.values() if file.save not in saves)
     if not any(file.kind in (names.PENDING, names.MANIFEST) for file in staying):
@@ -49,6 +56,10 @@ def remove_files(listing: StepFolder, saves: set[SaveId]) -> None:
             if name == names.METADATA or names.is_temporary_metadata(name) or _is_megatron_file(folder, name):
                 folder.remove(name)
         folder.sync()  # Stock PyTorch must never find `.metadata` without its data.
+        attached_files.remove_made(listing, saves)
+        if whole and saves >= listing.save_ids and isinstance(folder, LocalFolder):
+            for name in listing.others:
+                remove_tree(folder, name)
     # Indexes go before the data that they vouch for, and the pending file goes last.
     order = {names.INDEX: 0, names.PENDING: 2}
     for turn in range(3):

@@ -74,6 +74,11 @@ def folder_records(run: Folder) -> Folder:
     return run.child(names.RUN_FOLDER).child(names.FOLDER_RECORDS)
 
 
+def unassembled_records(run: Folder) -> Folder:
+    """Returns the folder with such a record for each save whose attached files are not all made."""
+    return run.child(names.RUN_FOLDER).child(names.UNASSEMBLED_RECORDS)
+
+
 def named_folders(run: Folder) -> dict[str, set[SaveId]]:
     """Returns each folder other than `step-N` that has a record, with the saves that named it."""
     return {name: saves for name, saves in recorded_folders(run).items() if names.parse_step(name) is None}

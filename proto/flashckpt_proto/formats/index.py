@@ -26,6 +26,7 @@ BLOCK_BYTES = 1 << 20
 MAX_BYTES = 256 << 20  # of an index, and of each of its sections when inflated
 MAX_WORLD_SIZE = 1 << 20
 _MAX_OFFSET = 1 << 48
+_MAX_LEAD_BYTES = 8192  # two frames' ends, and the padding after frozen weights
 _MAGIC = b"FLASHIDX"
 # magic, version, columns of the piece table, then the lengths of the six sections
 HEAD = struct.Struct("<8sII6Q")
@@ -109,12 +110,13 @@ class Index:
         for length in lengths:
             sections.append(data[position : position + length])
             position += length
-        seal, self._schema, self._pieces, self._partners, self._values, self._checksums = sections
+        stored_seal, self._schema, self._pieces, self._partners, self._values, self._checksums = sections
         with parsing(name):
-            self.seal = pb.Seal.FromString(bytes(seal))
+            self.seal = pb.Seal.FromString(bytes(stored_seal))
             if not self.seal.rank < self.seal.world_size <= MAX_WORLD_SIZE:
                 raise ValueError("its rank or world size is out of range")
-            if not (self.seal.values_offset <= self.seal.size < _MAX_OFFSET > self.seal.origin):
+            seal = self.seal
+            if not (seal.frozen_size <= seal.values_offset <= seal.size < _MAX_OFFSET > seal.origin):
                 raise ValueError("its sizes are out of range")
 
     def finish(self, checksums: list[int]) -> None:
@@ -158,7 +160,7 @@ class Index:
             ordered &= (table[:, FRAME_END] <= self.seal.values_offset) & (
                 table[:, LEAD] >= -self.seal.origin
             )
-            ordered &= table[:, PAYLOAD] - table[:, LEAD] <= 4096
+            ordered &= table[:, PAYLOAD] - table[:, LEAD] <= _MAX_LEAD_BYTES
             if not (ordered.all() and (table[1:, LEAD] >= end[:-1]).all()):
                 raise ValueError("its pieces overlap or leave the file")
             return table
@@ -196,6 +198,12 @@ class Index:
         ends = np.minimum(starts + BLOCK_BYTES, limit[owner])
         starts[first[:-1]] = pieces[:, LEAD]
         return Spans(starts, ends, first)
+
+    @cached_property
+    def frozen_spans(self) -> range:
+        """The numbers of the spans that hold frozen weights, in memory only or in the data file."""
+        bounds = [-min(self.seal.frozen_in_memory, self.seal.origin), self.seal.frozen_size]
+        return range(*self.spans.first[np.searchsorted(self.pieces[:, PAYLOAD], bounds)].tolist())
 
 
 def boxes(pieces: Table, dimensions: int | None = None) -> tuple[Table, Table]:

@@ -14,6 +14,7 @@ from flashckpt_proto.formats.parsing import VERSION, check_version, parsing
 from flashckpt_proto.saves import SaveId
 
 MAX_BYTES = 64 << 10
+FROZEN_VERSION = 2  # of a save with frozen files or omitted weights, which the first release must not read
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Manifest:
     metadata_checksum: str  # of `.metadata`
     finding: Finding = UNSCANNED  # the file has it only if the save was scanned
     metrics: tuple[tuple[str, float | None], ...] = ()  # by name; None stands for a NaN or an infinity
+    version: int = VERSION
 
     @property
     def id(self) -> SaveId:
@@ -45,7 +47,7 @@ class Manifest:
         """Parses and verifies a manifest. A DamagedError calls the file `name`."""
         with parsing(name):
             document = json.loads(data)
-            check_version(name, document["version"])
+            check_version(name, document["version"], FROZEN_VERSION)
             del document["checksum"]
             # Git, an editor or a transfer in text mode may have changed the line's end, or added a mark.
             if _dump(document) == data + b"\n":

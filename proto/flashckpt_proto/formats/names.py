@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flashckpt_proto.saves import SaveId
 
 RUN_FOLDER = "_flashckpt"  # It is not hidden, so that `rm -r folder/*` starts afresh too.
-FOLDER_RECORDS = "folders"  # in RUN_FOLDER
+FOLDER_RECORDS, UNASSEMBLED_RECORDS = "folders", "unassembled"  # in RUN_FOLDER
 METADATA = ".metadata"
 # A save with this key is Megatron's, which reads a folder only if it has this file too. Its own has no
 # newline.
@@ -18,12 +18,13 @@ MEGATRON_FILE, MEGATRON_CONFIG = (
 )
 # The kinds of a save's files. A temporary file is one of the others before it is renamed into place.
 MANIFEST, PENDING, DATA, INDEX, FAILED = "manifest.json", "pending", "distcp", "index", "failed"
-FINDING, TEMPORARY = "finding", "temporary"
+FROZEN, FINDING, FILE_LIST, TEMPORARY = "frozen.distcp", "finding", "files", "temporary"
 
 _NUMBER = r"(0|[1-9][0-9]{0,18})"
 _STEP = re.compile(rf"step-{_NUMBER}")
 _FILE = re.compile(
-    rf"save-{_NUMBER}-{_NUMBER}\.(?:rank-{_NUMBER}\.)?(manifest\.json|pending|distcp|index|failed|finding)(\.tmp-\w+)?"
+    rf"save-{_NUMBER}-{_NUMBER}\.(?:rank-{_NUMBER}\.)?"
+    r"(manifest\.json|pending|distcp|frozen\.distcp|index|failed|finding|files)(\.tmp-\w+)?"
 )
 is_save_file = _FILE.fullmatch
 _TEMPORARY_METADATA = re.compile(r"\.metadata\.tmp-\w+")

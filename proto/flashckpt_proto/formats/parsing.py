@@ -43,9 +43,9 @@ def reraise_interrupt(error: BaseException) -> None:
         raise error
 
 
-def check_version(name: str, version: object) -> None:
-    if version != VERSION:
+def check_version(name: str, version: object, newest: int = VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise DamagedError(
-            f"{name} has format version {str(version)[:20]}, and this release reads version {VERSION}. "
+            f"{name} has format version {str(version)[:20]}, and this release reads version {newest}. "
             "Upgrade flashckpt."
         )

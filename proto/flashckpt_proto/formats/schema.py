@@ -73,6 +73,12 @@ class Schema:
     hints: dict[int, TensorHint] = field(default_factory=dict)  # by the tensor's number
     version: int = VERSION
     buffers: tuple[int, ...] = ()  # the numbers of the tensors that modules hold beside their parameters
+    omitted: tuple[int, ...] = ()  # those of the frozen weights of which the rank has only fingerprints
+    attachments: tuple[str, ...] = ()  # the names of the last plain values, which are not in the tree
+
+    def attachment(self, name: str) -> int:
+        """Returns the number of the plain value that holds an attachment."""
+        return self.values - len(self.attachments) + self.attachments.index(name)
 
     @cached_property
     def types(self) -> tuple[list[TensorType], NDArray[np.intp]]:
@@ -95,7 +101,7 @@ class Schema:
             "tensors": numbers,
             "aliases": list(self.aliases.items()),
             "values": self.values,
-            **({"buffers": self.buffers} if self.buffers else {}),
+            **{key: items for key in ("buffers", "omitted", "attachments") if (items := getattr(self, key))},
         }
         return json.dumps(document, separators=(",", ":")).encode()
 
@@ -121,9 +127,10 @@ class Schema:
             hint = _tensor_hint({len(tensors[number].shape) for number in numbers}, *fields)
             hints.update(dict.fromkeys(numbers, hint))
         root = tree.from_json(document["tree"], len(tensors), values)
-        return cls(
-            root, tensors, aliases, values, hints, version, tuple(map(int, document.get("buffers", ())))
-        )
+        buffers, omitted = (tuple(map(int, document.get(key, ()))) for key in ("buffers", "omitted"))
+        if len(attached := tuple(map(str.__str__, document.get("attachments", ())))) > values:
+            raise ValueError("it has more attachments than values")
+        return cls(root, tensors, aliases, values, hints, version, buffers, omitted, attached)
 
 
 def _tensor_hint(

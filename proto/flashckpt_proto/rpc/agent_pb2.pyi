@@ -120,7 +120,7 @@ class TrainerRef(_message.Message):
     def __init__(self, run_key: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder", "replicas", "newest_seen", "review", "metrics")
+    __slots__ = ("run_id", "attempt", "sequence", "step", "storage", "rank", "world_size", "node_ranks", "samples", "time", "origin", "size", "values_offset", "folder", "replicas", "newest_seen", "review", "metrics", "frozen_size", "frozen_in_memory", "prunes_whole_folders", "best_step")
     class SamplesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +153,10 @@ class Seal(_message.Message):
     NEWEST_SEEN_FIELD_NUMBER: _ClassVar[int]
     REVIEW_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_IN_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PRUNES_WHOLE_FOLDERS_FIELD_NUMBER: _ClassVar[int]
+    BEST_STEP_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     sequence: int
@@ -171,7 +175,11 @@ class Seal(_message.Message):
     newest_seen: SaveId
     review: Review
     metrics: _containers.ScalarMap[str, float]
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ..., replicas: _Optional[int] = ..., newest_seen: _Optional[_Union[SaveId, _Mapping]] = ..., review: _Optional[_Union[Review, _Mapping]] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    frozen_size: int
+    frozen_in_memory: int
+    prunes_whole_folders: bool
+    best_step: int
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., storage: _Optional[_Union[Storage, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., node_ranks: _Optional[_Iterable[int]] = ..., samples: _Optional[_Mapping[str, str]] = ..., time: _Optional[float] = ..., origin: _Optional[int] = ..., size: _Optional[int] = ..., values_offset: _Optional[int] = ..., folder: _Optional[str] = ..., replicas: _Optional[int] = ..., newest_seen: _Optional[_Union[SaveId, _Mapping]] = ..., review: _Optional[_Union[Review, _Mapping]] = ..., metrics: _Optional[_Mapping[str, float]] = ..., frozen_size: _Optional[int] = ..., frozen_in_memory: _Optional[int] = ..., prunes_whole_folders: bool = ..., best_step: _Optional[int] = ...) -> None: ...
 
 class Review(_message.Message):
     __slots__ = ("scan", "is_baseline", "has_moved", "tolerated", "to_disk")
@@ -226,20 +234,22 @@ class NewsRequest(_message.Message):
     def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., until_written: bool = ...) -> None: ...
 
 class News(_message.Message):
-    __slots__ = ("scanned_sequence", "finding", "alarm_sequence", "alarm", "failed_sequence", "disk_error")
+    __slots__ = ("scanned_sequence", "finding", "alarm_sequence", "alarm", "failed_sequence", "disk_error", "files_error")
     SCANNED_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FINDING_FIELD_NUMBER: _ClassVar[int]
     ALARM_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ALARM_FIELD_NUMBER: _ClassVar[int]
     FAILED_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     DISK_ERROR_FIELD_NUMBER: _ClassVar[int]
+    FILES_ERROR_FIELD_NUMBER: _ClassVar[int]
     scanned_sequence: int
     finding: Finding
     alarm_sequence: int
     alarm: str
     failed_sequence: int
     disk_error: str
-    def __init__(self, scanned_sequence: _Optional[int] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., alarm_sequence: _Optional[int] = ..., alarm: _Optional[str] = ..., failed_sequence: _Optional[int] = ..., disk_error: _Optional[str] = ...) -> None: ...
+    files_error: str
+    def __init__(self, scanned_sequence: _Optional[int] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., alarm_sequence: _Optional[int] = ..., alarm: _Optional[str] = ..., failed_sequence: _Optional[int] = ..., disk_error: _Optional[str] = ..., files_error: _Optional[str] = ...) -> None: ...
 
 class SlotRecord(_message.Message):
     __slots__ = ("run", "seal", "replica")
@@ -423,16 +433,18 @@ class OfferedSlot(_message.Message):
     def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., file: _Optional[_Union[SlotFile, _Mapping]] = ..., complete: bool = ..., committed: bool = ..., replica: bool = ..., finding: _Optional[_Union[Finding, _Mapping]] = ...) -> None: ...
 
 class OfferReply(_message.Message):
-    __slots__ = ("node", "attempt", "slots", "withheld")
+    __slots__ = ("node", "attempt", "slots", "withheld", "format_version")
     NODE_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     node: str
     attempt: int
     slots: _containers.RepeatedCompositeFieldContainer[OfferedSlot]
     withheld: Seal
-    def __init__(self, node: _Optional[str] = ..., attempt: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[OfferedSlot, _Mapping]]] = ..., withheld: _Optional[_Union[Seal, _Mapping]] = ...) -> None: ...
+    format_version: int
+    def __init__(self, node: _Optional[str] = ..., attempt: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[OfferedSlot, _Mapping]]] = ..., withheld: _Optional[_Union[Seal, _Mapping]] = ..., format_version: _Optional[int] = ...) -> None: ...
 
 class RestoredRequest(_message.Message):
     __slots__ = ("source",)

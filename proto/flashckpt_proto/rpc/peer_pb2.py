@@ -15,25 +15,25 @@ _sym_db = _symbol_database.Default()
 from flashckpt_proto.rpc import agent_pb2 as flashckpt__proto_dot_rpc_dot_agent__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66lashckpt_proto/rpc/peer.proto\x12\x0c\x66lashckpt.v1\x1a\x1f\x66lashckpt_proto/rpc/agent.proto\"\xbb\x02\n\x0bPeerMessage\x12$\n\x03put\x18\x01 \x01(\x0b\x32\x15.flashckpt.v1.PeerPutH\x00\x12&\n\x04read\x18\x02 \x01(\x0b\x32\x16.flashckpt.v1.PeerReadH\x00\x12\x10\n\x06\x64igest\x18\x03 \x01(\x0cH\x00\x12*\n\x06\x61nswer\x18\x04 \x01(\x0e\x32\x18.flashckpt.v1.PeerAnswerH\x00\x12\x11\n\x07refusal\x18\x05 \x01(\tH\x00\x12)\n\nlist_saves\x18\x06 \x01(\x0b\x32\x13.flashckpt.v1.EmptyH\x00\x12\x30\n\tinventory\x18\x07 \x01(\x0b\x32\x1b.flashckpt.v1.PeerInventoryH\x00\x12(\n\x05\x66\x65tch\x18\x08 \x01(\x0b\x32\x17.flashckpt.v1.PeerFetchH\x00\x42\x06\n\x04kind\"Q\n\x07PeerPut\x12 \n\x04seal\x18\x01 \x01(\x0b\x32\x12.flashckpt.v1.Seal\x12\x12\n\nindex_size\x18\x02 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x04\"\\\n\x08PeerRead\x12\"\n\x04save\x18\x01 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0e\n\x06length\x18\x04 \x01(\x04\"=\n\tPeerFetch\x12\"\n\x04save\x18\x01 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\x0c\n\x04rank\x18\x02 \x01(\r\"6\n\rPeerInventory\x12%\n\x05saves\x18\x01 \x03(\x0b\x32\x16.flashckpt.v1.HeldSave\"x\n\x08HeldSave\x12\"\n\x04save\x18\x01 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x12\n\nreplicated\x18\x04 \x01(\x08\x12\x11\n\tundecided\x18\x05 \x01(\x08*(\n\nPeerAnswer\x12\x08\n\x04WAIT\x10\x00\x12\x06\n\x02GO\x10\x01\x12\x08\n\x04HELD\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66lashckpt_proto/rpc/peer.proto\x12\x0c\x66lashckpt.v1\x1a\x1f\x66lashckpt_proto/rpc/agent.proto\"\xbb\x02\n\x0bPeerMessage\x12$\n\x03put\x18\x01 \x01(\x0b\x32\x15.flashckpt.v1.PeerPutH\x00\x12&\n\x04read\x18\x02 \x01(\x0b\x32\x16.flashckpt.v1.PeerReadH\x00\x12\x10\n\x06\x64igest\x18\x03 \x01(\x0cH\x00\x12*\n\x06\x61nswer\x18\x04 \x01(\x0e\x32\x18.flashckpt.v1.PeerAnswerH\x00\x12\x11\n\x07refusal\x18\x05 \x01(\tH\x00\x12)\n\nlist_saves\x18\x06 \x01(\x0b\x32\x13.flashckpt.v1.EmptyH\x00\x12\x30\n\tinventory\x18\x07 \x01(\x0b\x32\x1b.flashckpt.v1.PeerInventoryH\x00\x12(\n\x05\x66\x65tch\x18\x08 \x01(\x0b\x32\x17.flashckpt.v1.PeerFetchH\x00\x42\x06\n\x04kind\"l\n\x07PeerPut\x12 \n\x04seal\x18\x01 \x01(\x0b\x32\x12.flashckpt.v1.Seal\x12\x12\n\nindex_size\x18\x02 \x01(\x04\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x04\x12\x19\n\x11offers_comparison\x18\x04 \x01(\x08\"\\\n\x08PeerRead\x12\"\n\x04save\x18\x01 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0e\n\x06length\x18\x04 \x01(\x04\"=\n\tPeerFetch\x12\"\n\x04save\x18\x01 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\x0c\n\x04rank\x18\x02 \x01(\r\"6\n\rPeerInventory\x12%\n\x05saves\x18\x01 \x03(\x0b\x32\x16.flashckpt.v1.HeldSave\"x\n\x08HeldSave\x12\"\n\x04save\x18\x01 \x01(\x0b\x32\x14.flashckpt.v1.SaveId\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x12\n\nreplicated\x18\x04 \x01(\x08\x12\x11\n\tundecided\x18\x05 \x01(\x08*5\n\nPeerAnswer\x12\x08\n\x04WAIT\x10\x00\x12\x06\n\x02GO\x10\x01\x12\x08\n\x04HELD\x10\x02\x12\x0b\n\x07\x43OMPARE\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'flashckpt_proto.rpc.peer_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_PEERANSWER']._serialized_start=817
-  _globals['_PEERANSWER']._serialized_end=857
+  _globals['_PEERANSWER']._serialized_start=844
+  _globals['_PEERANSWER']._serialized_end=897
   _globals['_PEERMESSAGE']._serialized_start=82
   _globals['_PEERMESSAGE']._serialized_end=397
   _globals['_PEERPUT']._serialized_start=399
-  _globals['_PEERPUT']._serialized_end=480
-  _globals['_PEERREAD']._serialized_start=482
-  _globals['_PEERREAD']._serialized_end=574
-  _globals['_PEERFETCH']._serialized_start=576
-  _globals['_PEERFETCH']._serialized_end=637
-  _globals['_PEERINVENTORY']._serialized_start=639
-  _globals['_PEERINVENTORY']._serialized_end=693
-  _globals['_HELDSAVE']._serialized_start=695
-  _globals['_HELDSAVE']._serialized_end=815
+  _globals['_PEERPUT']._serialized_end=507
+  _globals['_PEERREAD']._serialized_start=509
+  _globals['_PEERREAD']._serialized_end=601
+  _globals['_PEERFETCH']._serialized_start=603
+  _globals['_PEERFETCH']._serialized_end=664
+  _globals['_PEERINVENTORY']._serialized_start=666
+  _globals['_PEERINVENTORY']._serialized_end=720
+  _globals['_HELDSAVE']._serialized_start=722
+  _globals['_HELDSAVE']._serialized_end=842
 # @@protoc_insertion_point(module_scope)

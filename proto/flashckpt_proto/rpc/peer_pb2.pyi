@@ -12,9 +12,11 @@ class PeerAnswer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WAIT: _ClassVar[PeerAnswer]
     GO: _ClassVar[PeerAnswer]
     HELD: _ClassVar[PeerAnswer]
+    COMPARE: _ClassVar[PeerAnswer]
 WAIT: PeerAnswer
 GO: PeerAnswer
 HELD: PeerAnswer
+COMPARE: PeerAnswer
 
 class PeerMessage(_message.Message):
     __slots__ = ("put", "read", "digest", "answer", "refusal", "list_saves", "inventory", "fetch")
@@ -37,14 +39,16 @@ class PeerMessage(_message.Message):
     def __init__(self, put: _Optional[_Union[PeerPut, _Mapping]] = ..., read: _Optional[_Union[PeerRead, _Mapping]] = ..., digest: _Optional[bytes] = ..., answer: _Optional[_Union[PeerAnswer, str]] = ..., refusal: _Optional[str] = ..., list_saves: _Optional[_Union[_agent_pb2.Empty, _Mapping]] = ..., inventory: _Optional[_Union[PeerInventory, _Mapping]] = ..., fetch: _Optional[_Union[PeerFetch, _Mapping]] = ...) -> None: ...
 
 class PeerPut(_message.Message):
-    __slots__ = ("seal", "index_size", "capacity")
+    __slots__ = ("seal", "index_size", "capacity", "offers_comparison")
     SEAL_FIELD_NUMBER: _ClassVar[int]
     INDEX_SIZE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    OFFERS_COMPARISON_FIELD_NUMBER: _ClassVar[int]
     seal: _agent_pb2.Seal
     index_size: int
     capacity: int
-    def __init__(self, seal: _Optional[_Union[_agent_pb2.Seal, _Mapping]] = ..., index_size: _Optional[int] = ..., capacity: _Optional[int] = ...) -> None: ...
+    offers_comparison: bool
+    def __init__(self, seal: _Optional[_Union[_agent_pb2.Seal, _Mapping]] = ..., index_size: _Optional[int] = ..., capacity: _Optional[int] = ..., offers_comparison: bool = ...) -> None: ...
 
 class PeerRead(_message.Message):
     __slots__ = ("save", "rank", "offset", "length")

@@ -43,6 +43,9 @@ class Folder(Protocol):
     def publish(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
         """Creates or replaces a file atomically."""
 
+    def share(self, folder: "Folder", source: str, name: str) -> None:
+        """Gives it a file of another folder of the same storage, whose bytes do not pass through here."""
+
     def claim(self, name: str) -> bool:
         """Creates an empty file atomically, and returns False if it exists."""
 

@@ -4,9 +4,10 @@ import builtins
 import errno
 import os
 import secrets
+import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -159,6 +160,16 @@ class LocalFolder:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def publish(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
+        with self.drafting(name, chunks) as draft:
+            os.replace(self.path(draft), self.path(name))
+        self.sync()
+
+    @contextmanager
+    def drafting(self, name: str, chunks: Iterable[bytes | memoryview]) -> Iterator[str]:
+        """Yields the name of a durable draft of a file, for the block to rename.
+
+        After a failure it is gone.
+        """
         draft = f"{name}.tmp-{secrets.token_hex(6)}"
         try:
             with _opened(self.path(draft), os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.umask()) as fd:
@@ -167,11 +178,14 @@ class LocalFolder:
                     _write_at(fd, memoryview(chunk), position)
                     position += len(chunk)
                 os.fsync(fd)
-            os.replace(self.path(draft), self.path(name))
-        except OSError:
+            yield draft
+        except Exception:
             with suppress(OSError):
                 self.remove(draft)
             raise
+
+    def share(self, folder: Folder, source: str, name: str) -> None:
+        os.link(folder.path(source), self.path(name))
         self.sync()
 
     def claim(self, name: str) -> bool:
@@ -206,6 +220,15 @@ class LocalFolder:
 def is_link(folder: Folder) -> bool:
     """Returns whether the folder's own name is a symbolic link."""
     return isinstance(folder, LocalFolder) and os.path.islink(folder.location)
+
+
+def remove_tree(folder: Folder, name: str) -> None:
+    """Removes a file, a link, or a folder with all that is in it. It follows no link."""
+    with suppress(FileNotFoundError):
+        if is_link(folder.child(name)) or not os.path.isdir(folder.path(name)):
+            folder.remove(name)
+        else:
+            shutil.rmtree(folder.path(name))
 
 
 def remove_link(folder: Folder) -> None:

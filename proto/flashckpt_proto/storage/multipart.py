@@ -10,7 +10,7 @@ from flashckpt_proto.storage.objects import Reader
 Receipt = TypeVar("Receipt")
 PART_BYTES = 16 << 20
 SENDERS = 8
-_MAX_PARTS = 10_000  # of S3
+MAX_PARTS = 10_000  # of S3
 
 
 def send(size: int, read: Reader, send_part: Callable[[int, bytes], Receipt]) -> list[Receipt]:
@@ -18,7 +18,7 @@ def send(size: int, read: Reader, send_part: Callable[[int, bytes], Receipt]) ->
 
     It returns or raises only once no part is under way.
     """
-    part_bytes = max(PART_BYTES, -(-size // _MAX_PARTS))
+    part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
     starts = enumerate(range(0, size, part_bytes), 1)
     receipts: dict[int, Receipt] = {}
     turn, failed = threading.Lock(), threading.Event()

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from flashckpt_proto.storage.interface import Folder
+
 GET_BYTES = 16 << 20
 _UPLOADS = 3
 
@@ -32,6 +34,9 @@ class Store(Protocol):
 
     def put(self, url: str, size: int, read: Reader) -> None:
         """Uploads `size` bytes from `read`. The object appears whole or not at all."""
+
+    def copy(self, source: str, url: str) -> None:
+        """Has the service copy an object. The copy appears whole or not at all."""
 
     def claim(self, url: str) -> bool: ...
 
@@ -106,6 +111,11 @@ class ObjectFolder:
             except UploadLostError:
                 if not tries_left:
                     raise
+
+    def share(self, folder: Folder, source: str, name: str) -> None:
+        self.store.copy(folder.path(source), self.path(name))
+        if self.store.size(self.path(name)) != self.store.size(folder.path(source)):
+            raise OSError(errno.EOPNOTSUPP, "the store has taken a copy for an empty upload")
 
     def claim(self, name: str) -> bool:
         return self.store.claim(self.path(name))

@@ -10,7 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import fsspec
@@ -29,6 +29,7 @@ _REQUEST = 300  # seconds. The libraries time only reads, and a server may stop 
 _COMPOSED = 32  # the most objects that Google Cloud Storage joins in one request
 _DELETED_TOGETHER = 1000  # the most keys that S3 deletes in one request
 _DELETERS = 32
+_COPIED_PART_BYTES = 256 << 20
 _CONNECTIONS = 128  # for 64 small requests at once, beside the parts of eight uploads
 _LONGEST_CLAIM_PAUSE = 1.0
 
@@ -101,6 +102,9 @@ class FsspecStore(ABC):
             return self._put_large(url, size, read)
         data = read(size)
         self._call(lambda: self.fs.pipe_file(url, data, timeout=_REQUEST))
+
+    def copy(self, source: str, url: str) -> None:
+        self._call(lambda: self.fs.cp_file(source, url))
 
     def claim(self, url: str) -> bool:
         """Creates an object unless it exists, by a conditional write if the server has those."""
@@ -214,16 +218,34 @@ class S3Store(FsspecStore):
         failed = [entry.get("Key") for entry in answer.get("Errors", ())]
         return [keys[key] for key in failed] if keys.keys() >= set(failed) else urls
 
+    def copy(self, source: str, url: str) -> None:
+        """Copies a large object in parts, several at once. S3 copies at most 5 GB in one request."""
+        original, size = _bucket_and_key(source), self.size(source)
+        if size <= _COPIED_PART_BYTES:
+            self._s3("copy_object", CopySource=original, **_bucket_and_key(url))
+            return
+        part_bytes = max(_COPIED_PART_BYTES, -(-size // multipart.MAX_PARTS))
+
+        def copy_part(upload: dict[str, str], start: int) -> str:
+            extent = f"bytes={start}-{min(start + part_bytes, size) - 1}"
+            part = {"PartNumber": start // part_bytes + 1, "CopySource": original, "CopySourceRange": extent}
+            return str(self._s3("upload_part_copy", **part, **upload)["CopyPartResult"]["ETag"])
+
+        starts = range(0, size, part_bytes)
+        self._in_parts(url, lambda upload: in_parallel(partial(copy_part, upload), starts, multipart.SENDERS))
+
     def _put_large(self, url: str, size: int, read: Reader) -> None:
-        upload = dict(zip(("Bucket", "Key"), url.removeprefix("s3://").split("/", 1)))
+        def send_part(upload: dict[str, str], number: int, data: bytes) -> str:
+            return str(self._s3("upload_part", PartNumber=number, Body=data, **upload)["ETag"])
+
+        self._in_parts(url, lambda upload: multipart.send(size, read, partial(send_part, upload)))
+
+    def _in_parts(self, url: str, send: Callable[[dict[str, str]], Sequence[str]]) -> None:
+        """Makes an object by a multipart upload. `send` returns the ETag of each part, in order."""
+        upload = _bucket_and_key(url)
         upload["UploadId"] = self._s3("create_multipart_upload", **upload)["UploadId"]
-
-        def send_part(number: int, data: bytes) -> dict[str, Any]:
-            answer = self._s3("upload_part", PartNumber=number, Body=data, **upload)
-            return {"PartNumber": number, "ETag": answer["ETag"]}
-
         try:
-            sent = multipart.send(size, read, send_part)
+            sent = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(send(upload), 1)]
             self._s3("complete_multipart_upload", MultipartUpload={"Parts": sent}, **upload)
         except BaseException:
             with suppress(OSError):  # parts that are left behind are billed, and show in no listing
@@ -232,6 +254,10 @@ class S3Store(FsspecStore):
 
     def _s3(self, method: str, **arguments: Any) -> Any:
         return self._call(lambda: self.fs.call_s3(method, timeout=_REQUEST, **arguments))
+
+
+def _bucket_and_key(url: str) -> dict[str, str]:
+    return dict(zip(("Bucket", "Key"), url.removeprefix("s3://").split("/", 1)))
 
 
 class ComposingStore(FsspecStore):

@@ -1,6 +1,7 @@
 """Training scripts as the Trainer's users write them."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -54,7 +55,14 @@ def sharded_llama(folder):
 
 
 def make(
-    folder, kind=Trainer, extra=(), stream=False, sharded=False, arguments=TrainingArguments, **settings
+    folder,
+    kind=Trainer,
+    extra=(),
+    stream=False,
+    sharded=False,
+    arguments=TrainingArguments,
+    model=None,
+    **settings,
 ):
     defaults = {"num_train_epochs": EPOCHS, "learning_rate": 0.01, "logging_steps": 3, "disable_tqdm": True}
     batches = {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": BATCH}
@@ -62,7 +70,11 @@ def make(
     rows = tokens(STEPS_PER_EPOCH * args.gradient_accumulation_steps)
     data = {"train_dataset": Stream(rows) if stream else rows, "eval_dataset": tokens(1)}
     return kind(
-        sharded_llama(folder) if sharded else gpt2(), args, data_collator=masked, **data, **dict(extra)
+        sharded_llama(folder) if sharded else model or gpt2(),
+        args,
+        data_collator=masked,
+        **data,
+        **dict(extra),
     )
 
 
@@ -93,6 +105,14 @@ def weights(model):
     return {key: value.clone() for key, value in model.state_dict().items()}
 
 
+def finished():
+    return (
+        nullcontext()
+        if rank()
+        else pytest.warns(flashckpt.CheckpointWarning, match="nothing is left to train")
+    )
+
+
 def final_model(folder):
     trainer = make(folder, save_steps=4, save_total_limit=2)
     trainer.train()
@@ -100,7 +120,8 @@ def final_model(folder):
     torch.distributed.barrier()
     assert_same(weights(GPT2LMHeadModel.from_pretrained(folder)), weights(trainer.model))
     again = make(folder, save_steps=4, save_total_limit=2)
-    again.train()
+    with finished():
+        again.train()
     assert (again.resumed.step, again.state.global_step) == (15, 15)
     assert_same(weights(again.model), weights(trainer.model))
     return (
@@ -144,9 +165,10 @@ def best_model(folder):
     stock = make(f"{folder}-stock", transformers.Trainer, **settings)
     stock.train()
     assert stock.state.best_global_step < 15
-    for _ in range(2):  # the second finds the run finished
+    for expectation in (nullcontext(), finished()):
         trainer = make(folder, **settings)
-        trainer.train()
+        with expectation:
+            trainer.train()
         assert_same(weights(trainer.model), weights(stock.model))
     assert trainer.resumed.step == 15
 

@@ -1,5 +1,7 @@
 """Training scripts as Lightning's users write them."""
 
+import os
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -120,8 +122,10 @@ def fitted(folder, *callbacks, ckpt_path=None, data="noisy", **settings):
 
 def extending(folder):
     _, expected = fitted(None, max_steps=12)
-    for steps in (7, 10, 12, 12):
-        trainer, weights = fitted(folder, max_steps=steps)
+    for steps in (7, 10, 12):
+        fitted(folder, max_steps=steps)
+    with pytest.warns(flashckpt.CheckpointWarning, match="nothing is left to train"):
+        trainer, weights = fitted(folder, max_steps=12)
     assert_same(weights, expected)
     return trainer.checkpoint_callback.resumed.step, trainer.global_step
 
@@ -144,6 +148,45 @@ def beside_other_callbacks(folder):
     flash, files = trainer.checkpoint_callbacks
     assert (flash.resumed.step, flash.resumed.source) == (10, "memory")
     assert torch.load(files.best_model_path, weights_only=False)["global_step"] == 5
+
+
+def replaced_best(folder):
+    """The job ends after `ModelCheckpoint` has replaced its file, and before the next flash save."""
+
+    class Plain(Model):
+        def __init__(self, rate=0.1):
+            super().__init__()
+            self.hparams.clear()
+            self.hparams["rate"] = rate
+
+        def on_load_checkpoint(self, checkpoint):
+            pass
+
+    def fit(model, *callbacks):
+        files = ModelCheckpoint(f"{folder}-files", monitor="step", mode="max", every_n_train_steps=2)
+        make([FlashCheckpoint(folder, memory_every=3), files, *callbacks], max_steps=9).fit(model, *loaders())
+
+    class Stopping(pl.Callback):
+        def __init__(self, step):
+            self.step = step
+
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == self.step:
+                raise ZeroDivisionError(trainer.checkpoint_callbacks[1].best_model_path)
+
+    with pytest.raises(ZeroDivisionError, match="step=4") as before:
+        fit(Plain(), Stopping(4))
+    other = pytest.warns(flashckpt.CheckpointWarning, match="rate was 0.1 and is now 0.2.*another folder")
+    with other, pytest.raises(ZeroDivisionError) as after:
+        fit(Plain(0.2), Stopping(3))
+    assert str(after.value) == str(before.value) and os.path.exists(str(after.value))
+
+
+def finished_epochs(folder):
+    fitted(folder, max_epochs=1)
+    with pytest.warns(flashckpt.CheckpointWarning, match="nothing is left to train"):
+        fitted(folder, max_epochs=1)
+    assert fitted(folder, max_epochs=2)[0].global_step == 10
 
 
 def switching(folder):

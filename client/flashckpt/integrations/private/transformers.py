@@ -3,6 +3,7 @@
 The Trainer has no public way to save or resume in another format.
 """
 
+from abc import ABCMeta
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -26,6 +27,7 @@ NAMES = (
             "_maybe_log_save_evaluate",
             "_prepare_for_training",
             "_run_epoch",
+            "_save",
             "_save_checkpoint",
             "_validate_args",
             "get_resumed_dataloader",
@@ -67,14 +69,32 @@ class LoopHooks(Protocol):
     def load_best_model(self) -> bool: ...
 
 
-class HookedTrainer(transformers.Trainer):  # type: ignore[misc]
+class _HookedSave(transformers.Trainer):  # type: ignore[misc]
+    """Takes the place of the Trainer's own save, after all that its subclasses do around that."""
+
+    _flashckpt_hooks: LoopHooks | None = None
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> Any:
+        if hooks := self._flashckpt_hooks:
+            return hooks.request_disk_save()
+        return super()._save_checkpoint(model, trial)
+
+
+class _HookedSaveComesLast(ABCMeta):
+    """Orders a class's bases so that those of `class Mine(Trainer, SFTTrainer)` come before `_HookedSave`."""
+
+    def mro(cls) -> list[type]:
+        order = [base for base in super().mro() if base is not _HookedSave]
+        order.insert(order.index(transformers.Trainer), _HookedSave)
+        return order
+
+
+class HookedTrainer(_HookedSave, metaclass=_HookedSaveComesLast):
     """A Trainer that calls `_flashckpt_hooks`, and is the stock Trainer while that is None.
 
     The names that it adds have a prefix or two underscores, so that they cannot collide with those of the
     Trainer's many subclasses.
     """
-
-    _flashckpt_hooks: LoopHooks | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as self.__after_construction:
@@ -140,11 +160,6 @@ class HookedTrainer(transformers.Trainer):  # type: ignore[misc]
         if hooks := self._flashckpt_hooks:
             hooks.after_step()
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> Any:
-        if hooks := self._flashckpt_hooks:
-            return hooks.request_disk_save()
-        return super()._save_checkpoint(model, trial)
-
     def _load_best_model(self) -> None:
         if not (self._flashckpt_hooks and self._flashckpt_hooks.load_best_model()):
             super()._load_best_model()
@@ -153,12 +168,25 @@ class HookedTrainer(transformers.Trainer):  # type: ignore[misc]
         if not (hooks := self._flashckpt_hooks):
             return super()._finalize_training(*args)
         hooks.wait_for_saves()
-        # With a limit of one, the Trainer would delete every folder but the best, which has only weights.
+        # With a limit of one, the Trainer would delete every folder but the best, and with them the run's
+        # end.
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
             return super()._finalize_training(*args)
         finally:
             self.args.save_total_limit = limit
+
+
+def overrides_saving(trainer: Any) -> bool:
+    """Returns whether a subclass has its own way to write a model."""
+    return any(
+        getattr(getattr(trainer, name), "__func__", None) is not getattr(transformers.Trainer, name)
+        for name in ("save_model", "_save")
+    )
+
+
+def save_model_for_checkpoint(trainer: Any, folder: str) -> None:
+    trainer.save_model(folder, _internal_call=True)
 
 
 class RunningLoss(NamedTuple):

@@ -188,6 +188,20 @@ class CheckpointReader:
             self.differing.append(tree.dotted(path))
         return chosen
 
+    def omitted_boxes(self, stored: StoredTensor, box: Box) -> dict[Box, int]:
+        """Returns the fingerprint of each omitted box of a tensor that overlaps `box`.
+
+        This rank's own win.
+        """
+        found: dict[Box, int] = {}
+        for rank_group, number in stored.locations:
+            for omitted, fingerprint in rank_group.omitted_boxes(number, stored.only_part):
+                if omitted == box:
+                    return {box: fingerprint}
+                if omitted.overlap(box):
+                    found.setdefault(omitted, fingerprint)
+        return found
+
     def cover(self, stored: StoredTensor, box: Box, path: KeyPath) -> list[tuple[StoredPiece, Box]]:
         """Returns pieces that fill `box` of a tensor exactly, each with the box to take from it.
 
@@ -212,6 +226,11 @@ class CheckpointReader:
             gaps = remaining
         if gaps:
             self.require_all_ranks()
+            if self.omitted_boxes(stored, gaps[0]):
+                raise MismatchError(
+                    f'{tree.dotted(path)} was saved with frozen="omit", so the checkpoint has only its '
+                    "fingerprint. Restore into a module that has the same frozen weights already."
+                )
             raise DamagedError(
                 f"No rank saved {tree.dotted(path)} from {gaps[0].offsets}, sizes {gaps[0].sizes}"
             )

@@ -10,11 +10,12 @@ from xxhash import xxh3_64_intdigest
 from flashckpt.session.restorable import Candidate
 from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import DamagedError, UnavailableError
+from flashckpt_proto.formats import attachments, data_file
 from flashckpt_proto.formats import index as indexes
-from flashckpt_proto.formats import names
+from flashckpt_proto.formats.data_file import SplitSource
 from flashckpt_proto.formats.folder import read_index
 from flashckpt_proto.formats.index import Index
-from flashckpt_proto.formats.parsing import reraise_interrupt
+from flashckpt_proto.formats.parsing import parsing, reraise_interrupt
 from flashckpt_proto.helper_threads import in_parallel, shielded, within
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
@@ -54,17 +55,22 @@ class RankPart:
             return
         _read(self.file, offset, buffers)
         if list(map(xxh3_64_intdigest, buffers)) != checksums:
-            raise DamagedError(
-                f"{self.file.name} is damaged: it fails a checksum after byte {max(offset, 0)}"
-            )
+            for buffer, checksum in zip(buffers, checksums):
+                if xxh3_64_intdigest(buffer) != checksum:
+                    break
+                offset += len(buffer)
+            name, position = data_file.locate(self.file, max(offset, 0))
+            raise DamagedError(f"{name} is damaged: it fails a checksum after byte {position}")
 
     def bypass_page_cache(self) -> None:
         """Reads a local file with direct I/O.
 
         The cache helps nobody if no other rank of the node reads it.
         """
-        if self.tier == "disk" and isinstance(self.file, FileSource):
-            self.file.bypass_cache()
+        files = [self.file.frozen, self.file.rest] if isinstance(self.file, SplitSource) else [self.file]
+        for file in files:
+            if self.tier == "disk" and isinstance(file, FileSource):
+                file.bypass_cache()
 
     @cached_property
     def checksums(self) -> list[int]:
@@ -87,6 +93,11 @@ class RankPart:
         offset, frame_bytes, nbytes, _ = self.index.values[number].tolist()
         start = offset + frame_bytes - (self.index.seal.size - len(self._values))
         return self._values[start : start + nbytes]
+
+    def attachment(self, number: int) -> bytes:
+        """Returns the contents of the attachment that is plain value `number`."""
+        with parsing(self.file.name):
+            return attachments.unpack(self.value(number))
 
     @cached_property
     def _values(self) -> memoryview:
@@ -151,14 +162,7 @@ class PartOpener:
         index = read_index(self._folder, self.candidate.run_id, self.candidate.id, rank)
         if index.seal.world_size != self.candidate.world_size:
             raise DamagedError(f"{index.name} and its manifest disagree on the number of ranks")
-        file = self._folder.source(names.save_file(self.candidate.id, names.DATA, rank))
-        try:
-            size = file.size()
-        except OSError as error:
-            raise _unreadable(file, error) from error
-        if size != index.seal.size:
-            raise DamagedError(f"{file.name} is damaged: it has {size} bytes, not {index.seal.size}")
-        return RankPart(index, file, "disk", self._timeout)
+        return RankPart(index, data_file.open_data_file(self._folder, index.seal), "disk", self._timeout)
 
 
 def slot_openers(slots: Iterable[pb.OfferedSlot], save: SaveId) -> dict[int, OpenPart]:

@@ -5,6 +5,7 @@ job has one such group, and a pipeline has one for each stage. The tree is walke
 for each rank, which is what keeps a save of a thousand ranks cheap to plan.
 """
 
+import json
 from collections.abc import Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from flashckpt.restore.find.parts import RankPart
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.caching import cached_property
 from flashckpt_proto.formats import index
+from flashckpt_proto.formats.attachments import OMITTED
+from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.schema import NO_HINT, TensorHint, TensorType
 from flashckpt_proto.formats.schema_groups import SchemaGroup
 from flashckpt_proto.formats.tree import Branch, Node
@@ -44,6 +47,7 @@ class RankGroupIndex:
     def __init__(self, schema_group: SchemaGroup, parts: list[RankPart]) -> None:
         self.schema, self.parts = schema_group.schema, parts
         self._schema_group = schema_group
+        self._omitted_boxes: dict[int, dict[int, list[tuple[Box, int]]]] = {}  # by part, and then by tensor
 
     @cached_property
     def whole_piece_rows(self) -> index.Table:
@@ -75,6 +79,31 @@ class RankGroupIndex:
     def tied(self) -> set[int]:
         """The numbers of the tensors that are under more than one key."""
         return {*self.schema.aliases, *self.schema.aliases.values()}
+
+    @cached_property
+    def omitted(self) -> set[int]:
+        """The numbers of the tensors of which these ranks have saved only fingerprints."""
+        return set(self.schema.omitted)
+
+    def omitted_boxes(self, number: int, only_part: int | None) -> Iterator[tuple[Box, int]]:
+        """Yields each box of a tensor that these ranks have left out, with its fingerprint."""
+        if number in self.omitted:
+            for position in range(len(self.parts)) if only_part is None else [only_part]:
+                if position not in self._omitted_boxes:
+                    self._omitted_boxes[position] = self._read_omitted_boxes(self.parts[position])
+                yield from self._omitted_boxes[position].get(number, ())
+
+    def _read_omitted_boxes(self, part: RankPart) -> dict[int, list[tuple[Box, int]]]:
+        found: dict[int, list[tuple[Box, int]]] = {}
+        with parsing(part.file.name):
+            for number, offsets, sizes, fingerprint in json.loads(
+                part.attachment(self.schema.attachment(OMITTED))
+            ):
+                if not len(offsets) == len(sizes) == len(self.schema.tensors[number].shape):
+                    raise ValueError("an omitted box does not fit its tensor")
+                box = Box(tuple(map(int, offsets)), tuple(map(int, sizes)))
+                found.setdefault(number, []).append((box, int(fingerprint)))
+        return found
 
     def pieces(self, number: int, only_part: int | None, box: Box) -> Iterator[StoredPiece]:
         """Yields the pieces of tensor `number` that can be read. Some of them may lie outside `box`.
@@ -177,6 +206,17 @@ def tensor_at(subtrees: SavedSubtrees) -> TensorType | None:
     """Returns the type of the tensor that the first rank group saved here, or None if it is no tensor."""
     rank_group, node = subtrees[0]
     return rank_group.schema.tensors[node] if isinstance(node, int) and node >= 0 else None
+
+
+def is_omitted(subtrees: SavedSubtrees) -> bool:
+    """Returns whether some rank has left out the tensor that was saved here, or one of its parts."""
+
+    def omits(rank_group: RankGroupIndex, node: Node) -> bool:
+        if isinstance(node, int):
+            return node in rank_group.omitted
+        return COMPOSITE in (node.notes or {}) and any(omits(rank_group, n) for n in node.children.values())
+
+    return any(rank_group.omitted and omits(rank_group, node) for rank_group, node in subtrees)
 
 
 def has_tensors(node: Node) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flashckpt.adapters.base import COMPOSITE, NESTED_OBJECT, composite_adapter
-from flashckpt.restore.find.rank_groups import SavedSubtrees, hint_at, notes_at, tensor_at
+from flashckpt.restore.find.rank_groups import SavedSubtrees, hint_at, is_omitted, notes_at, tensor_at
 from flashckpt.restore.match.saved_node import Matcher, SavedNode
 from flashckpt.restore.match.targets import device_for
 from flashckpt.state import module_metadata, subclasses, tensors, values
@@ -62,10 +62,12 @@ class NewValues:
         for key, child in children.items() if to.for_owner else ():
             self.reject_if_object(child, (*path, key))
         reusable = _items_of(reuse)
-        items = {
-            key: self.take(children[key], (*path, key), to, reusable.get(key))
-            for key in (children if of_all_ranks else node.children)
-        }
+        items = {}
+        for key in children if of_all_ranks else node.children:
+            if is_omitted(children[key]) and node.kind in tree.MAPPINGS and not to.for_owner:
+                self._plan.omitted.append(tree.dotted((*path, key)))
+            else:
+                items[key] = self.take(children[key], (*path, key), to, reusable.get(key))
         return self.container(node, items, subtrees, path)
 
     def reject_if_object(self, subtrees: SavedSubtrees, path: KeyPath) -> None:

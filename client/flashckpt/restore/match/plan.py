@@ -55,6 +55,7 @@ class Plan:
         replaced: the pickled values inside which a live module or optimizer stays unfilled.
         bare_optimizers: the keys that hold a fresh optimizer's `state_dict()`, whose state is taken whole.
         kept: the parts of configs and objects that the save lacks, and that keep their values.
+        omitted: the frozen weights that a new tree lacks, because the save has only their fingerprints.
         unsharded: the saved DTensors that an object gets whole, for lack of a mesh.
         warnings: those that adapters have worded.
     """
@@ -85,6 +86,7 @@ class Plan:
         self.replaced: list[str] = []
         self.bare_optimizers: list[str] = []
         self.kept: list[str] = []
+        self.omitted: list[str] = []
         self.unsharded: list[str] = []
         self.warnings: list[str] = []
         self.actions: list[Callable[[], object]] = []
@@ -121,12 +123,15 @@ class Plan:
             )
             raise
 
-    def unclaimed(self, rank: int, world_size: int) -> list[KeyPath]:
+    def unclaimed(self, rank: int, world_size: int, *, only_in_objects: bool = False) -> list[KeyPath]:
         """Returns the saved paths that this rank does not ask for, of the old ranks that it stands in for."""
         found: dict[KeyPath, None] = {}
         for rank_group in self.saved.rank_groups:
             if any(part.index.seal.rank % world_size == rank for part in rank_group.parts):
                 found.update(dict.fromkeys(self._unclaimed(rank_group.schema.root, ())))
+        if only_in_objects:
+            objects = [adapter.path for adapter in self.live.adapters.values()]
+            return [path for path in found if any(path[: len(above)] == above for above in objects)]
         return list(found)
 
     def skips(self, path: KeyPath) -> bool:

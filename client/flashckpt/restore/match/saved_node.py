@@ -48,6 +48,7 @@ class Matcher(Protocol):
     refiller: Refiller
     objects_to_ask_again: set[str]
     kept: list[str]
+    omitted: list[str]
     unsharded: list[str]
     warnings: list[str]
     actions: list[Callable[[], object]]
@@ -120,6 +121,10 @@ class SavedNode:
     def is_tied(self) -> bool:
         rank_group, node = self._subtrees[0]
         return isinstance(node, int) and node in rank_group.tied
+
+    @property
+    def is_omitted(self) -> bool:
+        return rank_groups.is_omitted(self._subtrees)
 
     @property
     def key(self) -> Any:

@@ -15,6 +15,7 @@ from flashckpt.restore.find.rank_groups import (
     hint_at,
     tensor_at,
 )
+from flashckpt.restore.match.base_checks import BaseCheck
 from flashckpt.restore.match.tensor_dicts import MIN_TENSORS, WholeReads, match_tensor_dict
 from flashckpt.state import tensors
 from flashckpt.state.optimizers import PARTIAL
@@ -22,6 +23,7 @@ from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.sharding.shard_spec import Sharded
 from flashckpt.state.tensors import dtype_of
 from flashckpt.state.values import dtype_name
+from flashckpt.state.weight_hashes import Shard
 from flashckpt_proto.errors import MismatchError, some_of
 from flashckpt_proto.formats.schema import TensorHint
 from flashckpt_proto.formats.tree import Branch, KeyPath, dotted
@@ -59,6 +61,7 @@ class Targets:
         ] = []  # a live tensor, and the one that is read for it
         self._cast = cast
         self.reads: list[Read] = []
+        self.base_checks: list[BaseCheck] = []
         self.any_sharded = False
         self._saved = saved
         self._problems: list[str] = []
@@ -148,12 +151,33 @@ class Targets:
             return self.new(subtrees, path, live.device)
         for box, part in zip(live.spec.boxes if isinstance(live, Sharded) else [Box.whole(shape)], parts):
             if box.volume and not self._is_filled_already(part, subtrees, path):
+                gaps = self._check_omitted(stored, Shard(part, box, shape), path)
+                if as_saved and gaps != [box]:
+                    self.reject(
+                        path, 'was saved with frozen="omit" in another dtype, and can only be skipped'
+                    )
                 into = torch.empty(part.shape, dtype=as_saved, device="cpu") if as_saved else part
                 self.casts += [(path, part, into)] if as_saved else []
-                for piece, taken in self._saved.cover(stored, box, path):
-                    target = into if taken is box else taken.within(box).of(into.detach())
-                    self.reads.append(Read(piece, taken, target))
+                for gap in gaps:
+                    for piece, taken in self._saved.cover(stored, gap, path):
+                        target = into if taken is box else taken.within(box).of(into.detach())
+                        self.reads.append(Read(piece, taken, target))
         return live
+
+    def _check_omitted(self, stored: StoredTensor, live: Shard, path: KeyPath) -> list[Box]:
+        """Plans the checks of what the save omits of a live tensor, and returns the boxes that are left."""
+        gaps = [live.box]
+        for omitted, fingerprint in self._saved.omitted_boxes(stored, live.box).items():
+            remaining: list[Box] = []
+            for gap in gaps:
+                if overlap := gap.overlap(omitted):
+                    shard = Shard(overlap.within(live.box).of(live.tensor.detach()), overlap, live.shape)
+                    self.base_checks.append(BaseCheck(dotted(path), shard, omitted, fingerprint))
+                    remaining += gap.without(overlap)
+                else:
+                    remaining.append(gap)
+            gaps = remaining
+        return gaps
 
     def cast_from(self, subtrees: SavedSubtrees, live: torch.dtype) -> torch.dtype | None:
         """Returns the saved tensor's dtype if it is another floating-point one, and may be cast."""

@@ -19,7 +19,7 @@ from flashckpt.state import tensors
 from flashckpt.state.sharding.boxes import Box
 from flashckpt_proto.formats import index
 from flashckpt_proto.formats.frames import ALIGNMENT, tensor_frame
-from flashckpt_proto.formats.schema import NO_HINT, Schema, TensorHint
+from flashckpt_proto.formats.schema import NO_HINT, SMALL_BYTES, Schema, TensorHint
 from flashckpt_proto.formats.slot import HEADER_BYTES, PAGE
 
 
@@ -54,16 +54,33 @@ class Piece(NamedTuple):
         return memory[self.position - start : self.end - start].view(self.dtype).view(self.shape)
 
 
+class _Cursor(NamedTuple):
+    """The end of the last payload that has been placed, and the rest of its frame."""
+
+    position: int
+    tail: bytes = b""
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tail)
+
+
 class Layout:
     """The places of one rank's pieces in a slot.
 
     After the header come the replicated pieces that another node writes to disk. From `origin` on, the slot
     is this rank's data file: its other pieces, each in a frame, and from `values_offset` the plain values.
+
+    With `sets_frozen_apart`, frozen weights lie together: `frozen_in_memory` bytes just before the origin,
+    and `frozen_size` bytes from there on. The agent then stores and sends those only when they have changed.
     """
 
-    def __init__(self, snapshot: Snapshot, topology: RankTopology, replicated: str) -> None:
+    def __init__(
+        self, snapshot: Snapshot, topology: RankTopology, replicated: str, *, sets_frozen_apart: bool = True
+    ) -> None:
         snapshot.check_tensors()
         self._signature = snapshot.signature
+        self._omitted, self._attachments = snapshot.omitted, tuple(snapshot.attachments)
         self._addresses = snapshot.addresses  # at which the tensors are known to have memory
         self.contiguous = snapshot.properties.contiguous
         self.accelerators = list(map(devices.accelerator_of, snapshot.tensors))  # None for the CPU
@@ -76,10 +93,25 @@ class Layout:
         self.frames: list[tuple[int, bytes]] = []  # all that lies between the payloads, by position
         rows: list[list[int]] = []  # of the index's piece table
         self._max_ndim = max((len(tensor.shape) for tensor in owned.types), default=0)
-        end = self._place([share for share in owned.shares if not share.durable], owned, HEADER_BYTES, rows)
-        self.origin = round_up(end, PAGE)
-        end = self._place([share for share in owned.shares if share.durable], owned, self.origin, rows)
-        self.values_offset = end - self.origin
+        frozen = _frozen_tensors(snapshot, owned) if sets_frozen_apart else set()
+
+        def shares(*, durable: bool, is_frozen: bool) -> list[Share]:
+            return [
+                s for s in owned.shares if s.durable == durable and (s.tensor_index in frozen) == is_frozen
+            ]
+
+        at = self._place(shares(durable=False, is_frozen=False), owned, _Cursor(HEADER_BYTES), rows)
+        frozen_start = at.position
+        at = self._place(shares(durable=False, is_frozen=True), owned, at, rows)
+        self.frames.append(at)
+        self.origin = round_up(at.end, PAGE)
+        self.frozen_in_memory = self.origin - frozen_start if at.position > frozen_start else 0
+        at = self._place(shares(durable=True, is_frozen=True), owned, _Cursor(self.origin), rows)
+        at = at._replace(tail=at.tail + bytes(-at.end % PAGE))  # direct I/O writes each file from a page
+        self.frozen_size = at.end - self.origin
+        at = self._place(shares(durable=True, is_frozen=False), owned, at, rows)
+        self.frames.append(at)
+        self.values_offset = at.end - self.origin
         table = np.array(rows, np.int64).reshape(-1, index.BOX + 2 * self._max_ndim)
         table[:, [index.LEAD, index.FRAME, index.PAYLOAD, index.FRAME_END]] -= self.origin
         self._strided = [number for number, contiguous in enumerate(self.contiguous) if not contiguous]
@@ -88,15 +120,19 @@ class Layout:
             snapshot.root,
             owned.types,
             owned.aliases,
-            len(snapshot.values),
+            len(snapshot.values) + len(self._attachments),
             self._hints(snapshot),
             buffers=tuple(number for number, entry in enumerate(snapshot.entries) if entry.is_buffer),
+            omitted=self._omitted,
+            attachments=self._attachments,
         )
         self.packed = index.PackedLayout.pack(schema, table, sorted(owned.partners - {topology.rank}))
 
     def fits(self, snapshot: Snapshot) -> bool:
         """Returns whether a later snapshot can be saved with this layout."""
         if snapshot.signature != self._signature or self._strides_of(snapshot) != self._strides:
+            return False
+        if (snapshot.omitted, tuple(snapshot.attachments)) != (self._omitted, self._attachments):
             return False
         self._signature = snapshot.signature  # the next will share its parts, and so compare by identity
         if snapshot.addresses != self._addresses:
@@ -138,9 +174,9 @@ class Layout:
         small = device is not None and share.box.volume * dtype.itemsize < devices.GATHERED_BYTES
         return (str(device), owned.types[number].trained) if small else ("", False)
 
-    def _place(self, shares: list[Share], owned: Ownership, position: int, rows: list[list[int]]) -> int:
-        """Lays the shares out from `position` on, adds their rows of the index, and returns their end."""
-        tail = b""  # of the last frame
+    def _place(self, shares: list[Share], owned: Ownership, at: _Cursor, rows: list[list[int]]) -> _Cursor:
+        """Lays the shares out from `at` on, adds their rows of the index, and returns where they end."""
+        position, tail = at
         for tensor_index, box, _ in shares:
             number, held, dtype = owned.boxes[tensor_index]
             head, next_tail = tensor_frame(owned.types[number].dtype, box.sizes)
@@ -153,8 +189,14 @@ class Layout:
             row = [number, position, payload - len(head), payload, nbytes, payload + nbytes + len(next_tail)]
             rows.append([*row, *box.offsets, *[0] * padding, *box.sizes, *[1] * padding])
             position, tail = payload + nbytes, next_tail
-        self.frames.append((position, tail))
-        return position + len(tail)
+        return _Cursor(position, tail)
+
+
+def _frozen_tensors(snapshot: Snapshot, owned: Ownership) -> set[int]:
+    """Returns the numbers of the frozen tensors that this rank saves, unless they are too small to matter."""
+    frozen = [s for s in owned.shares if snapshot.entries[owned.boxes[s.tensor_index][0]].is_frozen]
+    nbytes = sum(share.box.volume * owned.boxes[share.tensor_index][2].itemsize for share in frozen)
+    return {share.tensor_index for share in frozen} if nbytes >= SMALL_BYTES else set()
 
 
 def round_up(number: int, unit: int) -> int:

@@ -47,7 +47,7 @@ class Ownership:
             int, tuple[Ranks, list[ReplicatedBox]]
         ] = {}  # by the `id` of their ranks
         self._entry_by_memory: dict[Any, int] = {}
-        self._first_tensors = snapshot.first_tensors()
+        self._first_tensors, self._omitted = snapshot.first_tensors(), set(snapshot.omitted)
         self._paths = {number: path for path, number in tree.leaves(snapshot.root)}
         for number, entry in enumerate(snapshot.entries):
             self._add(number, entry)
@@ -80,6 +80,8 @@ class Ownership:
             self.aliases[number], group, boxes = original, self.types[original].group, ()
             self.ties += zip(indexes, range(*self._first_tensors[original : original + 2]))
         self.types.append(TensorType(dtype_name(dtype), shape, entry.form, group, entry.trained))
+        if number in self._omitted:
+            return
         for index, box, is_copy in zip(indexes, boxes, elsewhere or repeat(False)):
             self.boxes[index] = (number, box, dtype)
             if is_copy and entry.spec:
@@ -87,7 +89,7 @@ class Ownership:
                 if self._keeps_copies(entry.spec.copy_ranks):
                     self.shares.append(Share(index, box, durable=False))
             elif len(replicas) > 1:
-                replicated = ReplicatedBox(ascii(self._paths[number]), index, box, dtype)
+                replicated = ReplicatedBox(ascii(self._paths[number]), index, box, dtype, entry.is_frozen)
                 self._replicated_boxes.setdefault(id(replicas), (replicas, []))[1].append(replicated)
             else:
                 self.shares.append(Share(index, box, durable=True))

@@ -34,6 +34,7 @@ class ReplicatedBox(NamedTuple):
     tensor_index: int
     box: Box
     dtype: torch.dtype
+    is_frozen: bool
 
     @property
     def nbytes(self) -> int:
@@ -61,18 +62,23 @@ class ReplicatedPartitioner:
         shown = ", ".join(map(str, replicas if len(replicas) <= 4 else [*replicas[:2], "...", replicas[-1]]))
         self.label = f"ranks {shown} ({xxhash.xxh32_hexdigest(repr(replicas).encode())})"  # in the seal
         self._description = xxhash.xxh3_64_digest(
-            ascii([(item.name, item.box, item.dtype) for item in self.boxes]).encode()
+            ascii([(item.name, item.box, item.dtype, item.is_frozen) for item in self.boxes]).encode()
         )
 
     def shares(self) -> Iterator[Share]:
+        """Yields this rank's shares. Frozen weights are cut apart, so theirs stay when the rest grows."""
+        for is_frozen in (True, False):
+            yield from self._shares_of([item for item in self.boxes if item.is_frozen == is_frozen])
+
+    def _shares_of(self, boxes: list[ReplicatedBox]) -> Iterator[Share]:
         """Yields this rank's range of the bytes in whole rows, cut at the ends of its node's disk range."""
-        total, start = sum(item.nbytes for item in self.boxes), 0
+        total, start = sum(item.nbytes for item in boxes), 0
         borders = [
             total * (number + end) // count
             for number, count in (self._memory_part, self._disk_part)
             for end in (0, 1)
         ]
-        for item in self.boxes:
+        for item in boxes:
             dim = item.box.first_split()
             rows = item.box.sizes[dim] if item.box.sizes else 1
             first, last, *disk = (min(max((at - start) * rows // item.nbytes, 0), rows) for at in borders)

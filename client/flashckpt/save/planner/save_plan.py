@@ -23,6 +23,7 @@ class SavePlan:
         self.snapshot, self.layout, self.seal = snapshot, layout, seal
         self._values, self._table = encoder.encode(snapshot, layout.values_offset)
         seal.origin, seal.values_offset = layout.origin, layout.values_offset
+        seal.frozen_size, seal.frozen_in_memory = layout.frozen_size, layout.frozen_in_memory
         seal.size = layout.values_offset + len(self._values)
         self._samples: list[list[torch.Tensor]] = []
         for partitioner in layout.partitioners:

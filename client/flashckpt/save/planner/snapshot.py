@@ -22,6 +22,8 @@ class Snapshot:
         root: the tree. `Leaves` says what its leaves, and the four lists of the same names here, stand for.
         addresses: where each of `tensors` starts.
         signature: a value that stays equal for as long as the last layout fits.
+        omitted: the numbers of the entries whose bytes the save leaves out.
+        attachments: bytes by name, which are saved beside the state.
     """
 
     def __init__(self, state: Any, *, allow_pickle: bool, cache: SnapshotCache | None = None) -> None:
@@ -41,6 +43,8 @@ class Snapshot:
         self.root = root
         self.entries, self.tensors, self.values = leaves.entries, leaves.tensors, leaves.values
         self.borrowed = leaves.borrowed
+        self.omitted: tuple[int, ...] = ()
+        self.attachments: dict[str, bytes] = {}
         try:
             self.properties = walks.properties() if walks else TensorProperties.of(self.tensors)
         except RuntimeError:

@@ -24,6 +24,7 @@ from flashckpt_proto.formats.tree import Branch, Key, KeyPath, Node, dotted
 _OPEN_A_LARGE_CONTAINER = (Whole, *generators.KINDS)
 _OPEN_A_SEQUENCE = (dict, *_OPEN_A_LARGE_CONTAINER)
 _BARE_PARAMETER = TensorEntry("parameter", trained=True)
+_FROZEN_BARE_PARAMETER = _BARE_PARAMETER._replace(is_frozen=True)
 
 
 class TreeBuilder:
@@ -51,8 +52,9 @@ class TreeBuilder:
         if kind in SCALARS:
             return self.add_plain_value(value)
         if tensors.is_dense(value):
-            outside_a_module = kind is torch.nn.Parameter and not entry.trained
-            return self._add_tensor(_BARE_PARAMETER if outside_a_module else entry, [value])
+            if kind is torch.nn.Parameter and not entry.trained:  # it is outside a module
+                entry = _BARE_PARAMETER if value.requires_grad else _FROZEN_BARE_PARAMETER
+            return self._add_tensor(entry, [value])
         if kind is Sharded:
             return self._add_tensor(
                 TensorEntry(
@@ -64,6 +66,7 @@ class TreeBuilder:
                     entry.wrapper,
                     False,
                     entry.is_buffer,
+                    entry.is_frozen,
                 ),
                 value.parts,
             )

@@ -66,6 +66,10 @@ class ValueEncoder:
             chunks.append(record.data)
             rows.append((offset, record.frame_bytes, len(record.data) - record.frame_bytes, record.digest))
             offset += len(record.data)
+        for data in snapshot.attachments.values():  # stock PyTorch does not see them, so they need no frame
+            chunks.append(data)
+            rows.append((offset, 0, len(data), xxhash.xxh3_64_intdigest(data) >> 1))
+            offset += len(data)
         self._last = remembered
         return Records(b"".join(chunks), np.array(rows, np.int64).reshape(-1, VALUE_COLUMNS))
 

@@ -1,0 +1,130 @@
+"""Gives each of a Trainer's checkpoints the files of a stock one: weights, configs, tokenizer and state."""
+
+import os
+import pickle
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+import torch
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+
+from flashckpt.integrations import pretrained_files
+from flashckpt.integrations.private import transformers as private
+from flashckpt.integrations.user_errors import warn
+from flashckpt.internals import CheckpointerInternals
+from flashckpt.state.sharding.dtensors import is_dtensor
+from flashckpt_proto.catalog import attached_files
+from flashckpt_proto.formats import attachments
+from flashckpt_proto.formats.folder import StepFolder
+from flashckpt_proto.storage import open_folder
+
+
+class TrainerFiles:
+    """Rank 0 attaches the files to each save, for the agent to write. Making one is collective.
+
+    Where only the script's own code can write the weights, the Trainer does that at each DISK save instead,
+    on the training thread.
+    """
+
+    def __init__(self, trainer: Any, internals: CheckpointerInternals, *, omits_frozen: bool) -> None:
+        self._trainer, self._is_first = trainer, internals.group.rank == 0
+        self._model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        self._is_sharded = (
+            trainer.is_fsdp_enabled
+            or trainer.is_deepspeed_enabled
+            or any(map(is_dtensor, self._model.parameters()))
+        )
+        self._files: pretrained_files.PretrainedFiles | None = None
+        self._configuration, self._has_warned = "", False
+        self._others: dict[str, bytes] = {}
+        self._before_callbacks: tuple[str, dict[str, int]] | None = (
+            None  # a DISK save's folder, and its files
+        )
+        self._has_written = False
+        keys, is_adapter = internals.collective(
+            lambda: internals.group.agree("train()", self._describe, lambda found: found[0])
+        )
+        self._trainer_writes = (
+            not keys or private.overrides_saving(trainer) or not internals.has_current_agents
+        )
+        self._lacks_weights = False
+        if is_adapter:
+            internals.never_omit(keys)
+        elif omits_frozen and keys and not all(each.requires_grad for each in self._model.parameters()):
+            self._lacks_weights, self._trainer_writes = True, private.overrides_saving(trainer)
+            warn(
+                'With frozen="omit" a checkpoint lacks some of this model, so it gets no model.safetensors. '
+                "`save_model` writes a whole one."
+            )
+
+    def begin(self, folder: str) -> None:
+        """Readies the folder of a DISK save, before the callbacks put their files there."""
+        self._refresh()
+        self._has_written = self._trainer_writes or (self._is_first and not (self._files or self._is_sharded))
+        if self._has_written:
+            self._write_now(folder)
+        elif self._is_first:
+            self._before_callbacks = folder, _times_in(folder)
+
+    def attachments(self, trainer_state: str) -> dict[str, bytes]:
+        """Returns those of the save that is about to be made."""
+        before, has_written = self._before_callbacks, self._has_written
+        self._before_callbacks, self._has_written = None, False
+        if has_written or not self._is_first:
+            return {}
+        self._refresh()
+        found = {
+            attachments.FILE + TRAINER_STATE_NAME: attachments.pack(trainer_state.encode()),
+            **self._others,
+        }
+        if self._files and not self._lacks_weights:
+            found |= self._files.attachments
+        if before and TRAINER_STATE_NAME not in (now := _times_in(before[0])):
+            for name, _ in now.items() - before[1].items():  # a callback's version of a file stays
+                found.pop(attachments.FILE + name, None)
+        return found
+
+    def _describe(self) -> tuple[list[str], bool]:
+        if not self._is_first:
+            return [], False
+        self._refresh()
+        trainer = self._trainer
+        with tempfile.TemporaryDirectory() as scratch:
+            processor = trainer.processing_class
+            if processor is None:
+                processor = getattr(trainer.data_collator, "tokenizer", None)
+            if hasattr(processor, "save_pretrained"):
+                processor.save_pretrained(scratch)
+            try:
+                torch.save(trainer.args, os.path.join(scratch, TRAINING_ARGS_NAME))
+            except (pickle.PicklingError, AttributeError, TypeError):  # such as those of a local class
+                os.remove(os.path.join(scratch, TRAINING_ARGS_NAME))
+            self._others = pretrained_files.files_in(scratch)
+        return (self._files.keys, self._files.is_adapter) if self._files else ([], False)
+
+    def _refresh(self) -> None:
+        if self._is_first and pretrained_files.configuration_of(self._model) != self._configuration:
+            self._files = pretrained_files.describe(self._trainer.model_wrapped, self._model)
+            self._configuration = pretrained_files.configuration_of(self._model)  # which that has completed
+
+    def _write_now(self, folder: str) -> None:
+        """Has the Trainer write the files. If it cannot, the save is still made, as it needs none of them."""
+        if self._is_first:
+            listing = StepFolder.list(open_folder(folder))
+            attached_files.remove_made(listing, listing.save_ids)
+            attached_files.remove_stock_checkpoint(StepFolder.list(listing.folder))
+        try:
+            private.save_model_for_checkpoint(self._trainer, folder)
+            if self._is_first:
+                self._trainer.state.save_to_json(os.path.join(folder, TRAINER_STATE_NAME))
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"{folder} can be resumed, but lacks its Hugging Face files: {error!r}")
+
+
+def _times_in(folder: str) -> dict[str, int]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return {entry.name: entry.stat().st_mtime_ns for entry in entries}
+    return {}
