@@ -143,22 +143,19 @@ class Run:
         self.publish()
         return in_memory
 
-    def news(self, trainer: pb.Trainer, *, until_written: bool) -> pb.News:
-        """Returns the news once this node's saves are scanned.
-
-        With `until_written`, it also waits for the promoted saves to be written, and for attached files.
-        """
+    def news(self, trainer: pb.Trainer, *, until_written: bool, until_assembled: bool) -> pb.News:
+        """Returns the news once this node's saves are scanned, and the request's conditions hold."""
         for slot in self.ledger.slots_to_scan():
             self.slots.scanner.scan(slot)
 
         def are_written() -> bool:
-            is_writing = any(save.promoted and save.needs_slots for save in self.ledger.saves.values())
-            return not (is_writing or self.persister.assembler.is_running)
+            return not any(save.promoted and save.needs_slots for save in self.ledger.saves.values())
 
         if until_written and not self.slots.changed.wait_for(are_written, trainer.run.timeout):
             raise DeadlineError(f"The agent is still writing to {self.policy.directory}.")
         news = self.ledger.news(trainer)
-        news.files_error = self.persister.assembler.error
+        if until_assembled:
+            news.files_error = self.persister.assembler.wait(trainer.run.timeout)
         return news
 
     def finish_adoption(self) -> None:

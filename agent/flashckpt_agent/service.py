@@ -154,7 +154,9 @@ class Service(AgentServicer):
     def GetNews(self, request: pb.NewsRequest) -> pb.News:
         with self._node.lock:
             run, trainer = self._trainer(request.trainer)
-            return run.news(trainer, until_written=request.until_written)
+            return run.news(
+                trainer, until_written=request.until_written, until_assembled=request.until_assembled
+            )
 
     @_rpc
     def Watch(self, request: pb.WatchRequest) -> pb.WatchReply:
@@ -173,6 +175,8 @@ class Service(AgentServicer):
             if run := self._node.runs.get(request.run_key):
                 attempt = max([run.ledger.attempt, *(trainer.attempt for trainer in run.trainers.values())])
                 slots = run.slots.offer(request.reader, with_findings=request.wants_findings)
+                if request.reader:  # its restore may find damage
+                    run.persister.frozen_files.distrust()
             withheld = self._node.withheld(request.run_key)
             return pb.OfferReply(
                 node=self._node.token,

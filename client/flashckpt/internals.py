@@ -20,6 +20,7 @@ from flashckpt.restore.restorer import Outcome, Request, Restorer
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.folder_terms import FolderTerms
+from flashckpt.save.planner.omission import Omission
 from flashckpt.save.saver import Saver
 from flashckpt.session import fresh_start, restorable
 from flashckpt.session.run_session import RunSession
@@ -85,10 +86,14 @@ class CheckpointerInternals:
 
     def wait_for_files(self) -> None:
         """Waits until this node has made the committed saves' attached files, and warns if it could not."""
-        request = pb.NewsRequest(trainer=self._session.reference, until_written=True)
+        request = pb.NewsRequest(trainer=self._session.reference, until_assembled=True)
         has_saved = self._session.last_sequence or self.resumed_from
         if self.has_current_agents and has_saved and (error := self._session.agent.news(request).files_error):
-            user_warnings.warn(f"{error}. The next job on this run tries again.")
+            user_warnings.warn(f"{error}. The next job on this run makes those that are missing.")
+
+    def use_omission(self, omission: Omission) -> None:
+        """Takes over what was noted of the frozen weights before this Checkpointer was made."""
+        self._saver.omission = omission
 
     def note_frozen_weights(self, state: Any) -> None:
         """Shows `frozen="omit"` the weights as the script has made them, as the first restore does."""

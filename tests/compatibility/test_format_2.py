@@ -94,3 +94,27 @@ def test_a_release_refuses_a_later_version(monkeypatch):
     monkeypatch.setattr(schema, "VERSION", 1)
     with pytest.raises(DamagedError, match=r"format version 2.*Upgrade flashckpt"):
         flashckpt.load(STORED, build(False))
+
+
+def write_frozen(folder):
+    """Step 1 has a frozen file, and step 2 omits those weights."""
+    for step, frozen in enumerate(["keep", "omit"], 1):
+        with Checkpointer(folder, frozen=frozen) as checkpointer:
+            checkpointer.save_checkpoint(step, {"model": tuned(1.0)})
+
+
+def tuned(head):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 128, bias=False), torch.nn.Linear(2, 1, bias=False))
+    model[0].weight.requires_grad_(False).copy_(torch.arange(128.0 * 128).view(128, 128))
+    model[1].weight.data.fill_(head)
+    return model
+
+
+@pytest.mark.parametrize("is_stored", [True, False], ids=["stored", "written now"])
+def test_saves_with_frozen_weights_open_whole(folder, is_stored):
+    if not is_stored:
+        write_frozen(folder)
+    run, model = STORED.with_name("format-2-frozen") if is_stored else folder, tuned(0.0)
+    assert_same(flashckpt.load(run, step=1)["model"], tuned(1.0).state_dict())
+    flashckpt.load(run, {"model": model}, step=2)
+    assert_same(model.state_dict(), tuned(1.0).state_dict())

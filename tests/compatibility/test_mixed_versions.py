@@ -19,7 +19,7 @@ import flashckpt
 from harness import KILLED, die, run_ranks, until
 from harness.ranks import TORCH_SERVER, RankServer
 from harness.scraping import free_port, scrape
-from harness.states import assert_same, stamped
+from harness.states import assert_same, stamped, with_frozen_base
 
 RELEASE = "3cc745b"
 ROOT = Path(__file__).parents[2]
@@ -184,3 +184,13 @@ def test_status_and_the_metrics_have_the_fields_that_they_had(versions, node, fo
             assert new["runs"][0]["disk_step"] == old["runs"][0]["disk_step"] == 1
         node.wipe()
     assert metrics["new"] >= metrics["old"]
+
+
+def test_an_old_agent_stores_frozen_weights_as_before_and_cannot_omit_them(versions, node, folder):
+    versions["old"].start_agent(node)
+    with flashckpt.Checkpointer(folder) as checkpointer:
+        checkpointer.save_checkpoint(1, {"model": (model := with_frozen_base())})
+    assert versions["old"].json_of("verify", folder)["ok"]
+    assert_same(flashckpt.load(folder)["model"], model.state_dict())
+    with pytest.raises(flashckpt.OutdatedAgentError, match="does not know frozen="):
+        flashckpt.Checkpointer(folder, frozen="omit")

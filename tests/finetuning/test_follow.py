@@ -133,6 +133,16 @@ def test_a_dict_may_ask_for_some_keys_and_a_module_must_fit(folder):
         follow(folder, timeout="5")
 
 
+def test_what_was_none_or_empty_takes_all_of_each_save(folder):
+    saves = follow(folder, state := {"log": None, "more": {}}, timeout=60)
+    with Checkpointer(folder) as ckpt:
+        for step in (1, 2):
+            grown = {str(number): torch.ones(1) for number in range(step)}
+            ckpt.save_checkpoint(step, {"log": grown, "more": grown}, MEMORY)
+            next(saves)
+            assert_same(state, {"log": grown, "more": grown})
+
+
 def test_sharded_readers_follow_together_in_their_own_layout(folder):
     def trainer(rank):
         ckpt = Checkpointer(folder, rescue=False)

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -98,6 +99,21 @@ def test_a_damaged_file_is_named_and_is_not_handed_on(folder, harm, restarts):
     with ckpt:
         ckpt.save_checkpoint(2, {"model": model})
     assert_same(flashckpt.load(folder / "step-2")["model"], model.state_dict())
+
+
+def test_rot_that_a_restore_has_met_is_not_handed_on(folder):
+    model = with_frozen_base()
+    with Checkpointer(folder) as ckpt:
+        for step, storage in enumerate(["disk", "memory", "memory"], 1):
+            ckpt.save_checkpoint(step, {"model": model}, storage).wait()
+        (file,) = frozen_files(folder)
+        before = file.stat()
+        flip(file, 1_200_000)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        with pytest.raises(DamagedError):
+            ckpt.restore({"model": with_frozen_base()}, step=1)
+        ckpt.save_checkpoint(4, {"model": model})
+    assert_same(flashckpt.load(folder / "step-4")["model"], model.state_dict())
 
 
 def test_a_file_system_without_hard_links_gets_whole_files(folder, node):

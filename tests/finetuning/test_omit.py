@@ -91,6 +91,42 @@ def test_what_a_restarted_script_would_not_have_is_saved(folder):
     assert stored_keys(folder, 2) == set(model.state_dict()) - {"0.bias"}
 
 
+def test_frozen_weights_that_the_first_restore_did_not_see_are_saved(folder):
+    class Average:
+        def __init__(self):
+            self.model = with_frozen_base()
+
+        def state_dict(self):
+            return {"model": self.model}
+
+        def load_state_dict(self, state):
+            pass
+
+    state, fresh = ({"model": with_frozen_base(), "ema": Average()} for _ in range(2))
+    with Checkpointer(folder, frozen="omit") as ckpt:
+        ckpt.restore(state)
+        state["ema"].model[0].weight.data += 1
+        ckpt.save_checkpoint(1, state)
+    flashckpt.load(folder, fresh)
+    assert_same(fresh["ema"].model.state_dict(), state["ema"].model.state_dict())
+
+
+def test_a_change_after_a_first_save_with_no_restore_is_told(folder):
+    with Checkpointer(folder, frozen="omit") as ckpt:
+        ckpt.save_checkpoint(1, model := with_frozen_base())
+        model[0].weight.data += 1
+        with pytest.warns(CheckpointWarning, match="first save has left it out"):
+            ckpt.save_checkpoint(2, model)
+
+
+def test_weights_that_are_tied_here_and_were_not_are_noticed(folder):
+    first, second = (with_frozen_base(number)[0] for number in (0, 1))
+    saved(folder, torch.nn.Sequential(first, second))
+    second.weight = first.weight
+    with pytest.raises(MismatchError, match=r"model\.1\.weight"):
+        flashckpt.load(folder, {"model": torch.nn.Sequential(first, second)})
+
+
 def test_a_module_with_a_load_hook_resumes(folder):
     model, fresh = saved(folder, with_frozen_base()), with_frozen_base(head_seed=1)
     fresh.register_load_state_dict_pre_hook(lambda *_: None)

@@ -4,7 +4,9 @@ from harness import KILLED
 from integrations.resuming import on_disk, run
 
 
-@pytest.mark.parametrize("script", ["popped_model", "uncommitted_folder", "own_skipping", "swapped_weights"])
+@pytest.mark.parametrize(
+    "script", ["popped_model", "frozen_average", "uncommitted_folder", "own_skipping", "swapped_weights"]
+)
 def test_a_script_with_hooks_does_what_it_would_under_accelerate(folder, script):
     run(1, f"hooked.{script}", str(folder))
 

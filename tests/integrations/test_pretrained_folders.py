@@ -31,6 +31,8 @@ agent.main()"""
         "over_a_stock_run",
         "limit_and_best",
         "subclasses",
+        "files_of_callbacks",
+        "half_a_folder",
         "interrupted",
         "another_experiment",
         "omitting_a_whole_models_layers",

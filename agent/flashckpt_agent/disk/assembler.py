@@ -31,7 +31,7 @@ class Assembler:
     """Assembles one run's files. Its public methods are called with the lock of `changed` held."""
 
     def __init__(self, run: Folder, changed: threading.Condition) -> None:
-        self.error = ""  # of a save that did not get its files in the last round
+        self._error = ""  # of a save that did not get its files in the last round
         self.is_running = False
         self._run, self._changed = run, changed
         self._is_due = False
@@ -42,6 +42,14 @@ class Assembler:
         if isinstance(self._run, LocalFolder) and not self.is_running:
             self.is_running = True
             threading.Thread(target=self._work, name="assemble", daemon=True).start()
+
+    def wait(self, timeout: float) -> str:
+        """Waits for the files, and returns why some are missing, or ""."""
+        if self._changed.wait_for(lambda: not self.is_running, timeout):
+            return self._error
+        return (
+            f"After {timeout:g} s, the agent is still making the Hugging Face files in {self._run.location}"
+        )
 
     def _work(self) -> None:
         lower_priority()
@@ -55,7 +63,7 @@ class Assembler:
         with self._changed:
             self.is_running, self._is_due = self._is_due, False
             if self.is_running:
-                self.error = ""
+                self._error = ""
             self._changed.notify_all()
             return self.is_running
 
@@ -76,8 +84,8 @@ class Assembler:
             drafts = f"{names.save_file(save, names.FILE_LIST)}.tmp-"  # a killed agent's
             folder.remove_all([name for name in listing.save_names if name.startswith(drafts)])
         except Exception as error:
-            self.error = f"{folder.location} can be resumed, but lacks its Hugging Face files: {error}"
-            log.error("%s", self.error, exc_info=not isinstance(error, OSError | CheckpointError))
+            self._error = f"{folder.location} can be resumed, but lacks its Hugging Face files: {error}"
+            log.error("%s", self._error, exc_info=not isinstance(error, OSError | CheckpointError))
 
 
 def _make_files(folder: Folder, save: SaveId) -> None:

@@ -104,8 +104,7 @@ class Commit:
         step = StepFolder.list(self.folder)
         if step.committed and step.committed >= self.save:
             # A run's attempts start above those of its step folders, but one may be copied in or named later.
-            if self._is_of_another_run(step.committed):
-                raise CheckpointError(f"{self.folder.location} holds a save of another run. Move it away.")
+            self._refuse_another_runs(step.committed)
             return None
         if step.has_metadata and not step.files:
             raise CheckpointError(
@@ -117,17 +116,13 @@ class Commit:
             and is_link(self.folder)
             and (step.committed or not os.path.exists(self.folder.location))
         ):
-            with suppress(
-                OSError
-            ):  # another node has done it. A rename could hit the folder that it has made.
+            # Another node may have done it. A rename could hit the folder that it has made.
+            with suppress(OSError):
                 os.symlink(os.readlink(self.folder.location), f"{self.folder.location}.archived")
             remove_link(self.folder)
-        elif (
-            step.committed
-            and not self.seal.folder
-            and self._is_of_another_run(step.committed, if_damaged=False)
-        ):
-            raise CheckpointError(f"{self.folder.location} holds a save of another run. Move it away.")
+        elif step.committed and not self.seal.folder:
+            with suppress(DamagedError):  # an older save that is damaged may be replaced
+                self._refuse_another_runs(step.committed)
         if self.seal.folder:
             self._register()
         for parent in reversed(PurePosixPath(self.seal.folder).parents[:-1]):
@@ -276,15 +271,16 @@ class Commit:
         folder.remove_all([name for name in superseded if step.files[name].kind == names.MANIFEST])
         folder.remove_all([name for name in superseded if step.files[name].kind != names.MANIFEST])
 
-    def _is_of_another_run(self, save: SaveId, *, if_damaged: bool | None = None) -> bool:
+    def _refuse_another_runs(self, save: SaveId) -> None:
+        """Raises if another run has committed this save here, or DamagedError if that cannot be told."""
         try:
-            return read_manifest(self.folder, save).run_id != self.seal.run_id
+            run_id = read_manifest(self.folder, save).run_id
         except DamagedError:
-            if if_damaged is not None:
-                return if_damaged
             if self.seal.folder or StepFolder.list(self.folder).committed == save:
                 raise
-            return False  # it was pruned or replaced this instant
+            return  # it was pruned or replaced this instant
+        if run_id != self.seal.run_id:
+            raise CheckpointError(f"{self.folder.location} holds a save of another run. Move it away.")
 
     def _write_aside(self, name: str, data: memoryview) -> None:
         """Writes a data file under a temporary name, and renames it.
@@ -334,7 +330,8 @@ class Commit:
         if paths:
             (records := unassembled_records(self.run)).make()
             records.claim(names.folder_record(self.save, self.folder_name))
-            attached_files.remove_stock_checkpoint(StepFolder.list(self.folder))
+            if self.seal.storage != pb.DISK:  # else the trainer has, before its callbacks wrote there
+                attached_files.remove_stock_checkpoint(StepFolder.list(self.folder))
             self.folder.publish(names.save_file(self.save, names.FILE_LIST), [json.dumps(paths).encode()])
 
     def _describes(self, save: SaveId) -> bool:

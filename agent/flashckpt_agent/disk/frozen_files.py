@@ -34,11 +34,15 @@ class _KnownFile(NamedTuple):
 
 
 class FrozenFiles:
-    """Writes or shares the frozen files of one run. Only the persister's thread uses it."""
+    """Writes or shares the frozen files of one run. Only the persister's thread calls `store`."""
 
     def __init__(self) -> None:
         self._known: dict[int, _KnownFile] = {}  # by rank
         self._can_share = True
+
+    def distrust(self) -> None:
+        """Has each file verified before it is shared again."""
+        self._known = {}
 
     def store(self, commit: Commit, index: Index, data: memoryview) -> int:
         """Gives a save its file with `data`, and returns how many bytes had to be written for that."""

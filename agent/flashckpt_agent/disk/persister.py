@@ -79,7 +79,7 @@ class Persister:
         self._counters = counters
         self._pending: dict[SaveId, _PendingCommit] = {}
         self._metadata = MetadataWriter()
-        self._frozen_files = FrozenFiles()
+        self.frozen_files = FrozenFiles()
         self.assembler = Assembler(folder, slots.changed)
         self._pruner = Pruner(folder)
         self._fence = Fence(slots, folder)
@@ -193,7 +193,7 @@ class Persister:
             with self._slots.unlocked():
                 index, nbytes = Index(str(segment.path), segment.index(seal)), seal.size - seal.frozen_size
                 if seal.frozen_size:
-                    nbytes += self._frozen_files.store(commit, index, segment.data(seal)[: seal.frozen_size])
+                    nbytes += self.frozen_files.store(commit, index, segment.data(seal)[: seal.frozen_size])
                 commit.write_finding(slot.rank, finding)
                 commit.write_index(slot.rank, index.data)
             return nbytes

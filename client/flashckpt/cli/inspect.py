@@ -22,6 +22,7 @@ class Item(NamedTuple):
     path: tree.KeyPath
     tensor: TensorType | None  # None: a plain value
     tied_to: str | None
+    is_omitted: bool  # only its fingerprint is there
 
 
 def report(path: str, step: int | None, key: str, as_json: bool) -> Exit:
@@ -65,11 +66,11 @@ def _ranks_by_item(folder: Folder, manifest: Manifest) -> dict[Item, list[int]]:
 
 def _items(schema: Schema) -> Iterator[Item]:
     leaves = list(tree.leaves(schema.root))
-    paths = {number: path for path, number in leaves}
+    paths, omitted = {number: path for path, number in leaves}, set(schema.omitted)
     for path, number in leaves:
         original = schema.aliases.get(number)
         tied_to = tree.dotted(paths[original]) if original in paths else None
-        yield Item(path, schema.tensors[number] if number >= 0 else None, tied_to)
+        yield Item(path, schema.tensors[number] if number >= 0 else None, tied_to, number in omitted)
 
 
 def _select(items: dict[Item, list[int]], key: str) -> dict[Item, list[int]]:
@@ -88,13 +89,15 @@ def _document(item: Item, ranks: list[int]) -> dict[str, object]:
     document: dict[str, object] = {"key": tree.dotted(item.path), "kind": "value", "ranks": _ranges(ranks)}
     if tensor := item.tensor:
         document |= {"kind": "tensor", "dtype": tensor.dtype, "shape": tensor.shape, "bytes": tensor.nbytes}
-        document |= {"per_rank": tensor.group is None, "tied_to": item.tied_to}
+        document |= {"per_rank": tensor.group is None, "tied_to": item.tied_to, "omitted": item.is_omitted}
     return document
 
 
 def _row(item: Item, ranks: list[int]) -> list[object]:
     key, tensor = tree.dotted(item.path), item.tensor
-    if item.tied_to is not None:
+    if item.is_omitted:
+        held = "omitted"
+    elif item.tied_to is not None:
         held = f"tied to {item.tied_to}"
     elif len(ranks) == 1:
         held = f"by rank {ranks[0]}"

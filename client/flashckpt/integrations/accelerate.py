@@ -25,6 +25,7 @@ from flashckpt.options import DISK, MEMORY, StorageType
 from flashckpt.restore.restorer import Request, Restored, Restorer
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.folder_terms import FolderTerms
+from flashckpt.save.planner.omission import Omission
 from flashckpt.state.rng import RngState
 from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError, MismatchError, UsageError
@@ -55,7 +56,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> None:
         self._disk_every = options.whole_number("disk_every", disk_every, 1)
         self._options = checked_options(checkpointer_options)
-        self._runs = OpenRuns(self._open_run)
+        self._runs, self._omission = OpenRuns(self._open_run), None
+        if self._options.get("frozen") == "omit":
+            self._omission = Omission(options.copy_threads(1), bool(self._options.get("allow_pickle")))
         # Accelerate lists a model without its DDP wrapper, and only that shows that its weights are replicas.
         self._wrappers_by_model_id: dict[int, Any] = {}
         super().__init__(*args, **kwargs)
@@ -159,6 +162,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._runs.close()
         super().end_training()
 
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super().prepare(*args, **kwargs)
+        if self._omission:
+            self._omission.look_at(self._live_objects())
+        return prepared
+
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         wrapper = super().prepare_model(model, *args, **kwargs)
         if models := prepared_by(self).models:
@@ -207,10 +216,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _make_folder(self, path: str) -> None:
         if not self.is_main_process and not self._total_limit():
-            self._save_calls.wait_for_folder(path)
+            self._save_calls.wait_for_folder()
         make_folder(path)
         if self.is_main_process:
-            self._save_calls.say_folder_is_made(path)
+            self._save_calls.say_folder_is_made()
 
     def _total_limit(self) -> int | None:
         project = self.project_configuration
@@ -219,6 +228,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _open_run(self, directory: str) -> Checkpointer:
         checkpointer = Checkpointer(directory, **{"keep_last": self._total_limit(), **self._options})
         checkpointer.internals.set_folder_terms(FolderTerms(prunes_whole_folders=bool(self._total_limit())))
+        if self._omission:
+            checkpointer.internals.use_omission(self._omission)
         return checkpointer
 
     def _restore(

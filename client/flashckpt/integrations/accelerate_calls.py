@@ -23,7 +23,7 @@ class SaveCalls:
         if initialized() and dist.get_world_size() > 1 and not has_own_group:
             assert dist.group.WORLD is not None
             self._store = dist.PrefixStore("flashckpt/save_state", store_of(dist.group.WORLD))
-            self._first_count = self._store.add("others", 0)
+            self._first_count, self._folders = self._store.add("others", 0), self._store.add("folders", 0)
         self._has_called = False
 
     def announce(self) -> None:
@@ -36,14 +36,16 @@ class SaveCalls:
                 (timer := threading.Timer(_PATIENCE, self._warn_if_alone)).daemon = True
                 timer.start()
 
-    def say_folder_is_made(self, path: str) -> None:
+    def say_folder_is_made(self) -> None:
         if self._store:
-            self._store.set("folder", path)
+            self._store.add("folders", 1)
 
-    def wait_for_folder(self, path: str) -> None:
+    def wait_for_folder(self) -> None:
         """Lets rank 0 make a folder first. A script that prunes there would count it among the old ones."""
         if store := self._store:
-            poll(lambda: store.check(["folder"]) and store.get("folder") == path.encode(), _PATIENCE)
+            self._folders += 1
+            if not poll(lambda: store.add("folders", 0) >= self._folders, _PATIENCE):
+                self._folders = store.add("folders", 0)  # so that a miscount costs only this one wait
 
     def _warn_if_alone(self) -> None:
         assert self._store

@@ -38,9 +38,9 @@ class TrainerFiles:
         self._files: pretrained_files.PretrainedFiles | None = None
         self._configuration, self._has_warned = "", False
         self._others: dict[str, bytes] = {}
-        self._before_callbacks: tuple[str, dict[str, int]] | None = (
-            None  # a DISK save's folder, and its files
-        )
+        self._folder: str | None = None  # of the DISK save that is about to be made
+        self._before_callbacks: dict[str, int] = {}  # its files, with their times
+        self._agent_writes = internals.has_current_agents
         self._has_written = False
         keys, is_adapter = internals.collective(
             lambda: internals.group.agree("train()", self._describe, lambda found: found[0])
@@ -48,7 +48,7 @@ class TrainerFiles:
         self._trainer_writes = (
             not keys or private.overrides_saving(trainer) or not internals.has_current_agents
         )
-        self._lacks_weights = False
+        self._lacks_weights = private.overrides_saving(trainer)  # in a save that the Trainer has not written
         if is_adapter:
             internals.never_omit(keys)
         elif omits_frozen and keys and not all(each.requires_grad for each in self._model.parameters()):
@@ -59,31 +59,42 @@ class TrainerFiles:
             )
 
     def begin(self, folder: str) -> None:
-        """Readies the folder of a DISK save, before the callbacks put their files there."""
+        """Readies the folder of a DISK save. It is cleared now, so that all the callbacks put there stays."""
         self._refresh()
+        self._folder = folder
+        if self._is_first:
+            listing = StepFolder.list(open_folder(folder))
+            attached_files.remove_made(listing, listing.save_ids)
+            attached_files.remove_stock_checkpoint(listing)
+            self._before_callbacks = _times_in(folder)
         self._has_written = self._trainer_writes or (self._is_first and not (self._files or self._is_sharded))
         if self._has_written:
             self._write_now(folder)
-        elif self._is_first:
-            self._before_callbacks = folder, _times_in(folder)
 
     def attachments(self, trainer_state: str) -> dict[str, bytes]:
-        """Returns those of the save that is about to be made."""
-        before, has_written = self._before_callbacks, self._has_written
-        self._before_callbacks, self._has_written = None, False
-        if has_written or not self._is_first:
+        """Returns those of the save that is about to be made.
+
+        The Trainer's state is always among them, since a folder that had it before the commit would pass for
+        a stock checkpoint.
+        """
+        folder, has_written = self._folder, self._has_written
+        self._folder, self._has_written = None, False
+        if not (self._is_first and self._agent_writes):
             return {}
+        found = {attachments.FILE + TRAINER_STATE_NAME: attachments.pack(trainer_state.encode())}
+        if has_written:
+            return found
         self._refresh()
-        found = {
-            attachments.FILE + TRAINER_STATE_NAME: attachments.pack(trainer_state.encode()),
+        others = {
             **self._others,
+            **(self._files.attachments if self._files and not self._lacks_weights else {}),
         }
-        if self._files and not self._lacks_weights:
-            found |= self._files.attachments
-        if before and TRAINER_STATE_NAME not in (now := _times_in(before[0])):
-            for name, _ in now.items() - before[1].items():  # a callback's version of a file stays
-                found.pop(attachments.FILE + name, None)
-        return found
+        fresh = (
+            {name for name, _ in _times_in(folder).items() - self._before_callbacks.items()} if folder else ()
+        )
+        return found | {
+            name: data for name, data in others.items() if attachments.file_name(name) not in fresh
+        }
 
     def _describe(self) -> tuple[list[str], bool]:
         if not self._is_first:
@@ -110,14 +121,8 @@ class TrainerFiles:
 
     def _write_now(self, folder: str) -> None:
         """Has the Trainer write the files. If it cannot, the save is still made, as it needs none of them."""
-        if self._is_first:
-            listing = StepFolder.list(open_folder(folder))
-            attached_files.remove_made(listing, listing.save_ids)
-            attached_files.remove_stock_checkpoint(StepFolder.list(listing.folder))
         try:
             private.save_model_for_checkpoint(self._trainer, folder)
-            if self._is_first:
-                self._trainer.state.save_to_json(os.path.join(folder, TRAINER_STATE_NAME))
         except Exception as error:
             if not self._has_warned:
                 self._has_warned = True

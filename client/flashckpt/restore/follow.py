@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,13 @@ from flashckpt.restore.restorer import Request, Restored, Restorer
 from flashckpt.session import restorable
 from flashckpt.session.group import Group, initialized
 from flashckpt.session.restorable import Candidate
+from flashckpt.state.containers import MAPPINGS
 from flashckpt.torch_private import fsdp1
 from flashckpt_proto.branches import NO_MARKS
 from flashckpt_proto.errors import DamagedError, UnavailableError, UsageError
 from flashckpt_proto.findings import Health
 from flashckpt_proto.formats.folder import StepFolder, run_ids
+from flashckpt_proto.formats.tree import MAX_DEPTH
 from flashckpt_proto.helper_threads import within
 from flashckpt_proto.saves import NO_SAVE, SaveId
 from flashckpt_proto.storage import Folder, open_folder
@@ -83,6 +85,7 @@ class _Follower:
         self._unreadable: set[tuple[SaveId, int, bool]] = set()
         self._overwrites = 0  # of the reads since the last yield
         self._is_torn = False
+        self._blanks = list(_blanks_in(request.state))
 
     def saves(self, patience: float) -> Iterator[Restored]:
         deadline = time.monotonic() + patience
@@ -157,12 +160,14 @@ class _Follower:
         held = self._slots.openers(save.id)
         if copy.from_memory and 0 < len(held) < save.world_size:
             rank, world_size = min(held), save.world_size  # a node's ranks have all replicated tensors
+        for make_blank in self._blanks:
+            make_blank()
         threads = options.copy_threads(1)
         restorer = Restorer(self._request, self._run, self._group, rank, world_size, threads)
         try:
             restored = restorer.restore_copy(copy, held if copy.from_memory else {})
         except (DamagedError, UnavailableError) as error:
-            self._is_torn |= restorer.has_read
+            self._is_torn |= restorer.has_read or bool(self._blanks)
             self._note_failure(copy, error)
             return None
         self._last, self._overwrites, self._is_torn = (save.run_id, save.id), 0, False
@@ -180,6 +185,20 @@ class _Follower:
         folder = self._run.child(save.home)
         if within(_TIMEOUT, folder.location, lambda: StepFolder.list(folder).committed) == save.id:
             user_warnings.warn(f"Step {save.step} was passed over: {error}.")
+
+
+def _blanks_in(state: Any, depth: int = 0) -> Iterator[Callable[[], None]]:
+    """Yields a call for each None and each empty container, which makes it so again.
+
+    Those take whatever was saved. Left as the last read has filled them, they would take only its keys.
+    """
+    if type(state) in (*MAPPINGS, list) and depth < MAX_DEPTH:
+        if not state:
+            yield state.clear
+        for key, item in enumerate(state) if type(state) is list else state.items():
+            if item is None:
+                yield partial(state.__setitem__, key, None)
+            yield from _blanks_in(item, depth + 1)
 
 
 def _open_run(directory: str | os.PathLike[str]) -> Folder:

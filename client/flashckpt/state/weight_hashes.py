@@ -28,6 +28,12 @@ class Shard(NamedTuple):
     box: Box
     shape: tuple[int, ...]  # of the whole
 
+    @property
+    def memory(self) -> tuple[object, ...]:
+        """A value that is equal for tied weights, which need be hashed only once."""
+        tensor = self.tensor
+        return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.stride(), self.box, self.shape
+
 
 @torch.no_grad()
 def fingerprints(shards: Iterable[Shard]) -> list[int]:

@@ -68,6 +68,10 @@ class PackedLayout:
             _tail(pieces),
         )
 
+    @cached_property
+    def pieces_digest(self) -> int:
+        return xxhash.xxh3_128_intdigest(self.pieces)
+
     def size(self, seal: pb.Seal, values: Table) -> int:
         """Returns the size of the finished index, with its checksums."""
         return HEAD.size + sum(self._lengths(seal, values)) + 8

@@ -226,12 +226,14 @@ class JudgeRequest(_message.Message):
     def __init__(self, run_key: _Optional[str] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
 
 class NewsRequest(_message.Message):
-    __slots__ = ("trainer", "until_written")
+    __slots__ = ("trainer", "until_written", "until_assembled")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     UNTIL_WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_ASSEMBLED_FIELD_NUMBER: _ClassVar[int]
     trainer: TrainerRef
     until_written: bool
-    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., until_written: bool = ...) -> None: ...
+    until_assembled: bool
+    def __init__(self, trainer: _Optional[_Union[TrainerRef, _Mapping]] = ..., until_written: bool = ..., until_assembled: bool = ...) -> None: ...
 
 class News(_message.Message):
     __slots__ = ("scanned_sequence", "finding", "alarm_sequence", "alarm", "failed_sequence", "disk_error", "files_error")

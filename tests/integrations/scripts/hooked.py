@@ -57,6 +57,21 @@ def popped_model(folder):
     assert_same(new_optimizer.state_dict()["state"], optimizer.state_dict()["state"])
 
 
+def frozen_average(folder):
+    def start():
+        accelerator = Accelerator(cpu=True, checkpointer_options={"frozen": "omit"})
+        return accelerator, *accelerator.prepare(with_frozen_base(), network().requires_grad_(False))
+
+    accelerator, _, average = start()
+    average[0].weight.data += 1
+    accelerator.save_state(f"{folder}/checkpoint-1")
+    accelerator.end_training()
+    assert max(f.stat().st_size for f in Path(folder).glob("*/*")) < 200_000
+    accelerator, _, fresh = start()
+    accelerator.load_state(folder)
+    assert_same(fresh.state_dict(), average.state_dict())
+
+
 def own_pruning(folder, limit, killed=False):
     accelerator, model, _ = prepared(network())
     os.makedirs(folder, exist_ok=True)

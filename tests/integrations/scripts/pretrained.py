@@ -136,6 +136,33 @@ def subclasses(folder):
         assert flashckpt.load(where, {}).step == 2
 
 
+def files_of_callbacks(folder):
+    class Writing(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            for name in ("trainer_state.json", *own):
+                Path(folder, "checkpoint-1", name).write_text("mine")
+
+    own = ("model.safetensors", "optimizer.pt")
+    make(folder, transformers.Trainer, max_steps=1).train()
+    make(folder, extra={"callbacks": [Writing]}, max_steps=1).train(False)
+    assert [Path(folder, "checkpoint-1", name).read_text() for name in own] == ["mine", "mine"]
+
+
+def half_a_folder(folder):
+    """The Trainer itself has written the weights, and the job ends before the save."""
+
+    class Own(Trainer):
+        def _save(self, *arguments, **options):
+            super()._save(*arguments, **options)
+            if self.state.global_step == 4:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        make(folder, Own, save_steps=2).train()
+    with pytest.raises(flashckpt.AbsentError, match=r"never complete.*checkpoint-2"):
+        make(folder, Own).train(f"{folder}/checkpoint-4")
+
+
 def interrupted(folder):
     class Interrupting(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):

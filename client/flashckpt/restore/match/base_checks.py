@@ -19,7 +19,10 @@ class BaseCheck(NamedTuple):
 def check_locally(checks: list[BaseCheck]) -> tuple[list[str], list[Any]]:
     """Returns the keys that differ, and as JSON this rank's share of each box that it has only a part of."""
     differing, shares = [], []
-    for check, found in zip(checks, fingerprints(check.live for check in checks)):
+    distinct = {check.live.memory: check.live for check in checks}
+    taken = dict(zip(distinct, fingerprints(distinct.values())))
+    for check in checks:
+        found = taken[check.live.memory]
         if check.live.box != check.saved_box:
             shares.append([check.key, check.saved_box, check.fingerprint, check.live.box, found])
         elif found != check.fingerprint:

@@ -150,8 +150,8 @@ class Targets:
         if not isinstance(live, Sharded) and tensors.elements_overlap(live):
             return self.new(subtrees, path, live.device)
         for box, part in zip(live.spec.boxes if isinstance(live, Sharded) else [Box.whole(shape)], parts):
+            gaps = self._check_omitted(stored, Shard(part, box, shape), path)  # of a tied one too
             if box.volume and not self._is_filled_already(part, subtrees, path):
-                gaps = self._check_omitted(stored, Shard(part, box, shape), path)
                 if as_saved and gaps != [box]:
                     self.reject(
                         path, 'was saved with frozen="omit" in another dtype, and can only be skipped'

@@ -6,8 +6,6 @@ The agent scans. The rank tells it in each seal what to tolerate, which it has l
 import time
 from contextlib import suppress
 
-from xxhash import xxh3_128_intdigest
-
 from flashckpt import user_warnings
 from flashckpt.session.restorable import Candidate
 from flashckpt.session.run_session import RunSession
@@ -58,21 +56,23 @@ class Reviews:
                 self._last_to_disk = time.monotonic()
         if not self.check_finite:
             return
-        save = self._returned_to if seal.sequence else None
-        if save and seal.step > self._newest_step:
-            self._returned_to = None
-        elif save:  # this save would take the slot of its way back
-            self._returned_to = None
-            with suppress(UnavailableError, OutdatedAgentError):
-                request = pb.PersistRequest(trainer=self._session.reference, save=save.id.message())
-                self._session.agent.promote(request)
+        if seal.sequence:
+            self._keep_way_back(seal.step)
         if self._awaited:
             self.ask()
         review.scan, review.is_baseline = True, self._tolerated is None
-        review.has_moved = self._pieces != (pieces := xxh3_128_intdigest(layout.pieces))
+        review.has_moved = self._pieces != layout.pieces_digest
         review.tolerated.extend(self._tolerated or ())
         if seal.sequence and (review.is_baseline or review.has_moved):
-            self._awaited = seal.sequence, pieces
+            self._awaited = seal.sequence, layout.pieces_digest
+
+    def _keep_way_back(self, step: int) -> None:
+        """Sends the save that the job has gone back to to disk, as this one would take its slot."""
+        save, self._returned_to = self._returned_to, None
+        if save and step <= self._newest_step:
+            with suppress(UnavailableError, OutdatedAgentError):
+                request = pb.PersistRequest(trainer=self._session.reference, save=save.id.message())
+                self._session.agent.promote(request)
 
     def ask(self, *, until_written: bool = False) -> None:
         """Waits for the scans of this rank's saves, and perhaps for the disk to have the promoted saves."""

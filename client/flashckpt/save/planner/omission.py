@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from xxhash import xxh3_64_intdigest
 
-from flashckpt import devices
+from flashckpt import devices, user_warnings
 from flashckpt.save.planner.snapshot import Snapshot
 from flashckpt.state import tensors
 from flashckpt.state.containers import MAPPINGS, SEQUENCES
@@ -39,16 +39,19 @@ class Omission:
         self._threads, self._allow_pickle = threads, allow_pickle
         self._bases: dict[tuple[str, Box], _Base] = {}
         self._saved_keys: set[str] = set()
-        self._has_looked = self._has_saved = False
+        self._looked_at: set[Any] = set()  # the state's top-level keys; None for a state that is one module
+        self._has_saved = False
+        self._is_in_doubt = False  # the first save has come with no look before it
 
     def look_at(self, state: Any) -> None:
         """Notes the frozen weights before a restore or the training can change them."""
-        if not (self._has_looked or self._has_saved) and (modules := _only_weights(state, 0)) is not None:
+        weights = None if self._has_saved else _only_weights(state, 0)
+        parts = weights if isinstance(weights, dict) else {} if weights is None else {None: weights}
+        if new := {key: part for key, part in parts.items() if key not in self._looked_at}:
             with suppress(CheckpointError), torch.no_grad():  # a save or a restore will say what is wrong
-                snapshot = Snapshot(modules, allow_pickle=self._allow_pickle)
-                snapshot.check_tensors()
-                self._unchanged(snapshot)
-                self._has_looked = True
+                snapshot = Snapshot(new.get(None, new), allow_pickle=self._allow_pickle)
+                self._unchanged(snapshot, takes_new=True)
+                self._looked_at.update(new)
 
     def always_save(self, keys: Iterable[str]) -> None:
         self._saved_keys.update(keys)
@@ -62,8 +65,12 @@ class Omission:
 
     def apply(self, snapshot: Snapshot, *, is_a_save: bool) -> None:
         """Marks what the snapshot leaves out, and attaches the fingerprints."""
-        unchanged = self._unchanged(snapshot)
-        self._has_saved |= is_a_save
+        is_first_sight = not (self._has_saved or (is_a_save and self._looked_at))
+        unchanged = self._unchanged(snapshot, takes_new=is_first_sight)
+        if is_a_save:
+            self._is_in_doubt, self._has_saved = is_first_sight, True
+        else:
+            self._looked_at.update(snapshot.root.children)
         extents = list(pairwise(snapshot.first_tensors()))
         saved_memory = {
             address
@@ -79,25 +86,32 @@ class Omission:
         rows = [[number, *row] for number in snapshot.omitted for row in unchanged[number]]
         snapshot.attachments[attachments.OMITTED] = attachments.pack_json(rows)
 
-    def _unchanged(self, snapshot: Snapshot) -> dict[int, list[tuple[Any, ...]]]:
+    def _unchanged(self, snapshot: Snapshot, *, takes_new: bool) -> dict[int, list[tuple[Any, ...]]]:
         """Returns the offsets, sizes and fingerprint of each box of the entries that may be left out."""
         frozen = dict(self._frozen_entries(snapshot))
         shards = {(key, shard.box): shard for (_, key), its in frozen.items() for shard in its}
-        by_memory = {_memory_of(shard): shard.tensor for shard in shards.values()}
+        by_memory = {shard.memory: shard.tensor for shard in shards.values()}
         checksums = dict(zip(by_memory, in_parallel(_checksum, by_memory.values(), self._threads)))
         unsure = {
             name: shard
             for name, shard in shards.items()
-            if (checksum := checksums[_memory_of(shard)]) is None
+            if (checksum := checksums[shard.memory]) is None
             or name not in self._bases
             or self._bases[name].checksum != checksum
         }
-        distinct = {_memory_of(shard): shard for shard in unsure.values()}
+        distinct = {shard.memory: shard for shard in unsure.values()}
         taken = dict(zip(distinct, fingerprints(distinct.values())))
         for name, shard in unsure.items():
-            now = _Base(shard.tensor.dtype, taken[_memory_of(shard)], checksums[_memory_of(shard)])
-            if self._bases.get(name, now)[:2] != now[:2] or (self._has_saved and name not in self._bases):
+            now = _Base(shard.tensor.dtype, taken[shard.memory], checksums[shard.memory])
+            if self._bases.get(name, now)[:2] != now[:2] or not (takes_new or name in self._bases):
                 self._saved_keys.add(name[0])
+                if self._is_in_doubt and name in self._bases:
+                    self._is_in_doubt = False
+                    user_warnings.warn(
+                        f"{name[0]} is frozen and changes, so it is saved from now on. The first save has "
+                        "left it "
+                        "out, and may not be restorable. Call restore or prepare before the training."
+                    )
             self._bases[name] = now
         return {
             number: [(*shard.box, self._bases[key, shard.box].fingerprint) for shard in its]
@@ -130,12 +144,6 @@ def _only_weights(value: Any, depth: int) -> Any:
     items = value.items() if type(value) in MAPPINGS else enumerate(value)
     found = {key: weights for key, item in items if (weights := _only_weights(item, depth + 1)) is not None}
     return found or None
-
-
-def _memory_of(shard: Shard) -> tuple[Any, ...]:
-    """Returns a value that is equal for tied weights, which are then hashed once."""
-    tensor = shard.tensor
-    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.stride(), shard.box, shard.shape
 
 
 def _checksum(tensor: torch.Tensor) -> int | None:
