@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-long test-frameworks bench-frameworks chaos goodput test-gpu bench-gpu bench figures lint format stubs
+.PHONY: setup demo test test-long test-frameworks bench-frameworks bench-finetuning chaos goodput test-gpu bench-gpu bench figures lint format stubs
 
 setup: $(VENV)/.ready
 
@@ -19,6 +19,11 @@ $(VENV)/.ready: $(VENV)/.installed
 .venv-libraries: | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ bitsandbytes==0.51.0 madgrad==1.3 omegaconf==2.4.0 peft==0.22.0 \
 		pytorch_optimizer==4.1.1 torchao==0.18.0
+
+# What the fine-tuning recipes in examples/ need besides those.
+.venv-finetuning: | setup
+	$(BIN)/pip install --quiet --no-deps --target $@ trl==1.21.0 diffusers==0.44.0 datasets==4.7.0 dill==0.4.0 \
+		multiprocess==0.70.18 pyarrow pandas httpx httpcore importlib_metadata zipp pillow requests
 
 .venv-timm: | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ pillow timm==1.0.32 torchvision==0.28.0
@@ -48,7 +53,7 @@ test: setup .venv-libraries
 	$(BIN)/python -m compileall -q proto agent client
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300
 
-test-long: setup .venv-libraries .venv-timm
+test-long: setup .venv-libraries .venv-finetuning .venv-timm
 	$(BIN)/pytest -m long --timeout 3600
 
 test-frameworks: setup $(FRAMEWORKS)
@@ -56,6 +61,9 @@ test-frameworks: setup $(FRAMEWORKS)
 
 bench-frameworks: setup $(FRAMEWORKS)
 	$(BIN)/python benchmarks/frameworks.py $(ARGS)
+
+bench-finetuning: setup .venv-libraries
+	$(BIN)/python benchmarks/finetuning.py $(ARGS)
 
 goodput: setup
 	$(BIN)/python benchmarks/goodput.py $(ARGS)

@@ -69,3 +69,12 @@ def test_a_sharded_benchmark_prints_its_table(command, last_row):
     )
     assert "Traceback" not in done.stderr
     assert done.stdout.splitlines()[-1].startswith(last_row)
+
+
+@pytest.mark.long
+def test_the_finetuning_benchmark_prints_every_table():
+    command = [sys.executable, "benchmarks/finetuning.py", "--small", "--rounds", "1"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    for label in ("dcp.load, cold cache", "stall, followed", "LoRA, omit, overlap", "LoRA on a base"):
+        assert label in done.stdout
