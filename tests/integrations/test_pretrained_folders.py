@@ -31,6 +31,7 @@ agent.main()"""
         "over_a_stock_run",
         "limit_and_best",
         "subclasses",
+        "limit_after_a_crash",
         "files_of_callbacks",
         "half_a_folder",
         "interrupted",

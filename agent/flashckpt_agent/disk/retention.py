@@ -20,13 +20,20 @@ class RetentionPolicy(NamedTuple):
     keep_best: int = 0
     best_metric: str = ""
     best_is_highest: bool = False
+    is_exact: bool = False  # `keep_last` is a framework's limit, so a rescue goes once a newer save is there
     best_step: int | None = None  # a framework's best save, which counts against `keep_last` as its own would
 
     @classmethod
     def of(cls, run: pb.Run, newest: pb.Seal) -> "RetentionPolicy":
         best_step = newest.best_step if newest.HasField("best_step") else None
         return cls(
-            run.keep_last, run.keep_every, run.keep_best, run.best_metric, run.best_is_highest, best_step
+            run.keep_last,
+            run.keep_every,
+            run.keep_best,
+            run.best_metric,
+            run.best_is_highest,
+            newest.prunes_whole_folders,
+            best_step,
         )
 
 
@@ -59,7 +66,7 @@ def plan_retention(
     recent = set(requested[-max(policy.keep_last, 1) :])
     if chosen := {save for save in present if save.step == policy.best_step} - recent:
         recent = chosen.union(requested[-max(policy.keep_last - 1, 1) :])
-    newest_rescue = set(rescued[-1:])
+    newest_rescue = {save for save in rescued[-1:] if not policy.is_exact or save is present[-1]}
     older = set(requested) - recent
     permanent = [save for save in present if save in older and _never_expires(save, policy)]
     ways_back = set()

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 import flashckpt
 from flashckpt import CheckpointWarning
 from flashckpt.integrations.transformers import Trainer
+from harness import until
 from harness.states import assert_same
 from integrations.scripts.common import rank, seed
 from integrations.scripts.hugging_face import gpt2, make, weights
@@ -134,6 +135,19 @@ def subclasses(folder):
         assert Path(where, "README.md").read_text() == "2"
         assert_like_stock(f"{where}/checkpoint-2", f"{where}-stock/checkpoint-2")
         assert flashckpt.load(where, {}).step == 2
+
+
+def limit_after_a_crash(folder):
+    class Failing(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            assert state.global_step < 3
+
+    settings = {"max_steps": 8, "save_steps": 4, "save_total_limit": 2}
+    with pytest.raises(AssertionError):
+        make(folder, extra={"callbacks": [Failing], "memory_every": 1}, **settings).train()
+    until(Path(folder, "checkpoint-3/model.safetensors").exists)
+    make(folder, **settings).train()
+    assert checkpoints(folder) == ["checkpoint-4", "checkpoint-8"]
 
 
 def files_of_callbacks(folder):

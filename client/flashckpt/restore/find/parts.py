@@ -62,6 +62,10 @@ class RankPart:
             name, position = data_file.locate(self.file, max(offset, 0))
             raise DamagedError(f"{name} is damaged: it fails a checksum after byte {position}")
 
+    def verifies(self, row: int) -> bool:
+        """Returns whether a piece has checksums. Only then must it be read in whole blocks."""
+        return True
+
     def bypass_page_cache(self) -> None:
         """Reads a local file with direct I/O.
 

@@ -99,6 +99,10 @@ class _Part(RankPart):
         """Reads without our checksums. The data file checks those that the other tool wrote."""
         self.file.read_into(offset, buffers)
 
+    def verifies(self, row: int) -> bool:
+        assert isinstance(self.file, _DataFile)
+        return self.file.has_crc(row)
+
 
 class _DataFile:
     """A `Source` of the chunks end to end, as the index has them."""
@@ -127,6 +131,9 @@ class _DataFile:
                 )
                 if not running.add(start, views):
                     raise DamagedError(f"{payload.name} is damaged: a tensor in it fails its checksum")
+
+    def has_crc(self, row: int) -> bool:
+        return bool(self._indexed.chunks[row].open().crc)
 
     def crc(self, row: int) -> int:
         """Returns a chunk's CRC-32: its writer's, or else one that is computed by reading it."""

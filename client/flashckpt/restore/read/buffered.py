@@ -17,6 +17,7 @@ from flashckpt import devices
 from flashckpt.restore.match.targets import Read
 from flashckpt.restore.read.batches import Batch
 from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.tensors import address_space
 from flashckpt_proto.formats.index import BLOCK_BYTES, LEAD, NBYTES, PAYLOAD
 
 _BUFFER_BYTES = 8 << 20  # torch rounds pinned memory up to a power of two
@@ -50,6 +51,16 @@ def _extent(read: Read) -> tuple[int, int, list[int]]:
     first = sum(offset * stride for offset, stride in zip(inner.offsets, strides))
     last = first + sum((size - 1) * stride for size, stride in zip(inner.sizes, strides))
     return first * item, (last + 1) * item, strides
+
+
+def _read_blocks(read: Read, base: int, blocks: list[memoryview]) -> None:
+    """Reads and verifies the blocks of a payload from its byte `base` on."""
+    part, columns = read.piece.part, read.piece.columns
+    offset, span = columns[PAYLOAD] + base, part.first_spans[read.piece.row] + 1 + base // BLOCK_BYTES
+    if not base:  # the frame comes with the first block, so that damage to it shows
+        blocks = [memoryview(bytearray(offset - columns[LEAD])), *blocks]
+        offset, span = columns[LEAD], span - 1
+    part.read(offset, blocks, part.checksums[span : span + len(blocks)])
 
 
 class DeviceInput:
@@ -117,6 +128,11 @@ class BufferedReader:
 
     def copy(self, read: Read) -> None:
         """Reads a box that fits one buffer into any target."""
+        start, end, _ = _extent(read)
+        target = read.target
+        is_raw = target.is_contiguous() and not (target.is_conj() or target.is_neg())
+        if is_raw and end - start == target.nbytes and not devices.accelerator_of(target):
+            return self._read_rows(read, start, end)
         buffer = self._next_buffer()
         source = self._fetch(read, buffer)
         if device := devices.accelerator_of(read.target):
@@ -147,18 +163,35 @@ class BufferedReader:
             device_input.send(buffer.bytes[: bounds[-1]], extents, targets)
             buffer.note_transfer(device_input)
 
+    def _read_rows(self, read: Read, start: int, end: int) -> None:
+        """Reads one range of a payload straight into its target.
+
+        Only a block that it cuts needs the buffer.
+        """
+        part, columns = read.piece.part, read.piece.columns
+        target = address_space()[read.target.data_ptr() :][: end - start]
+        if not part.verifies(read.piece.row):
+            return part.read(columns[PAYLOAD] + start, [target], [])
+        base, spare = start // BLOCK_BYTES * BLOCK_BYTES, self._next_buffer().bytes.numpy().data
+        blocks, cut = [], []
+        for at in range(base, end, BLOCK_BYTES):
+            stop = min(at + BLOCK_BYTES, columns[NBYTES])
+            if start <= at and stop <= end:
+                blocks.append(target[at - start : stop - start])
+            else:
+                blocks.append(spare[len(cut) * BLOCK_BYTES :][: stop - at])
+                cut.append((at, blocks[-1]))
+        _read_blocks(read, base, blocks)
+        for at, block in cut:
+            low, high = max(at, start), min(at + len(block), end)
+            target[low - start : high - start] = block[low - at : high - at]
+
     def _fetch(self, read: Read, buffer: _Buffer) -> torch.Tensor:
         """Reads the blocks that a box touches into the buffer, and returns the box as a view of that."""
-        part, columns = read.piece.part, read.piece.columns
         start, end, strides = _extent(read)
         base = start // BLOCK_BYTES * BLOCK_BYTES
-        view = buffer.bytes.numpy().data[: columns[NBYTES] - base]
-        blocks = [view[at : at + BLOCK_BYTES] for at in range(0, end - base, BLOCK_BYTES)]
-        offset, span = columns[PAYLOAD] + base, part.first_spans[read.piece.row] + 1 + base // BLOCK_BYTES
-        if not base:  # the frame comes with the first block, so that damage to it shows
-            blocks.insert(0, memoryview(bytearray(offset - columns[LEAD])))
-            offset, span = columns[LEAD], span - 1
-        part.read(offset, blocks, part.checksums[span : span + len(blocks)])
+        view = buffer.bytes.numpy().data[: read.piece.columns[NBYTES] - base]
+        _read_blocks(read, base, [view[at : at + BLOCK_BYTES] for at in range(0, end - base, BLOCK_BYTES)])
         return (
             buffer.bytes[start - base : end - base]
             .view(read.target.dtype)
