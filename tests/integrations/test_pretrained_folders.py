@@ -60,6 +60,10 @@ def test_a_peft_checkpoint_has_the_stock_adapter(folder, method, frozen):
     run(1, "adapters.under_the_trainer", str(folder), method, frozen, libraries=True)
 
 
+def test_the_random_original_of_a_trained_module_is_not_omitted(folder):
+    run(1, "adapters.random_head", str(folder), libraries=True)
+
+
 def test_another_base_model_in_the_same_folder_is_noticed(folder):
     run(1, "adapters.another_base", str(folder), libraries=True)
 

@@ -331,7 +331,7 @@ class Commit:
             (records := unassembled_records(self.run)).make()
             records.claim(names.folder_record(self.save, self.folder_name))
             if self.seal.storage != pb.DISK:  # else the trainer has, before its callbacks wrote there
-                attached_files.remove_stock_checkpoint(StepFolder.list(self.folder))
+                attached_files.remove_stock_checkpoint(listing)
             self.folder.publish(names.save_file(self.save, names.FILE_LIST), [json.dumps(paths).encode()])
 
     def _describes(self, save: SaveId) -> bool:

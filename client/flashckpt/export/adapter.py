@@ -46,8 +46,7 @@ def adapter_folder(
         parts = (Chosen("", subtrees, (key,)) for key, subtrees in saved.children(saved.root).items())
         models += [part for part in parts if peft.CONFIGS in notes_at(part.subtrees)]
     if len(models) == 1:
-        with parsing(dotted(models[0].path)):
-            return _from_configs(models[0], leaves)
+        return _from_configs(models[0], leaves)
     if key := next((leaf.name for leaf in leaves if _LORA_KEY.search(leaf.name)), None):
         raise UsageError(
             f"The save has LoRA weights, such as {key}, so `from_pretrained` could not load it as a model. "
@@ -85,13 +84,21 @@ def _from_configs(model: Chosen, leaves: list[Chosen]) -> AdapterFolder:
         for leaf in leaves
         if leaf.path[:depth] == model.path and leaf.is_tensor
     }
-    for adapter, text in notes_at(model.subtrees)[peft.CONFIGS].items():
-        config, below = json.loads(text), "" if adapter == "default" else adapter
-        if config["peft_type"] != "LORA" or config.get("trainable_token_indices") or not is_allowed(adapter):
+    with parsing(dotted(model.path)):
+        texts = notes_at(model.subtrees)[peft.CONFIGS]
+        configs = {adapter: dict(json.loads(text)) for adapter, text in texts.items()}
+    for adapter, config in configs.items():
+        below = "" if adapter == "default" else adapter
+        if (
+            config.get("peft_type") != "LORA"
+            or config.get("trainable_token_indices")
+            or not is_allowed(adapter)
+        ):
             raise UsageError(
-                f"An adapter folder is made of plain LoRA, or of a Trainer's save. {_OTHER_WAYS}"
+                f"Only PEFT can write the adapter {adapter!r}, as it has in a Trainer's checkpoint. "
+                f"{_OTHER_WAYS}"
             )
-        folder.files[posixpath.join(below, _CONFIG)] = text.encode()
+        folder.files[posixpath.join(below, _CONFIG)] = texts[adapter].encode()
         names = _lora_names(tensors, adapter, config.get("bias"))
         folder.weights[posixpath.join(below, WEIGHTS)] = {name: tensors[key] for name, key in names.items()}
     return folder

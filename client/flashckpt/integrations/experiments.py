@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from xxhash import xxh3_64
+from xxhash import xxh3_64_hexdigest
 
 from flashckpt.integrations.user_errors import warn
-from flashckpt.state.tensors import is_dense, why_unsupported
+from flashckpt.state import peft
+from flashckpt.state.sharding.boxes import Box
+from flashckpt.state.tensors import why_unsupported
+from flashckpt.state.weight_hashes import Shard, fingerprints
 from flashckpt_proto.errors import some_of
 
 FROZEN = "the frozen weights"
-_SAMPLED_WEIGHTS, _SAMPLED_ELEMENTS = 16, 256
+_OTHER_BASE = f"{FROZEN} differ, so an adapter that this job writes fits the saved base and not the script's"
 
 
 def encode(settings: Mapping[str, Any]) -> str:
@@ -23,14 +26,18 @@ def encode(settings: Mapping[str, Any]) -> str:
     return json.dumps({name: value for name, value in plain.items() if _is_plain(value)})
 
 
-def sample_frozen(module: torch.nn.Module) -> str | None:
-    """Returns a hash of a few frozen weights, which tells one base model from another of the same name."""
-    frozen = [each for each in module.parameters() if not each.requires_grad]
-    readable = [each for each in frozen if is_dense(each) and each.ndim > 1 and not why_unsupported(each)]
-    digest = xxh3_64()
-    for weight in readable[:: len(readable) // _SAMPLED_WEIGHTS + 1]:
-        digest.update(repr(weight.detach()[:1].flatten()[:_SAMPLED_ELEMENTS].tolist()).encode())
-    return digest.hexdigest() if readable else None
+def hash_frozen(module: torch.nn.Module) -> str | None:
+    """Returns a hash of the frozen weights that this rank has whole, which tells one base from another."""
+    named = ((name, weight) for name, weight in module.named_parameters() if not weight.requires_grad)
+    frozen = (weight for name, weight in named if not peft.is_replaced_module(name))
+    plain = [weight.data for weight in frozen if not why_unsupported(weight) and weight.numel()]
+    shards = (Shard(weight, Box.whole(weight.shape), tuple(weight.shape)) for weight in plain)
+    return xxh3_64_hexdigest(repr(fingerprints(shards)).encode()) if plain else None
+
+
+def carried_on(saved: str | None, live: str) -> str:
+    """Returns the settings for later saves. The run's first stay, so that each restart with others warns."""
+    return json.dumps({**json.loads(live), **json.loads(saved or "{}")})
 
 
 def differences(saved: str | None, live: str) -> list[str]:
@@ -38,7 +45,7 @@ def differences(saved: str | None, live: str) -> list[str]:
     then, now = json.loads(saved or "{}"), json.loads(live)
     changed = [name for name in now if name in then and json.dumps(then[name]) != json.dumps(now[name])]
     return [
-        f"{name} differ" if name == FROZEN else f"{name} was {then[name]!r} and is now {now[name]!r}"
+        _OTHER_BASE if name == FROZEN else f"{name} was {then[name]!r} and is now {now[name]!r}"
         for name in changed
         if name != FROZEN or (then[name] and now[name])
     ]
@@ -51,13 +58,13 @@ def warn_if_surprising(
     findings = []
     if changed:
         findings.append(
-            f"may be another experiment's: {some_of(changed, '; ')}. Its weights, optimizer and schedule "
-            "are now in force"
+            f"may be another experiment's: {some_of(changed, '; ')}. It has replaced the weights, and the "
+            "optimizer's state and settings. All else is as this script says"
         )
     if is_finished:
         findings.append("is the end of its run, so nothing is left to train")
     if findings:
-        said = ". It ".join(findings)
+        said = ". That step ".join(findings)
         warn(f"This job has resumed step {step} of {directory}, which {said}. To start afresh, {afresh}.")
 
 

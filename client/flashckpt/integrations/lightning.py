@@ -117,7 +117,9 @@ class FlashCheckpoint(Checkpoint):  # type: ignore[misc]
                 "ckpt_path. To start from that, give FlashCheckpoint a new folder."
             )
         rank_zero_info(f"Resuming at step {self.resumed.step}, from {self.resumed.source}.")
-        changed = experiments.differences(state["lightning"].pop(_SETTINGS, None), self._settings)
+        saved_settings = state["lightning"].pop(_SETTINGS, None)
+        changed = experiments.differences(saved_settings, self._settings)
+        self._settings = experiments.carried_on(saved_settings, self._settings)
         lightning_state.load_rest(trainer, state["lightning"])
         follow_replaced_files(trainer)
         if trainer.is_global_zero:

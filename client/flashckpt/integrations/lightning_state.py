@@ -29,7 +29,7 @@ def settings_of(trainer: Any) -> str:
         group.get("initial_lr", group.get("lr")) for each in trainer.optimizers for group in each.param_groups
     ]
     is_sharded = isinstance(trainer.strategy, FSDPStrategy)
-    frozen = None if is_sharded else experiments.sample_frozen(trainer.lightning_module)
+    frozen = None if is_sharded else experiments.hash_frozen(trainer.lightning_module)
     return experiments.encode({**settings, "the learning rate": rates, experiments.FROZEN: frozen})
 
 

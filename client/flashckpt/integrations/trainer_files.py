@@ -45,17 +45,15 @@ class TrainerFiles:
         keys, is_adapter = internals.collective(
             lambda: internals.group.agree("train()", self._describe, lambda found: found[0])
         )
-        self._trainer_writes = (
-            not keys or private.overrides_saving(trainer) or not internals.has_current_agents
-        )
-        self._lacks_weights = private.overrides_saving(trainer)  # in a save that the Trainer has not written
+        self._has_own_saving = private.overrides_saving(trainer)
+        self._trainer_writes = not keys or self._has_own_saving or not self._agent_writes
+        self._may_omit_weights = omits_frozen and not is_adapter
         if is_adapter:
             internals.never_omit(keys)
-        elif omits_frozen and keys and not all(each.requires_grad for each in self._model.parameters()):
-            self._lacks_weights, self._trainer_writes = True, private.overrides_saving(trainer)
+        if self._omits_weights() and not self._trainer_writes:
             warn(
-                'With frozen="omit" a checkpoint lacks some of this model, so it gets no model.safetensors. '
-                "`save_model` writes a whole one."
+                'While some of this model is frozen, a checkpoint with frozen="omit" lacks that and so gets '
+                "no model.safetensors. `save_model` writes a whole one."
             )
 
     def begin(self, folder: str) -> None:
@@ -85,16 +83,17 @@ class TrainerFiles:
         if has_written:
             return found
         self._refresh()
-        others = {
-            **self._others,
-            **(self._files.attachments if self._files and not self._lacks_weights else {}),
-        }
-        fresh = (
-            {name for name, _ in _times_in(folder).items() - self._before_callbacks.items()} if folder else ()
-        )
-        return found | {
-            name: data for name, data in others.items() if attachments.file_name(name) not in fresh
-        }
+        others = dict(self._others)
+        if self._files and not (self._has_own_saving or self._omits_weights()):
+            others |= self._files.attachments
+        if folder:  # a callback's version of a file stays
+            for name, _ in _times_in(folder).items() - self._before_callbacks.items():
+                others.pop(attachments.FILE + name, None)
+                others.pop(attachments.WEIGHTS + name, None)
+        return found | others
+
+    def _omits_weights(self) -> bool:
+        return self._may_omit_weights and not all(each.requires_grad for each in self._model.parameters())
 
     def _describe(self) -> tuple[list[str], bool]:
         if not self._is_first:

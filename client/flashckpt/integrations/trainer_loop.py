@@ -82,7 +82,9 @@ class TrainerLoop:
         if resumed is None:
             return None
         self._unfinished_restore, self._last_saved_step, self.has_save = state, resumed.step, True
-        changed = experiments.differences(state["trainer"].get("settings"), self._settings)
+        changed = experiments.differences(saved_settings := state["trainer"].get("settings"), self._settings)
+        if self._resume is True:  # a folder that the script names starts a branch with its own settings
+            self._settings = experiments.carried_on(saved_settings, self._settings)
         if trainer.args.should_save:
             experiments.warn_if_surprising(
                 self._saves.directory if self._resume is True else os.fspath(self._resume),

@@ -55,8 +55,8 @@ def another_base(step: int, keys: list[str], *, has_read: bool) -> MismatchError
     outcome = "A newer, damaged save has overwritten part of the state" if has_read else "Nothing was changed"
     return MismatchError(
         f'Step {step} was saved with frozen="omit", on other frozen weights than the state has: '
-        f"{some_of(keys)}. {outcome}. Load the base model that it was trained on before the restore, or pass "
-        "strict=False to put it onto this one."
+        f"{some_of(keys)}. {outcome}. Load the base model that it was trained on before the restore, and "
+        "give frozen parts that are random a fixed seed. A restore with strict=False puts it onto this one."
     )
 
 

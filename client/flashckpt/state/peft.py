@@ -1,4 +1,7 @@
-"""Notes the adapter configs of a PEFT model with its save, so that `export` can make an adapter folder."""
+"""What a save must know of a PEFT model.
+
+It notes the configs, so that `export` can make an adapter folder.
+"""
 
 import json
 from typing import Any
@@ -13,6 +16,11 @@ CONFIGS = (
 
 def is_model(module: Any) -> bool:
     return isinstance(module, MODEL.if_imported())
+
+
+def is_replaced_module(key: str) -> bool:
+    """Returns whether a weight is PEFT's frozen copy of a trained module. That of a new head is random."""
+    return ".original_module." in key
 
 
 def notes_of(module: Any) -> dict[str, Any]:

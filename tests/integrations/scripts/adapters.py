@@ -27,14 +27,14 @@ CONFIGS = {
 }
 
 
-def base(number=0):
+def base():
     config = transformers.GPT2Config(**{**gpt2().config.to_dict(), "n_positions": 16})
-    seed(number)
+    seed(0)
     return transformers.GPT2LMHeadModel(config)
 
 
-def tuned(method="lora", number=0):
-    return peft.get_peft_model(base(number), CONFIGS[method]())
+def tuned(method="lora"):
+    return peft.get_peft_model(base(), CONFIGS[method]())
 
 
 def exported(folder, key):
@@ -50,6 +50,9 @@ def under_the_trainer(folder, method, frozen):
     assert_like_stock(f"{folder}/checkpoint-3", f"{folder}-stock/checkpoint-3")
     for path in [f"{folder}/checkpoint-3", *([] if method == "prompt" else [exported(folder, "model")])]:
         assert_same(logits(peft.PeftModel.from_pretrained(base(), path)), logits(trainer.model))
+    if method == "prompt":
+        with pytest.raises(flashckpt.UsageError, match=r"^Only PEFT can write"):
+            exported(folder, "model")
     (again := make(folder, Trainer, options, model=tuned(method), max_steps=4)).train()
     assert again.resumed.step == 3
 
@@ -62,9 +65,22 @@ def another_base(folder):
         options = {"checkpointer_options": {"frozen": frozen}}
         make(folder + frozen, Trainer, options, model=tuned(), max_steps=1).train()
         with noticed as found:
-            make(folder + frozen, Trainer, options, model=tuned(number=1), max_steps=2).train()
+            (repaired := tuned()).get_input_embeddings().weight.data[-1, -1] += 1
+            make(folder + frozen, Trainer, options, model=repaired, max_steps=2).train()
         message = str(found.value if frozen == "omit" else found.pop(CheckpointWarning).message)
         assert "frozen weights" in message and "another output_dir" in message
+
+
+def random_head(folder):
+    for steps in (1, 2):
+        (model := base()).transformer.ln_f.weight.data += steps
+        model = peft.get_peft_model(model, peft.LoraConfig(**LORA, modules_to_save=["ln_f"]))
+        (
+            trainer := make(
+                folder, Trainer, {"checkpointer_options": {"frozen": "omit"}}, model=model, max_steps=steps
+            )
+        ).train()
+    assert trainer.resumed.step == 1
 
 
 def in_a_plain_loop(folder, method):

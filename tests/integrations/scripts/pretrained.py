@@ -203,16 +203,28 @@ def another_experiment(folder):
         CheckpointWarning, match=r"learning_rate was 0.01 and is now 0.3.*resume_from_checkpoint=False"
     ):
         make(folder, max_steps=3, learning_rate=0.3).train()
+    with pytest.warns(CheckpointWarning, match=r"learning_rate was 0.01"):
+        make(folder, max_steps=4, learning_rate=0.3).train()
+    make(folder, model=AutoModelForCausalLM.from_pretrained(f"{folder}/checkpoint-4"), max_steps=5).train()
+    (model := gpt2()).config.layer_norm_epsilon = 0.5
+    with pytest.warns(CheckpointWarning, match="layer_norm_epsilon was"):
+        make(folder, model=model, max_steps=6).train()
     wider = transformers.GPT2LMHeadModel(transformers.GPT2Config(**{**gpt2().config.to_dict(), "n_embd": 32}))
     with pytest.raises(flashckpt.MismatchError, match=r"another experiment.*another output_dir"):
         make(folder, model=wider).train()
 
 
 def omitting_a_whole_models_layers(folder):
+    class Thawing(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            model.transformer.h.requires_grad_(state.global_step > 0)
+
     (model := gpt2()).transformer.h.requires_grad_(False)
+    extra = {"checkpointer_options": {"frozen": "omit"}, "callbacks": [Thawing]}
     with pytest.warns(CheckpointWarning, match=r"gets no model.safetensors"):
-        make(folder, extra={"checkpointer_options": {"frozen": "omit"}}, model=model, max_steps=1).train()
-    assert not list(Path(folder).rglob("*.safetensors"))
+        make(folder, extra=extra, model=model, max_steps=2, save_steps=1).train()
+    assert not list(Path(folder).glob("checkpoint-1/*.safetensors"))
+    assert_same(logits_of(f"{folder}/checkpoint-2"), logits(model))
 
 
 def train(folder, steps, warning=None):

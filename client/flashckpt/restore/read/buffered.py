@@ -173,7 +173,7 @@ class BufferedReader:
         if not part.verifies(read.piece.row):
             return part.read(columns[PAYLOAD] + start, [target], [])
         base, spare = start // BLOCK_BYTES * BLOCK_BYTES, self._next_buffer().bytes.numpy().data
-        blocks, cut = [], []
+        blocks, cut = [], list[tuple[int, memoryview]]()
         for at in range(base, end, BLOCK_BYTES):
             stop = min(at + BLOCK_BYTES, columns[NBYTES])
             if start <= at and stop <= end:

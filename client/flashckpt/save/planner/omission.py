@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from flashckpt import devices, user_warnings
 from flashckpt.save.planner.snapshot import Snapshot
-from flashckpt.state import tensors
+from flashckpt.state import peft, tensors
 from flashckpt.state.containers import MAPPINGS, SEQUENCES
 from flashckpt.state.sharding.boxes import Box
 from flashckpt.state.weight_hashes import Shard, fingerprints
@@ -126,7 +126,11 @@ class Omission:
             if number < 0 or (key := tree.dotted(path)) in self._saved_keys:
                 continue
             entry, local = snapshot.entries[number], snapshot.tensors[firsts[number] : firsts[number + 1]]
-            if not entry.is_frozen or any(map(tensors.why_unsupported, local)):
+            if (
+                not entry.is_frozen
+                or peft.is_replaced_module(key)
+                or any(map(tensors.why_unsupported, local))
+            ):
                 self._saved_keys.add(key)
             elif entry.spec:
                 yield (number, key), [Shard(*each, entry.spec.shape) for each in zip(local, entry.spec.boxes)]
