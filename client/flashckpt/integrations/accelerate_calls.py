@@ -52,7 +52,6 @@ class SaveCalls:
         with suppress(dist.DistError):  # the job has ended
             if self._store.add("others", 0) == self._first_count:
                 warn(
-                    f"After {_PATIENCE:g} s, only the main process has called save_state. Every rank "
-                    "saves its "
-                    "part, so call it on all of them, and not under `if accelerator.is_main_process`."
+                    f"After {_PATIENCE:g} s, only the main process has called save_state. Every rank saves "
+                    "its part, so call it on all of them, and not under `if accelerator.is_main_process`."
                 )

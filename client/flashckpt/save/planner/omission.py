@@ -109,8 +109,7 @@ class Omission:
                     self._is_in_doubt = False
                     user_warnings.warn(
                         f"{name[0]} is frozen and changes, so it is saved from now on. The first save has "
-                        "left it "
-                        "out, and may not be restorable. Call restore or prepare before the training."
+                        "left it out, and may not be restorable. Call restore or prepare before the training."
                     )
             self._bases[name] = now
         return {
