@@ -1,7 +1,6 @@
 """The moments at which the agent lets go of memory, or stops waiting for the disk."""
 
 import errno
-import shutil
 import signal
 import threading
 import time
@@ -9,15 +8,17 @@ import time
 import pytest
 
 import flashckpt
-from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
+from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError, NoSpaceError
 from flashckpt.session.agent_client import AgentClient
 from flashckpt_agent.disk import persister
 from flashckpt_agent.disk.commit import Commit
 from flashckpt_agent.ledger import Disk, Ledger
+from flashckpt_agent.memory import reservations
 from flashckpt_agent.memory.segments import Segments
+from flashckpt_agent.memory.slots import Slots
 from flashckpt_agent.node import Node
 from flashckpt_proto.rpc import agent_pb2 as pb
-from harness import die, run_ranks, until
+from harness import delete_folder, die, run_ranks, until
 from harness.states import assert_same, stamped
 
 
@@ -131,7 +132,7 @@ def test_a_flush_does_not_wait_for_a_rescue_that_the_other_nodes_have_passed_ove
                 Disk.WRITTEN,
             ]
     finally:
-        shutil.rmtree(folder)  # which ends the thread that still looks for the other part
+        delete_folder(folder)  # which ends the thread that still looks for the other part
         until(lambda: not run.persister.running)
     agent.drain()
 
@@ -173,3 +174,41 @@ def test_a_request_that_joins_a_rescue_does_not_get_the_error_of_the_try_before(
     ledger.rescue()
     assert ledger.request(save.id)
     assert (save.disk, save.disk_error) == (Disk.WANTED, "")
+
+
+def test_a_second_slot_that_is_being_allocated_counts_against_the_room_of_another_rank(node, monkeypatch):
+    store, size = Segments(node.shm, node.runtime, 13 << 20), 4 << 20
+    slots, create = Slots(Ledger(pb.Run()), store, threading.Lock()), store.create
+    trainers = [pb.Trainer(attempt=1, rank=rank, token=str(rank), node_ranks=[0, 1]) for rank in (0, 1)]
+    request = pb.ReserveRequest(sequence=1, needed=size, capacity=size)
+    is_allocating, has_looked = threading.Event(), threading.Event()
+
+    def create_late(*arguments, **options):
+        if threading.current_thread() is warming:
+            is_allocating.set()
+            has_looked.wait()
+        return create(*arguments, **options)
+
+    def warm():
+        with slots.changed:
+            reservations.preallocate(slots, trainers[0], size)
+
+    def job_room():
+        if len(slots.segments) == 2:
+            has_looked.set()
+
+    warming, slots.job_room = threading.Thread(target=warm), job_room
+    monkeypatch.setattr(store, "create", create_late)
+    with slots.changed:
+        for trainer in trainers:
+            slots.ledger.join(trainer)
+        reservations.reserve(slots, trainers[0], request)
+    warming.start()
+    is_allocating.wait()
+    try:
+        with slots.changed, pytest.raises(NoSpaceError, match="Each rank needs two slots"):
+            reservations.reserve(slots, trainers[1], request)
+    finally:
+        warming.join()
+        for segment in slots.segments.values():
+            segment.remove()

@@ -5,6 +5,7 @@ release it, so each loop here asks the ledger again afterwards.
 """
 
 import time
+from collections import Counter
 from contextlib import suppress
 
 from flashckpt_agent.ledger import SLOTS, Ledger, Slot, slot_choice
@@ -28,7 +29,9 @@ def reserve(slots: Slots, trainer: pb.Trainer, request: pb.ReserveRequest) -> pb
         if slot and not slots.segments[slot].linked:
             slots.discard(slot)
         elif slot and _is_ready(slots, slot, request):
-            _check_room_for_second_slots(slots, trainer)
+            if not _has_room_for_second_slots(slots, trainer):
+                slots.changed.wait()
+                continue
             ledger.reserve(slot, save)
             seal = pb.Seal(attempt=save.attempt, sequence=save.sequence, rank=rank)
             record = pb.SlotRecord(run=trainer.run, seal=seal)
@@ -73,14 +76,21 @@ def preallocate(slots: Slots, trainer: pb.Trainer, capacity: int) -> list[pb.Slo
     return [slots.segments[slot].file() for slot in ledger.slots_of_rank(rank) if slot in slots.segments]
 
 
-def _check_room_for_second_slots(slots: Slots, trainer: pb.Trainer) -> None:
-    """Raises at a rank's first save if its second would not fit, which may be hours of training later."""
-    lacking = [rank for rank in trainer.node_ranks if len(slots.ledger.slots_of_rank(rank)) == 1]
-    if trainer.rank in lacking:
-        needed = sum(slots.needed_bytes.get(rank, 0) for rank in lacking)
-        room = min(filter(None, (slots.budget.room(), slots.job_room())))
-        if room.free < needed:
-            raise room.refusal(needed)
+def _has_room_for_second_slots(slots: Slots, trainer: pb.Trainer) -> bool:
+    """Raises at a rank's first save if its second would not fit, which may be hours of training later.
+
+    Returns False if that cannot be told yet, because a slot is being allocated and may count twice.
+    """
+    allocated = Counter(slot.rank for slot in slots.segments if not slot.replica)
+    if allocated[trainer.rank] != 1:
+        return True
+    needed = sum(slots.needed_bytes.get(rank, 0) for rank in trainer.node_ranks if allocated[rank] == 1)
+    room = min(filter(None, (slots.budget.room(), slots.job_room())))
+    if room.free >= needed:
+        return True
+    if any(slot.growing for rank in trainer.node_ranks for slot in slots.ledger.slots_of_rank(rank)):
+        return False
+    raise room.refusal(needed)
 
 
 def _is_ready(slots: Slots, slot: Slot, request: pb.ReserveRequest) -> bool:
