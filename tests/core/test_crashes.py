@@ -16,7 +16,7 @@ import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer, CheckpointError
 from flashckpt.session.agent_client import AgentClient
 from flashckpt_proto import runtime
-from harness import KILLED, Job, die, run_ranks, until
+from harness import KILLED, Job, delete_folder, die, run_ranks, until
 from harness.states import assert_same, stamped
 
 
@@ -149,7 +149,7 @@ def test_two_runs_and_a_copy_never_see_each_others_memory(folder):
 def test_a_deleted_folder_starts_afresh_and_no_rescue_brings_it_back(folder, node):
     def job(_):
         Checkpointer(folder).save_checkpoint(1, stamped(1), MEMORY)
-        shutil.rmtree(folder)
+        delete_folder(folder)
         die()
 
     run_ranks(1, job, group=False)

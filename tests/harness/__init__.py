@@ -2,10 +2,10 @@
 
 import os
 
-from harness.nodes import Node, until
+from harness.nodes import Node, delete_folder, until
 from harness.ranks import KILLED, Job, die, run_ranks
 
-__all__ = ["KILLED", "Job", "Node", "die", "missing_tool", "run_ranks", "until"]
+__all__ = ["KILLED", "Job", "Node", "delete_folder", "die", "missing_tool", "run_ranks", "until"]
 
 
 def missing_tool(reason):

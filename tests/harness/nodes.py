@@ -24,6 +24,11 @@ def until(condition, timeout=60):
     return result
 
 
+def delete_folder(folder):
+    """Deletes a folder in which an agent may be putting a marker, so that one pass can leave it standing."""
+    until(lambda: shutil.rmtree(folder, ignore_errors=True) or not os.path.exists(folder))
+
+
 def ended(pid):
     try:
         process = psutil.Process(pid)

@@ -11,7 +11,7 @@ import pytest
 from flashckpt_agent.object_store_worker.client import WorkerClient
 from flashckpt_proto.storage import open_folder
 from flashckpt_proto.storage.objects import ObjectFolder
-from harness import missing_tool, until
+from harness import delete_folder, missing_tool, until
 from storage.mock_s3 import MockS3
 from storage.seaweed import BUCKET, Relay, Server, credentials, settings
 
@@ -44,7 +44,7 @@ class Local:
         (self._node.root / "hold").unlink()
 
     def delete(self):
-        shutil.rmtree(self.url)
+        delete_folder(self.url)
 
 
 class S3:
