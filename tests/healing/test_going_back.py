@@ -157,6 +157,7 @@ def test_pinned_saves_stay_and_do_not_count(nodes, folder):
     assert on_disk(folder) == [6, 8]
 
 
+@pytest.mark.long
 def test_the_example_goes_back_past_a_loss_spike(folder):
     example = Path(__file__).parents[2] / "examples/loss_spike.py"
     printed = subprocess.run(

@@ -32,6 +32,7 @@ def test_training_resumes_bit_for_bit_then_shrinks_then_grows(nodes, folder):
     assert not list(folder.glob("step-*"))
 
 
+@pytest.mark.long
 def test_a_spare_node_takes_a_lost_ones_place_under_the_launcher(launch, rendezvous, nodes, tmp_path, folder):  # noqa: F811
     def start(index):
         flags = rendezvous(

@@ -75,7 +75,7 @@ def assert_holds_the_state_dicts(saved, model, optimizer):
 
 @pytest.mark.filterwarnings("ignore:overlap=True cannot")
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.long) for n in range(4, 100))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 100))]
 )
 def test_every_save_equals_state_dict_whatever_has_changed_since_the_last(folder, monkeypatch, seed):
     rng, slow_steps, unwalked = random.Random(seed), record_slow_steps(monkeypatch.setattr), 0

@@ -18,8 +18,8 @@ from harness import hooks, run_ranks
 from harness.states import assert_same, stamped
 
 LONG = pytest.mark.long
-FAULTS = [("EIO", False), ("ENOSPC", True), ("short", False), ("short", True)]
-FAULTS += [pytest.param("EIO", True, marks=LONG), pytest.param("ENOSPC", False, marks=LONG)]
+FAULTS = [("ENOSPC", True), ("short", False), ("short", True)]
+FAULTS += [pytest.param(*fault, marks=LONG) for fault in [("EIO", False), ("EIO", True), ("ENOSPC", False)]]
 
 
 @pytest.fixture

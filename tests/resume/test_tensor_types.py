@@ -108,7 +108,9 @@ def test_torchaos_low_bit_optimizers_resume(folder, name):
     with_libraries(1, job, group=False)
 
 
-@pytest.mark.parametrize("rows", [128, 65], ids=["even", "quantized on one rank only"])
+@pytest.mark.parametrize(
+    "rows", [pytest.param(128, marks=pytest.mark.long), 65], ids=["even", "quantized on one rank only"]
+)
 @pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit"])
 def test_low_bit_adam_under_fsdp2_is_killed_and_resumes_bit_for_bit(folder, name, rows):
     def build(seed):
