@@ -194,3 +194,31 @@ def test_an_old_agent_stores_frozen_weights_as_before_and_cannot_omit_them(versi
     assert_same(flashckpt.load(folder)["model"], model.state_dict())
     with pytest.raises(flashckpt.OutdatedAgentError, match="does not know frozen="):
         flashckpt.Checkpointer(folder, frozen="omit")
+
+
+def train_for_the_best(rank, folder, stop=None):
+    """The "best" is the greatest loss, so that it is not the last step's."""
+    import transformers
+
+    from integrations.scripts.hugging_face import make, weights
+
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == stop:
+                die()
+
+    settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 1}
+    settings |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    trainer = make(str(folder), extra={"callbacks": [Stop()]}, **settings)
+    trainer.train()
+    stock = make(f"{folder}-stock", transformers.Trainer, **settings)
+    stock.train()
+    assert_same(weights(trainer.model), weights(stock.model))
+    return trainer.resumed.step, trainer.state.best_global_step
+
+
+@pytest.mark.long
+def test_a_trainer_ends_with_the_best_model_that_the_release_has_kept(versions, node, folder):
+    assert versions["old"].run_ranks(1, train_for_the_best, folder, 12) == [KILLED]
+    until(lambda: list(folder.glob("checkpoint-best/step-10/.metadata")))
+    assert versions["new"].run_ranks(1, train_for_the_best, folder) == [(10, 10)]
