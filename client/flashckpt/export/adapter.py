@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from flashckpt.export.destination import ADAPTER_WEIGHTS
 from flashckpt.export.selection import Chosen
 from flashckpt.restore.find.checkpoint_reader import CheckpointReader
 from flashckpt.restore.find.rank_groups import notes_at
@@ -16,7 +17,7 @@ from flashckpt_proto.formats import attachments
 from flashckpt_proto.formats.parsing import parsing
 from flashckpt_proto.formats.tree import dotted
 
-WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_CONFIG = "adapter_config.json"
 _TRAINING_FILES = (TRAINER_STATE, "training_args.bin")
 _LORA_KEY = re.compile(r"(^|\.)lora_(embedding_)?[AB]\.[^.]+(\.weight)?$")
 _OTHER_WAYS = (
@@ -59,7 +60,7 @@ def _as_attached(saved: CheckpointReader, leaves: list[Chosen]) -> AdapterFolder
     """A Trainer's save says itself what PEFT would write."""
     schema, part = saved.rank_groups[0].schema, saved.own_part
     if not any(
-        name.startswith(attachments.WEIGHTS) and name.endswith(WEIGHTS) for name in schema.attachments
+        name.startswith(attachments.WEIGHTS) and name.endswith(ADAPTER_WEIGHTS) for name in schema.attachments
     ):
         return None
     by_key, folder = {dotted(leaf.path): leaf for leaf in leaves}, AdapterFolder({}, {})
@@ -100,7 +101,9 @@ def _from_configs(model: Chosen, leaves: list[Chosen]) -> AdapterFolder:
             )
         folder.files[posixpath.join(below, _CONFIG)] = texts[adapter].encode()
         names = _lora_names(tensors, adapter, config.get("bias"))
-        folder.weights[posixpath.join(below, WEIGHTS)] = {name: tensors[key] for name, key in names.items()}
+        folder.weights[posixpath.join(below, ADAPTER_WEIGHTS)] = {
+            name: tensors[key] for name, key in names.items()
+        }
     return folder
 
 

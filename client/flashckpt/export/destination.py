@@ -13,7 +13,8 @@ from flashckpt_proto.errors import UsageError
 from flashckpt_proto.storage.local import LocalFolder
 
 INDEX = "model.safetensors.index.json"
-_LAST = (INDEX, "adapter_model.safetensors")  # the files by which a loader takes a folder for a model
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_LAST = (INDEX, ADAPTER_WEIGHTS)  # the files by which a loader takes a folder for a model
 _WEIGHTS = ("*.safetensors", INDEX, "pytorch_model*.bin")
 # Names with these endings mean a file that we do not write. Any other, like `gpt2-1.5b`, is a folder.
 _OTHER_FILES = {

@@ -11,7 +11,7 @@ import torch
 
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.export import safetensors
-from flashckpt.export.adapter import adapter_folder
+from flashckpt.export.adapter import AdapterFolder, adapter_folder
 from flashckpt.export.destination import Destination, Format
 from flashckpt.export.selection import Chosen, engine_key, leaves, select
 from flashckpt.options import copy_threads
@@ -85,27 +85,9 @@ class _Exporter:
             adapter_folder(self._saved, self._chosen, self._leaves) if out.format is Format.FOLDER else None
         )
         if adapter:
-            files = {path: self._named(tensors) for path, tensors in adapter.weights.items()}
-            entries = [pair for its in files.values() for pair in its.items()]
+            summary = self._write_adapter(adapter, out, notes, progress)
         else:
-            entries = self._entries(once=self._options.omit_tied or out.format is Format.TORCH)
-        summary = Summary(len(entries), sum(entry.nbytes for entry, _ in entries))
-        if not adapter:
-            summary.warnings += self._check_omitted(out.format)
-        if not adapter and out.format is not Format.TORCH:
-            summary.warnings += self._check_flat([entry for entry, _ in entries], out.format)
-        with out.drafting() as draft, progress(summary.nbytes) as advance:
-            if adapter:
-                for path in (*adapter.files, *files):
-                    (draft / path).parent.mkdir(parents=True, exist_ok=True)
-                for path, contents in adapter.files.items():
-                    (draft / path).write_bytes(contents)
-                for path, its in files.items():
-                    self._write_safetensors(draft / path, Format.SAFETENSORS, its, notes, advance)
-            elif out.format is Format.TORCH:
-                self._write_torch(draft, advance)
-            else:
-                self._write_safetensors(draft, out.format, dict(entries), notes, advance)
+            summary = self._write_chosen(out, notes, progress)
         if differing := list(dict.fromkeys(self._saved.differing)):
             summary.warnings.append(
                 f"These differed between ranks, and are the lowest rank's: {some_of(differing)}."
@@ -117,6 +99,34 @@ class _Exporter:
             summary.warnings.append(
                 f"Values too large for {self._options.dtype} became infinite in: {names}."
             )
+        return summary
+
+    def _write_chosen(self, out: Destination, notes: dict[str, str], progress: Progress) -> Summary:
+        entries = self._entries(once=self._options.omit_tied or out.format is Format.TORCH)
+        summary = Summary(len(entries), sum(entry.nbytes for entry, _ in entries))
+        summary.warnings += self._check_omitted(out.format)
+        if out.format is not Format.TORCH:
+            summary.warnings += self._check_flat([entry for entry, _ in entries], out.format)
+        with out.drafting() as draft, progress(summary.nbytes) as advance:
+            if out.format is Format.TORCH:
+                self._write_torch(draft, advance)
+            else:
+                self._write_safetensors(draft, out.format, dict(entries), notes, advance)
+        return summary
+
+    def _write_adapter(
+        self, adapter: AdapterFolder, out: Destination, notes: dict[str, str], progress: Progress
+    ) -> Summary:
+        weights = {path: self._named(tensors) for path, tensors in adapter.weights.items()}
+        sizes = [entry.nbytes for entries in weights.values() for entry in entries]
+        summary = Summary(len(sizes), sum(sizes))
+        with out.drafting() as draft, progress(summary.nbytes) as advance:
+            for path in (*adapter.files, *weights):
+                (draft / path).parent.mkdir(parents=True, exist_ok=True)
+            for path, contents in adapter.files.items():
+                (draft / path).write_bytes(contents)
+            for path, entries in weights.items():
+                self._write_safetensors(draft / path, Format.SAFETENSORS, entries, notes, advance)
         return summary
 
     def _entries(self, *, once: bool) -> list[tuple[Entry, Chosen]]:
