@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from flashckpt import options, user_warnings
 from flashckpt.adapters.live_state import LiveState
@@ -18,7 +17,7 @@ from flashckpt.restore.find.live_slots import LiveSlots
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
 from flashckpt.restore.restorer import Request, Restored, Restorer
 from flashckpt.session import restorable
-from flashckpt.session.group import Group, initialized
+from flashckpt.session.group import Group, initialized, rank_and_world_size
 from flashckpt.session.restorable import Candidate
 from flashckpt.state.containers import MAPPINGS
 from flashckpt.torch_private import fsdp1
@@ -156,7 +155,7 @@ class _Follower:
     def _read(self, copy: SaveCopy) -> Restored | None:
         """Returns None if the copy cannot be read, or no longer. Collective."""
         save = copy.candidate
-        rank, world_size = (dist.get_rank(), dist.get_world_size()) if initialized() else (0, 1)
+        rank, world_size = rank_and_world_size()
         held = self._slots.openers(save.id)
         if copy.from_memory and 0 < len(held) < save.world_size:
             rank, world_size = min(held), save.world_size  # a node's ranks have all replicated tensors

@@ -4,14 +4,12 @@ import os
 from contextlib import suppress
 from typing import Any
 
-import torch.distributed as dist
-
 from flashckpt.call_guard import keeping_modes
 from flashckpt.options import LOCAL, copy_threads, switch, whole_number
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
 from flashckpt.restore.restorer import Request, Restorer
 from flashckpt.session import foreign, restorable
-from flashckpt.session.group import Group, initialized
+from flashckpt.session.group import Group, rank_and_world_size
 from flashckpt_proto.catalog import step_in
 from flashckpt_proto.errors import AbsentError, UsageError, some_of
 from flashckpt_proto.formats import names
@@ -51,7 +49,7 @@ def load(
     request = Request(
         state, state is not None, step, strict, allow_pickle, union=state is None, warm_start=warm_start
     )
-    rank, world_size = (dist.get_rank(), dist.get_world_size()) if initialized() else (0, 1)
+    rank, world_size = rank_and_world_size()
     run, stored = within(_TIMEOUT, folder.location, lambda: _locate(folder, os.fspath(path)))
     restorer = Restorer(
         request, run, Group(LOCAL, _TIMEOUT), rank, world_size, copy_threads(1), fixed_saves=stored

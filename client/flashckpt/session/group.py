@@ -190,6 +190,11 @@ def initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def rank_and_world_size() -> tuple[int, int]:
+    """Returns those of the default process group. Without one, this process is the only rank."""
+    return (dist.get_rank(), dist.get_world_size()) if initialized() else (0, 1)
+
+
 def poll(ready: Callable[[], bool], timeout: float, least_pause: float = 0) -> bool:
     """Returns whether `ready()` came true in time.
 
