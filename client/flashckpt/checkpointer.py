@@ -19,6 +19,7 @@ from flashckpt.journal import Journal
 from flashckpt.options import DISK, MEMORY, Local, StorageType
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
 from flashckpt.restore.restorer import LatestSave, Request, Restored, Restorer
+from flashckpt.run_policy import run_policy
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.reviews import Reviews
 from flashckpt.save.completion.tracker import Tracker
@@ -125,26 +126,16 @@ class Checkpointer:
             folder = open_folder(directory)
         else:
             folder = within(timeout, str(directory), lambda: _open_local(directory))
-        if folder.location != folder.location.encode(errors="replace").decode():
-            raise UsageError(f"The folder's name {folder.location!a} is not valid UTF-8. Rename it.")
-        policy = pb.Run(
-            directory=folder.location,
-            keep_last=0 if keep_last is None else options.whole_number("keep_last", keep_last, 1),
-            keep_every=0 if keep_every is None else options.whole_number("keep_every", keep_every, 1),
-            rescue=options.switch("rescue", rescue),
+        policy = run_policy(
+            folder.location,
+            keep_last=keep_last,
+            keep_every=keep_every,
+            keep_best=keep_best,
+            best_metric=best_metric,
+            best_mode=best_mode,
+            rescue=rescue,
             timeout=timeout,
-            job=os.environ.get("FLASHCKPT_JOB", ""),
         )
-        if (keep_best is None) != (best_metric is None):
-            raise UsageError(
-                'keep_best and best_metric go together, as in keep_best=1, best_metric="eval_loss".'
-            )
-        if keep_best is not None:
-            policy.keep_best, policy.best_is_highest = (
-                options.whole_number("keep_best", keep_best, 1),
-                best_mode == "max",
-            )
-            policy.best_metric = options.metric_name("best_metric", best_metric)
         self._unseen_metric = policy.best_metric  # until a save has had it, or the script has been warned
         options.copy_threads(1)  # a bad FLASHCKPT_THREADS should raise before any rank waits for this one
         allow_pickle = options.switch("allow_pickle", allow_pickle)
