@@ -49,15 +49,23 @@ class Injector:
                     raise Interrupt
             return trace
 
-        sys.settrace(trace)
-        try:
-            call()
-        except BaseException as error:
-            self.error = error  # a script may hold on to it, and so to all the frames that it left
-            if not struck:
-                raise
-        finally:
-            sys.settrace(None)
+        def traced_call():
+            """A trace function can raise as a `with` block swallows an exception, which then stays current.
+
+            A generator has an exception state of its own, so that ends with it.
+            """
+            sys.settrace(trace)
+            try:
+                call()
+            except BaseException as error:
+                self.error = error  # a script may hold on to it, and so to all the frames that it left
+                if not struck:
+                    raise
+            finally:
+                sys.settrace(None)
+            yield
+
+        list(traced_call())
         if struck:
             self.count += 1
             print(struck[0])
@@ -255,3 +263,14 @@ def test_real_signals_at_random_times(folder, nodes, placement, signals):
     machines = nodes(2)
     last = run_ranks([machines[n] for n in placement], job)[0]
     assert flashckpt.load(folder, {"step": 0}, strict=False).step == last
+
+
+def test_the_injector_leaves_no_exception_behind_for_later_tests():
+    def call():
+        with suppress(KeyError):
+            raise KeyError
+
+    injector = Injector(1)
+    while injector.interrupts(call):
+        assert sys.exc_info() == (None, None, None)
+    assert injector.count > 2
