@@ -113,7 +113,7 @@ class Node:
             time.sleep(_HEAD_START)
             # Whoever reads the slot reports any damage.
             with running_on(run.slots.job_cpus), self.lock, suppress(DamagedError):
-                run.slots.finish_index(slot, save, urgent=False)
+                run.slots.checksummer.finish_index(slot, save, urgent=False)
 
         self._checksum_pool.submit(work)
 

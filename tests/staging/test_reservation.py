@@ -28,9 +28,7 @@ def save(ckpt, *steps):
 
 def test_only_the_first_save_calls_reserve_and_the_save_before_the_last_stays(folder, reserve_calls):
     with Checkpointer(folder, rescue=False) as ckpt:
-        for step in (1, 2, 3):
-            save(ckpt, step)
-            ckpt.latest()  # has the checksums taken now; later, they would withdraw a ticket for a moment
+        save(ckpt, 1, 2, 3)
         assert_same(ckpt.load_checkpoint(2), stamped(2))  # its slot has the ticket for step 4
         save(ckpt, 4)
         assert_same(ckpt.load_checkpoint(), stamped(4))
@@ -54,7 +52,6 @@ def test_a_ticket_ends_with_its_agent(folder, node, reserve_calls):
             if step == 3:
                 node.kill_agent()
             save(ckpt, step)
-            ckpt.latest()
         assert_same(ckpt.load_checkpoint(), stamped(4))
     assert len(reserve_calls) == 2
 

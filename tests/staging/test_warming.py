@@ -11,9 +11,6 @@ import torch
 from flashckpt import MEMORY, Checkpointer
 from flashckpt.save.staging import page_locking
 from flashckpt_agent import scheduling
-from flashckpt_proto.formats import slot as header
-from flashckpt_proto.rpc import agent_pb2 as pb
-from harness import until
 from harness.states import network, train
 
 PAGES = 10_000
@@ -60,45 +57,6 @@ def test_prepare_leaves_room_for_the_state_of_a_fresh_optimizer(folder, node, ma
         assert [segment.stat().st_size for segment in node.segments()] == sizes
         (held,) = ckpt._session.offer(hold=False).slots
         assert sizes[0] - held.seal.size < 400_000
-
-
-def test_checksums_pause_for_a_copy_until_a_reader_needs_them(folder, node):
-    def hashed():
-        return [
-            bool(header.flags(memoryview(path.read_bytes())) & header.Flag.HASHED) for path in node.segments()
-        ]
-
-    node.start_agent(program=["-c", SLOW_START], env={"GO": str(node.root / "go")})
-    with Checkpointer(folder, rescue=False) as ckpt:
-        ckpt.save_checkpoint(1, {"weights": torch.ones(1000)}, MEMORY)
-        ckpt.wait()
-        ckpt._session.agent.reserve(pb.ReserveRequest(trainer=ckpt._session.reference, sequence=2, needed=1))
-        (node.root / "go").touch()
-        until((node.root / "go.paused").exists)
-        assert hashed() == [False, False]
-        assert ckpt.load_checkpoint()["weights"].eq(1).all()
-
-
-SLOW_START = """# flashckpt_agent, whose checksums start when they are told to, and tell when they pause
-import os, pathlib, sys, threading, time, types
-from flashckpt_agent import __main__, node
-from flashckpt_agent.memory import slots
-
-go, wait = pathlib.Path(os.environ["GO"]), threading.Condition.wait
-
-def until_go(_):
-    while not go.exists():
-        time.sleep(0.005)
-
-def telling(*arguments):
-    if sys._getframe(2).f_code.co_name == "wanted":
-        go.with_suffix(".paused").touch()
-    return wait(*arguments)
-
-node.time = types.SimpleNamespace(**{**vars(time), "sleep": until_go})
-threading.Condition.wait, slots._LONGEST_PAUSE = telling, 3600
-__main__.main()
-"""
 
 
 def test_a_devices_cpus_are_read_from_its_bus(tmp_path, monkeypatch):

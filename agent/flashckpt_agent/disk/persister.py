@@ -186,7 +186,7 @@ class Persister:
             segment = self._slots.segments[slot]
             with self._slots.unlocked():
                 commit.write_data(slot.rank, segment.data(seal)[seal.frozen_size :])
-            self._slots.finish_index(slot, commit.save)
+            self._slots.checksummer.finish_index(slot, commit.save)
             self._slots.scanner.scan(slot)
             finding = self._slots.ledger.saves[commit.save].findings.get(slot.rank, UNSCANNED)
             segment = self._slots.segments[slot]
@@ -207,7 +207,7 @@ class Persister:
 
     def _verify(self, commit: Commit, slot: Slot) -> None:
         """Raises if a slot fails its checksums, so that a rotten save cannot replace a good one on disk."""
-        self._slots.finish_index(slot, commit.save)
+        self._slots.checksummer.finish_index(slot, commit.save)
         segment, seal = self._slots.segments[slot], self._slots.seal_of(slot)
         with self._slots.unlocked():
             index = Index(str(segment.path), segment.index(seal))

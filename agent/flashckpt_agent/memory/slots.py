@@ -1,4 +1,4 @@
-"""`Slots` ties each slot of the ledger to its segment, and keeps the headers and checksums up to date."""
+"""`Slots` ties each slot of the ledger to its segment, and keeps the headers up to date."""
 
 import threading
 import time
@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from flashckpt_agent.ledger import Disk, Ledger, Peers, Save, Slot, slot_choice
 from flashckpt_agent.memory.budget import Room
-from flashckpt_agent.memory.checksums import checksums
+from flashckpt_agent.memory.checksums import Checksummer
 from flashckpt_agent.memory.scanner import Scanner
 from flashckpt_agent.memory.segments import Segment, Segments
 from flashckpt_agent.memory.tickets import Tickets
@@ -15,12 +15,9 @@ from flashckpt_agent.scheduling import running_on
 from flashckpt_proto.errors import DamagedError, NoSpaceError, SlotLostError
 from flashckpt_proto.findings import UNSCANNED, Finding, merge
 from flashckpt_proto.formats import slot as header
-from flashckpt_proto.formats.index import Index
 from flashckpt_proto.formats.slot import Flag, State
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
-
-_LONGEST_PAUSE = 5.0  # seconds that checksums wait for copies; a copy that was given up never ends
 
 
 class Slots:
@@ -41,10 +38,10 @@ class Slots:
         self.job_room: Callable[[], Room | None] = lambda: None
         self.needed_bytes: dict[int, int] = {}  # by rank: what its last reservation asked for
         self.scanner = Scanner(self)
+        self.checksummer = Checksummer(self)
         self.on_verdict: Callable[[], None] = lambda: None  # a scan may have sent a save to disk
         self._growing_to: dict[Slot, int] = {}
         self._store = store
-        self._checksumming: dict[tuple[Slot, SaveId | None], bool] = {}  # whether anyone waits for it
 
     @property
     def nbytes(self) -> int:
@@ -153,7 +150,7 @@ class Slots:
         self.segments[slot] = segment
         return slot
 
-    # Seals and checksums
+    # Seals
 
     def seal(self, trainer: pb.Trainer, request: pb.SealRequest) -> Slot | None:
         """Records that a trainer has filled its slot. Returns the slot, or None if the call is a repeat."""
@@ -184,57 +181,6 @@ class Slots:
         save = self.ledger.saves[slot.save]
         return (save.replicas if slot.replica else save.seals)[slot.rank]
 
-    def finish_index(self, slot: Slot, save: SaveId | None, *, urgent: bool = True) -> None:
-        """Puts the checksums into a slot's index, unless they are there or the slot no longer holds `save`.
-
-        Until it is `urgent` to someone, the work pauses while a trainer copies, to leave it the memory bus.
-        """
-        work, pause_ends = (slot, save), time.monotonic() + _LONGEST_PAUSE
-
-        def may_go_on() -> bool:
-            return self._checksumming[work] or not (
-                self.ledger.trainer_is_copying() and self.holds(slot, save)
-            )
-
-        def wanted() -> bool:
-            with self.changed:
-                self.tickets.notice_claims()
-                self.changed.wait_for(may_go_on, pause_ends - time.monotonic())
-                return self.holds(slot, save)
-
-        while work in self._checksumming:  # another thread is at it
-            if urgent and not self._checksumming[work]:
-                self._checksumming[work] = True
-                self.changed.notify_all()
-            self.changed.wait()
-        if not self.holds(slot, save) or header.flags(self.segments[slot].view) & Flag.HASHED:
-            return
-        segment, seal = self.segments[slot], self.seal_of(slot)
-        with self._without_ticket(slot):
-            if not self.holds(slot, save):
-                return
-            draft = Index(str(segment.path), bytearray(segment.index(seal)), draft=True)
-        self._checksumming[work] = urgent
-        try:
-            with self.unlocked():
-                sums = checksums(segment.view, draft, wanted)
-            if sums is not None:
-                draft.finish(sums)
-                self.install_index(slot, draft)
-        finally:
-            del self._checksumming[work]
-            self.changed.notify_all()
-
-    def install_index(self, slot: Slot, finished: Index) -> None:
-        """Writes a finished index over the draft. An earlier one stays, because a reader may be using it."""
-        with self._without_ticket(slot):
-            if not self.holds(slot, SaveId.of(finished.seal)):
-                return
-            segment = self.segments[slot]
-            if not header.flags(segment.view) & Flag.HASHED:
-                segment.index(finished.seal)[:] = finished.data
-                header.set_flags(segment.view, header.flags(segment.view) | Flag.HASHED)
-
     # Readers
 
     def offer(self, reader: str, *, with_findings: bool = False) -> list[pb.OfferedSlot]:
@@ -251,7 +197,7 @@ class Slots:
                 self.ledger.pin(slot, reader)
             for slot, save in sealed.items():
                 with suppress(DamagedError):  # the reader finds that too, and falls back with a warning
-                    self.finish_index(slot, save.id)
+                    self.checksummer.finish_index(slot, save.id)
                 while slot.growing:  # it is being relinked
                     self.changed.wait()
                 if slot in self.segments:
@@ -291,17 +237,6 @@ class Slots:
             ):
                 return slot
         raise SlotLostError(f"The slot {path} was lost while step {seal.step} was copied into it.")
-
-    @contextmanager
-    def _without_ticket(self, slot: Slot) -> Iterator[None]:
-        """Keeps the trainer from claiming a slot for a moment. It may turn out to have claimed it already."""
-        had_ticket = slot.ticket is not None
-        self.tickets.revoke(slot)
-        try:
-            yield
-        finally:
-            if had_ticket:
-                self.tickets.issue()
 
     @contextmanager
     def _allocating(self, slot: Slot) -> Iterator[None]:

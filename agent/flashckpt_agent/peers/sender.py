@@ -71,7 +71,7 @@ class Sender:
             self._vote(save, failures)
         for slot in ledger.slots_of(save.id):
             with suppress(DamagedError):  # whoever needs the slot finds that again
-                self._slots.finish_index(slot, save.id)
+                self._slots.checksummer.finish_index(slot, save.id)
 
     def _vote(self, save: Save, failures: dict[str, str]) -> None:
         """Tells the ledger whether the save has reached all peers, which becomes this node's vote."""

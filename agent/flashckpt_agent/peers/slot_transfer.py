@@ -36,7 +36,7 @@ def send_slot(slots: Slots, slot: Slot, connection: Connection, check: Callable[
     draft.finish(transfer_and_checksum(segment.view, draft, move, compare))
     with slots.changed:
         check()
-        slots.install_index(slot, draft)
+        slots.checksummer.install_index(slot, draft)
         # If it had checksums already, those count, so that a slot that has rotted since is refused.
         digest = bytes(slots.segments[slot].index(seal)[-8:])
     connection.send(PeerMessage(digest=digest))
