@@ -110,7 +110,7 @@ class Checkpointer:
         rescue: bool = True,
         allow_pickle: bool = False,
         process_group: "dist.ProcessGroup | Local | None" = None,
-        timeout: float = 600,
+        timeout: float = options.DEFAULT_TIMEOUT,
         check_finite: bool = True,
         disk_interval: float | timedelta | None = None,
         keep_best: int | None = None,

@@ -10,6 +10,7 @@ from typing import Any
 
 from flashckpt_proto.errors import UsageError
 
+DEFAULT_TIMEOUT = 600  # seconds for any one wait; it also serves the calls that take no timeout
 _MAX_NUMBER = 10**18
 _MAX_SECONDS = 1e7
 MAX_METRICS, _MAX_METRIC_NAME = 64, 100  # so that a slot's header and a manifest can hold them

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from flashckpt.checkpointer import Checkpointer
-from flashckpt.options import Local
+from flashckpt.options import DEFAULT_TIMEOUT, Local
 from flashckpt.session.group import Group, initialized
 from flashckpt.state.sharding.shard_spec import Ranks
 from flashckpt_proto import catalog
@@ -18,7 +18,6 @@ from flashckpt_proto.formats.folder import run_ids
 from flashckpt_proto.storage import open_folder
 
 ProcessGroup = dist.ProcessGroup | Local | None
-TIMEOUT = 600.0
 _MAX_OPEN = 4  # each has slots of its own
 
 
@@ -29,7 +28,7 @@ class OpenRun:
         self.checkpointer = Checkpointer(directory, process_group=process_group, **options)
         self.folder = open_folder(directory)
         self.process_group, self.options = process_group, options
-        self.group = Group(process_group, options.get("timeout", TIMEOUT))
+        self.group = Group(process_group, options.get("timeout", DEFAULT_TIMEOUT))
         self.has_saved = False
         self.roles: dict[tuple[str, int | None], str] = {}  # that have saved, by folder and step
         self._ids = run_ids(self.folder)

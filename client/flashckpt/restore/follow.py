@@ -12,6 +12,7 @@ import torch
 from flashckpt import options, user_warnings
 from flashckpt.adapters.live_state import LiveState
 from flashckpt.call_guard import keeping_modes
+from flashckpt.options import DEFAULT_TIMEOUT
 from flashckpt.restore.find.fallback import SaveCopy
 from flashckpt.restore.find.live_slots import LiveSlots
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
@@ -31,7 +32,6 @@ from flashckpt_proto.saves import NO_SAVE, SaveId
 from flashckpt_proto.storage import Folder, open_folder
 from flashckpt_proto.storage.local import LocalFolder
 
-_TIMEOUT = 600.0  # for the storage, and for the other ranks of a sharded reader
 _MEMORY_POLL, _DISK_POLL, _STORE_POLL = 0.01, 0.25, 2.0
 _OVERWRITES_BEFORE_DISK = 3
 _CALL = "follow()"
@@ -64,7 +64,7 @@ def follow(
         warm_start=WarmStart.of(rename, skip, cast, has_state=state is not None),
         takes_parts=True,
     )
-    run = within(_TIMEOUT, str(directory), partial(_open_run, directory))
+    run = within(DEFAULT_TIMEOUT, str(directory), partial(_open_run, directory))
     return _Follower(run, request).saves(patience)
 
 
@@ -76,7 +76,7 @@ class _Follower:
 
     def __init__(self, run: Folder, request: Request) -> None:
         self._run, self._request = run, request
-        self._group, self._slots = Group(_ranks_of(request.state), _TIMEOUT), LiveSlots(run.location)
+        self._group, self._slots = Group(_ranks_of(request.state), DEFAULT_TIMEOUT), LiveSlots(run.location)
         self._run_ids: list[str] = []
         self._on_disk: list[Candidate] = []
         self._marks, self._next_listing = NO_MARKS, 0.0
@@ -110,7 +110,7 @@ class _Follower:
 
         def report() -> list[restorable.SlotReport]:
             if time.monotonic() >= self._next_listing:
-                within(_TIMEOUT, self._run.location, self._list_disk)
+                within(DEFAULT_TIMEOUT, self._run.location, self._list_disk)
             return self._slots.report(self._run_ids)
 
         def choose(reports: list[Any]) -> tuple[SaveCopy | None, bool]:
@@ -182,7 +182,7 @@ class _Follower:
             return
         self._next_listing = 0.0
         folder = self._run.child(save.home)
-        if within(_TIMEOUT, folder.location, lambda: StepFolder.list(folder).committed) == save.id:
+        if within(DEFAULT_TIMEOUT, folder.location, lambda: StepFolder.list(folder).committed) == save.id:
             user_warnings.warn(f"Step {save.step} was passed over: {error}.")
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from flashckpt.call_guard import keeping_modes
-from flashckpt.options import LOCAL, copy_threads, switch, whole_number
+from flashckpt.options import DEFAULT_TIMEOUT, LOCAL, copy_threads, switch, whole_number
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
 from flashckpt.restore.restorer import Request, Restorer
 from flashckpt.session import foreign, restorable
@@ -18,8 +18,6 @@ from flashckpt_proto.formats.safetensors import INDEX_SUFFIX, SUFFIX
 from flashckpt_proto.helper_threads import within
 from flashckpt_proto.storage import Folder, open_folder
 from flashckpt_proto.storage.objects import ObjectFolder
-
-_TIMEOUT = 600.0
 
 
 def load(
@@ -42,7 +40,7 @@ def load(
     the keys of all ranks. Raises if there is no checkpoint at `path`. `rename`, `skip` and `cast` are as in
     `restore`.
     """
-    folder = within(_TIMEOUT, str(path), lambda: open_folder(path))
+    folder = within(DEFAULT_TIMEOUT, str(path), lambda: open_folder(path))
     step = None if step is None else whole_number("step", step, 0)
     strict, allow_pickle = switch("strict", strict), switch("allow_pickle", allow_pickle)
     warm_start = WarmStart.of(rename, skip, cast, has_state=state is not None)
@@ -50,13 +48,13 @@ def load(
         state, state is not None, step, strict, allow_pickle, union=state is None, warm_start=warm_start
     )
     rank, world_size = rank_and_world_size()
-    run, stored = within(_TIMEOUT, folder.location, lambda: _locate(folder, os.fspath(path)))
+    run, stored = within(DEFAULT_TIMEOUT, folder.location, lambda: _locate(folder, os.fspath(path)))
     restorer = Restorer(
-        request, run, Group(LOCAL, _TIMEOUT), rank, world_size, copy_threads(1), fixed_saves=stored
+        request, run, Group(LOCAL, DEFAULT_TIMEOUT), rank, world_size, copy_threads(1), fixed_saves=stored
     )
     outcome = keeping_modes(restorer.restore)
     if outcome is None:
-        advice = within(_TIMEOUT, folder.location, lambda: _advice(folder))
+        advice = within(DEFAULT_TIMEOUT, folder.location, lambda: _advice(folder))
         raise AbsentError(f"There is no committed checkpoint at {folder.location}.{advice}")
     return outcome.restored if request.template else outcome.plan.tree
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from flashckpt import path_runs as runs
 from flashckpt.compat.nvrx.writer import Writing
+from flashckpt.options import DEFAULT_TIMEOUT
 from flashckpt.session.group import Group, initialized
 from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import UsageError
@@ -115,7 +116,7 @@ class AsyncCallsQueue:
 
     @cached_property
     def _group(self) -> Group:
-        return Group(None, runs.TIMEOUT)
+        return Group(None, DEFAULT_TIMEOUT)
 
     def _ended_everywhere(self, call: _Call, blocking: bool) -> bool:
         what = f"the finalizing of call {call.number}"

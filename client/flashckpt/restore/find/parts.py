@@ -7,6 +7,7 @@ from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
+from flashckpt.options import DEFAULT_TIMEOUT
 from flashckpt.session.restorable import Candidate
 from flashckpt_proto.caching import cached_property
 from flashckpt_proto.errors import DamagedError, UnavailableError
@@ -25,7 +26,6 @@ from flashckpt_proto.storage.local import FileSource, LocalFolder
 TIERS = ("memory", "peer", "disk")  # where a part can be, fastest first
 _PARTS_PER_THREAD = 8  # of those on disk
 _OPENING_THREADS = 64
-_TIMEOUT = 600.0
 _CACHE_BYTES = 2 << 20  # a read of this size has left a core's cache before it can be hashed
 
 
@@ -44,7 +44,7 @@ class RankPart:
     index: Index
     file: Source
     tier: str
-    timeout: float = _TIMEOUT  # for the plain values of a part on disk
+    timeout: float = DEFAULT_TIMEOUT  # for the plain values of a part on disk
 
     def read(self, offset: int, buffers: Sequence[memoryview], checksums: Sequence[int]) -> None:
         """Fills each buffer with the next span from `offset` on, and verifies it while in the cache."""
@@ -129,7 +129,11 @@ class PartOpener:
     """
 
     def __init__(
-        self, candidate: Candidate, run: Folder, in_memory: Mapping[int, OpenPart], timeout: float = _TIMEOUT
+        self,
+        candidate: Candidate,
+        run: Folder,
+        in_memory: Mapping[int, OpenPart],
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self.candidate = candidate
         self._timeout = timeout

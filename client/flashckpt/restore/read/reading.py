@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from flashckpt import devices
+from flashckpt.options import DEFAULT_TIMEOUT
 from flashckpt.restore.find.parts import RankPart
 from flashckpt.restore.match.targets import Read
 from flashckpt.restore.match.tensor_dicts import WholeReads
@@ -25,12 +26,11 @@ from flashckpt_proto.formats.index import NBYTES, Table
 Route = tuple[RankPart, torch.device | None]  # from a part to the CPU or to an accelerator
 _BATCH_BYTES = {"memory": 1 << 20, "peer": 8 << 20, "disk": 8 << 20}  # in memory, what the cache holds
 _HUGE_PAGE = 2 << 20
-_TIMEOUT = 600.0
 _WAITING_THREADS = 4  # for sources that make a reader wait
 
 
 def read_all(
-    reads: list[Read], threads: int, whole_reads: Sequence[WholeReads] = (), timeout: float = _TIMEOUT
+    reads: list[Read], threads: int, whole_reads: Sequence[WholeReads] = (), timeout: float = DEFAULT_TIMEOUT
 ) -> set[str]:
     """Carries out the reads, and returns the tiers that they came from. `timeout` is for each wait."""
     whole: dict[Route, list[Read]] = defaultdict(list)
