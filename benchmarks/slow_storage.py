@@ -24,7 +24,8 @@ import scale
 from suite.processes import run_in_child
 
 from flashckpt.options import LOCAL
-from flashckpt.restore.restorer import Request, Restorer
+from flashckpt.restore.records import Request
+from flashckpt.restore.restorer import Restorer
 from flashckpt.session import claim
 from flashckpt.session.group import Group
 from flashckpt_agent.counters import Counters

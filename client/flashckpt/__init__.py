@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from flashckpt.checkpointer import Checkpointer
     from flashckpt.restore.follow import follow
     from flashckpt.restore.load import load
-    from flashckpt.restore.restorer import LatestSave, Restored
+    from flashckpt.restore.records import LatestSave, Restored
     from flashckpt.save.completion.handle import SaveHandle
     from flashckpt.state.rng import RngState
 
@@ -64,8 +64,8 @@ __all__ = [
 
 _HOMES = {
     "Checkpointer": "checkpointer",
-    "LatestSave": "restore.restorer",
-    "Restored": "restore.restorer",
+    "LatestSave": "restore.records",
+    "Restored": "restore.records",
     "RngState": "state.rng",
     "SaveHandle": "save.completion.handle",
     "follow": "restore.follow",

@@ -18,7 +18,8 @@ from flashckpt.internals import CheckpointerInternals
 from flashckpt.journal import Journal
 from flashckpt.options import DISK, MEMORY, Local, StorageType
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
-from flashckpt.restore.restorer import LatestSave, Request, Restored, Restorer
+from flashckpt.restore.records import LatestSave, Request, Restored
+from flashckpt.restore.restorer import Restorer
 from flashckpt.run_policy import run_policy
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.reviews import Reviews

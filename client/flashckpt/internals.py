@@ -16,7 +16,8 @@ from flashckpt import gc_pause, liveness, options, user_warnings
 from flashckpt.call_guard import CallGuard, Result
 from flashckpt.journal import Journal
 from flashckpt.restore.find.pinned_saves import PinnedSaves
-from flashckpt.restore.restorer import Outcome, Request, Restorer
+from flashckpt.restore.records import Outcome, Request
+from flashckpt.restore.restorer import Restorer
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.completion.tracker import Tracker
 from flashckpt.save.folder_terms import FolderTerms

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from flashckpt import liveness
-from flashckpt.restore.restorer import Restored
+from flashckpt.restore.records import Restored
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.errors import CheckpointError
 from flashckpt_proto.formats import journal

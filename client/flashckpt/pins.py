@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from flashckpt.internals import CheckpointerInternals
-from flashckpt.restore.restorer import Request, Restorer
+from flashckpt.restore.records import Request
+from flashckpt.restore.restorer import Restorer
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import marks
 from flashckpt_proto.errors import AbsentError, CheckpointError

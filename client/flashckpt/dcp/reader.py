@@ -24,7 +24,7 @@ from flashckpt.restore.find.rank_groups import SavedSubtrees
 from flashckpt.restore.match.plan import Plan
 from flashckpt.restore.match.targets import Read
 from flashckpt.restore.read.reading import read_all
-from flashckpt.restore.restorer import Request, Restored
+from flashckpt.restore.records import Request, Restored
 from flashckpt.state import tensors
 from flashckpt.state.flat import planner_bytes
 from flashckpt.state.sharding.boxes import Box

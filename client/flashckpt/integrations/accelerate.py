@@ -22,7 +22,8 @@ from flashckpt.integrations.save_folders import STOCK_FILE, AnyPath, make_folder
 from flashckpt.integrations.state_keys import numbered_keys
 from flashckpt.integrations.user_errors import check_pickle_allowed, checked_options, warn
 from flashckpt.options import DISK, MEMORY, StorageType
-from flashckpt.restore.restorer import Request, Restored, Restorer
+from flashckpt.restore.records import Request, Restored
+from flashckpt.restore.restorer import Restorer
 from flashckpt.save.completion.handle import SaveHandle
 from flashckpt.save.folder_terms import FolderTerms
 from flashckpt.save.planner.omission import Omission

@@ -16,7 +16,7 @@ from flashckpt.integrations.lightning_loops import LoopTracker
 from flashckpt.integrations.save_folders import AnyPath
 from flashckpt.integrations.user_errors import checked_options, warn
 from flashckpt.options import DISK, MEMORY
-from flashckpt.restore.restorer import Restored
+from flashckpt.restore.records import Restored
 from flashckpt.state.rng import RngState
 from flashckpt_proto.errors import UsageError
 

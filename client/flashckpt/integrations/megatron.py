@@ -25,7 +25,8 @@ from flashckpt.integrations.stock_saves import StockSaves
 from flashckpt.integrations.user_errors import checked_options, warn
 from flashckpt.options import DISK, StorageType
 from flashckpt.restore.load import load as load_without_agent
-from flashckpt.restore.restorer import Request, Restored, Restorer
+from flashckpt.restore.records import Request, Restored
+from flashckpt.restore.restorer import Restorer
 from flashckpt.session.group import initialized
 from flashckpt.torch_private.megatron import sharded_classes
 from flashckpt_proto import catalog

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations.user_errors import warn
-from flashckpt.restore.restorer import Restored
+from flashckpt.restore.records import Restored
 from flashckpt_proto import catalog
 from flashckpt_proto.errors import AbsentError
 from flashckpt_proto.storage import open_folder

@@ -19,7 +19,7 @@ from flashckpt.integrations.torchtitan_weights import load_weights, weights_of
 from flashckpt.integrations.user_errors import warn
 from flashckpt.options import DISK, MEMORY
 from flashckpt.restore.match.plan import Plan
-from flashckpt.restore.restorer import Request, Restored
+from flashckpt.restore.records import Request, Restored
 from flashckpt.state.rng import RngState
 from flashckpt_proto.errors import CheckpointWarning, MismatchError, UsageError
 from flashckpt_proto.formats import names

@@ -15,7 +15,7 @@ from flashckpt.checkpointer import Checkpointer
 from flashckpt.integrations.save_folders import AnyPath, make_folder, restore_folder
 from flashckpt.integrations.user_errors import warn
 from flashckpt.options import StorageType
-from flashckpt.restore.restorer import Request, Restored
+from flashckpt.restore.records import Request, Restored
 from flashckpt.save.folder_terms import FolderTerms
 from flashckpt.state.module_loading import ModuleLoader
 from flashckpt.state.modules import ModuleState

@@ -12,7 +12,7 @@ from flashckpt.integrations.save_folders import AnyPath
 from flashckpt.integrations.trainer_loop import TrainerLoop
 from flashckpt.integrations.trainer_saves import TrainerSaves
 from flashckpt.integrations.user_errors import check_pickle_allowed, checked_options, warn
-from flashckpt.restore.restorer import Restored
+from flashckpt.restore.records import Restored
 from flashckpt_proto.errors import UsageError
 
 _REFUSED_ARGUMENTS = {

@@ -16,7 +16,8 @@ from flashckpt.options import DEFAULT_TIMEOUT
 from flashckpt.restore.find.fallback import SaveCopy
 from flashckpt.restore.find.live_slots import LiveSlots
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
-from flashckpt.restore.restorer import Request, Restored, Restorer
+from flashckpt.restore.records import Request, Restored
+from flashckpt.restore.restorer import Restorer
 from flashckpt.session import restorable
 from flashckpt.session.group import Group, initialized, rank_and_world_size
 from flashckpt.session.restorable import Candidate

@@ -7,7 +7,8 @@ from typing import Any
 from flashckpt.call_guard import keeping_modes
 from flashckpt.options import DEFAULT_TIMEOUT, LOCAL, copy_threads, switch, whole_number
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
-from flashckpt.restore.restorer import Request, Restorer
+from flashckpt.restore.records import Request
+from flashckpt.restore.restorer import Restorer
 from flashckpt.session import foreign, restorable
 from flashckpt.session.group import Group, rank_and_world_size
 from flashckpt_proto.catalog import step_in
