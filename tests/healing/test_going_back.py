@@ -12,7 +12,9 @@ import torch.distributed as dist
 import flashckpt
 from flashckpt import DISK, MEMORY, AbsentError, Checkpointer
 from flashckpt.cli import going_back
+from flashckpt_proto.catalog import marks
 from flashckpt_proto.errors import CheckpointError, UsageError
+from flashckpt_proto.storage import open_folder
 from flashckpt_proto.storage.local import LocalFolder
 from harness import run_ranks, until
 
@@ -155,6 +157,18 @@ def test_pinned_saves_stay_and_do_not_count(nodes, folder):
     with Checkpointer(folder, keep_last=1) as ckpt:
         save(ckpt, 8)
     assert on_disk(folder) == [6, 8]
+
+
+@pytest.mark.parametrize("was_pinned", [False, True])
+def test_a_pin_that_loses_to_pruning_leaves_the_pins_as_they_were(folder, monkeypatch, was_pinned):
+    with Checkpointer(folder) as ckpt:
+        save(ckpt, 1)
+        if was_pinned:
+            ckpt.pin(1)
+    monkeypatch.setattr(marks, "escapes_pruning", lambda _: False)
+    with pytest.raises(AbsentError, match="just been pruned"):
+        going_back.pin(str(folder), 1)
+    assert (1 in marks.read(open_folder(folder)).pinned) == was_pinned
 
 
 @pytest.mark.long

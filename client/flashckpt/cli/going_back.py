@@ -79,9 +79,10 @@ def remove(path: str, step: int) -> None:
 def pin(path: str, step: int) -> None:
     run, listing = _open(path)
     save = _sound_save(listing, step)
-    marks.pin(run, step)
+    is_new = marks.pin(run, step)
     if not marks.escapes_pruning(save.folder):
-        marks.unpin(run, step)
+        if is_new:
+            marks.unpin(run, step)
         raise AbsentError(f"Step {step} of {run.location} has just been pruned.")
     output.show(output.line(f"Step {step} of {run.location} is pinned."))
 
