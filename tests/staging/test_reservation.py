@@ -9,6 +9,7 @@ import torch
 from flashckpt import MEMORY, Checkpointer, CheckpointError, NoSpaceError
 from flashckpt.save.staging import mappings
 from flashckpt.session.agent_client import AgentClient
+from flashckpt_proto.formats import slot as header
 from harness.states import assert_same, stamped
 
 
@@ -33,6 +34,22 @@ def test_only_the_first_save_calls_reserve_and_the_save_before_the_last_stays(fo
         save(ckpt, 4)
         assert_same(ckpt.load_checkpoint(), stamped(4))
     assert len(reserve_calls) == 1
+
+
+def test_an_agent_that_looks_at_a_slot_in_the_middle_of_a_claim_lets_the_claim_succeed(
+    folder, monkeypatch, reserve_calls
+):
+    write, looks = header.write_to_file, []
+
+    def write_and_let_the_agent_look(*arguments):
+        write(*arguments)
+        looks.append(AgentClient().status())  # as a scan, a checksum or another rank's seal would
+
+    monkeypatch.setattr(header, "write_to_file", write_and_let_the_agent_look)
+    with Checkpointer(folder, rescue=False) as ckpt:
+        save(ckpt, 1, 2, 3)
+        assert_same(ckpt.load_checkpoint(), stamped(3))
+    assert (len(looks), len(reserve_calls)) == (2, 1)
 
 
 def test_a_ticket_is_of_no_use_once_a_newer_job_has_saved(folder):

@@ -56,7 +56,7 @@ class Checksummer:
             slots.changed.wait()
         if not slots.holds(slot, save) or self._is_finished(slot):
             return
-        if (finished := self._held_back.pop(slot, None)) and SaveId.of(finished.seal) == save:
+        if finished := self._take_held_back(slot):
             return self.install_index(slot, finished)
         segment = slots.segments[slot]
         data = bytearray(segment.index(slots.seal_of(slot)))
@@ -83,12 +83,18 @@ class Checksummer:
         """
         if not self._slots.holds(slot, SaveId.of(finished.seal)) or self._is_finished(slot):
             return
+        finished = self._take_held_back(slot) or finished
         if slot.ticket:
             self._held_back[slot] = finished
         else:
             segment = self._slots.segments[slot]
             segment.index(finished.seal)[:] = finished.data
             header.set_flags(segment.view, header.flags(segment.view) | Flag.HASHED)
+
+    def _take_held_back(self, slot: Slot) -> Index | None:
+        """Returns the index that was held back for the save that is now in the slot, if there is one."""
+        index = self._held_back.pop(slot, None)
+        return index if index and SaveId.of(index.seal) == slot.save else None
 
     def _is_finished(self, slot: Slot) -> bool:
         return Flag.HASHED in header.flags(self._slots.segments[slot].view)

@@ -65,9 +65,17 @@ class Tickets:
             self.revoke(slot)
 
     def notice_claims(self) -> None:
-        """Tells the ledger of the slots that trainers have claimed, and leaves the other tickets valid."""
+        """Tells the ledger of the slots that trainers have claimed, and leaves the other tickets valid.
+
+        A claim that is still under way has written only the header, and would fail if its ticket ended now.
+        So it is left for a later call. The header is read first, because a claim locks before it writes.
+        """
         for slot in self._ledger.slots:
-            if slot.ticket and self._header_has_changed(slot):
+            if (
+                slot.ticket
+                and self._header_has_changed(slot)
+                and not slot_tickets.claim_is_under_way(self._segments[slot].fd)
+            ):
                 self.revoke(slot)
 
     def _header_has_changed(self, slot: Slot) -> bool:
