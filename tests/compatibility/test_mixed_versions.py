@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -210,15 +211,21 @@ def train_for_the_best(rank, folder, stop=None):
     settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 1}
     settings |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     trainer = make(str(folder), extra={"callbacks": [Stop()]}, **settings)
-    trainer.train()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", ".*agent is too old")
+        trainer.train()
     stock = make(f"{folder}-stock", transformers.Trainer, **settings)
     stock.train()
     assert_same(weights(trainer.model), weights(stock.model))
-    return trainer.resumed.step, trainer.state.best_global_step
+    warned = any("agent is too old" in str(warning.message) for warning in caught)
+    return trainer.resumed.step, trainer.state.best_global_step, warned
 
 
 @pytest.mark.long
-def test_a_trainer_ends_with_the_best_model_that_the_release_has_kept(versions, node, folder):
+@pytest.mark.parametrize("agent", ["old", "new"])
+def test_a_trainer_ends_with_the_best_model_that_the_release_has_kept(versions, node, folder, agent):
     assert versions["old"].run_ranks(1, train_for_the_best, folder, 12) == [KILLED]
     until(lambda: list(folder.glob("checkpoint-best/step-10/.metadata")))
-    assert versions["new"].run_ranks(1, train_for_the_best, folder) == [(10, 10)]
+    if agent == "new":
+        node.kill_agent()
+    assert versions["new"].run_ranks(1, train_for_the_best, folder) == [(10, 10, agent == "old")]
