@@ -109,6 +109,7 @@ def test_the_same_under_three_launchers(launch, rendezvous, faulty_nodes, tmp_pa
             start(index)
         all_reach(3, 3, 0, 1, 2)
         start(3)
+        runs[3].expect("waiting for the other nodes")  # or the two that are left might train on without it
         lose(1, 3)
         assert resumed(3, 3, 2, "peer") == state(2, 3)
         assert state(3, 3, count=2) == state(3, 3)
