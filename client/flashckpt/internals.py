@@ -55,7 +55,8 @@ class CheckpointerInternals:
         self._session = session
         self._guard = guard
         self._outcomes, self._reviews = tracker.outcomes, tracker.reviews
-        self._journal, self._newest_step = journal, 0
+        self._journal = journal
+        self._listed: list[restorable.Candidate] = []  # by the last restore
         self._saver = saver
 
     def collective(self, work: Callable[[], Result]) -> Result:
@@ -138,7 +139,7 @@ class CheckpointerInternals:
                     memory,
                     check_finite=self._reviews.check_finite,
                 )
-                result, self._newest_step = use(restorer), restorer.newest_step
+                result, self._listed = use(restorer), restorer.listed
                 if not (request.folder or session.last_sequence):
                     session.newest_seen = restorer.newest_listed.message()
                 memory.release()  # here too, because an interrupt can skip a `finally`
@@ -170,11 +171,7 @@ class CheckpointerInternals:
         liveness.report_resume(outcome.restored.step, outcome.restored.source)
         self._session.agent.restored(pb.RestoredRequest(source=outcome.restored.source))
         self.resumed_from = outcome.candidate if request.step is None and not request.folder else None
-        self._reviews.start_from(
-            outcome.candidate,
-            outcome.plan.saved.own_part.index,
-            self._newest_step,
-        )
+        self._reviews.start_from(outcome.candidate, outcome.plan.saved.own_part.index, self._listed)
         if omission := self._saver.omission:
             omission.resume_from(outcome.plan.saved.rank_groups[0].schema)
         self._preallocate_slots(outcome)

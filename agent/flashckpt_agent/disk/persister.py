@@ -242,6 +242,14 @@ class Persister:
         pending.may_be_last = True
         self._slots.publish()
 
+    def _release_replicas(self, pending: _PendingCommit) -> None:
+        """Tells the ledger once no replica here has yet to stand in."""
+        save, ledger = pending.save, self._slots.ledger
+        times = (pending.replica_write_at.get(slot.rank) for slot in ledger.slots_of(save.id, replicas=True))
+        if save.needs_replicas and all(at == math.inf for at in times):
+            ledger.finish_replica_writes(save)
+            self._slots.publish()
+
     def _poll(self, save: Save) -> None:
         """Looks once at a pending commit, and then finishes it, gives it up, or sets the next look."""
         pending, policy, requested = self._pending[save.id], self._policy(), save.requested
@@ -283,6 +291,7 @@ class Persister:
             if status is CommitStatus.WAITING:
                 pending.may_be_last = False
                 self._write_from_replicas(pending)
+                self._release_replicas(pending)
             pending.next_poll = time.monotonic() + min(max(waited / 10, _POLL[0]), _POLL[1])
 
     def _under_way(self) -> list[SaveId]:
@@ -359,7 +368,8 @@ class Persister:
 
     def _outdated(self, save: Save, waited: float) -> bool:
         """Returns whether a rescue has waited too long, or a newer save has been committed."""
-        return waited > self._policy().timeout or (self.newest is not None and self.newest.id > save.id)
+        is_overtaken = self.newest is not None and self.newest.id > save.id and not save.needs_replicas
+        return waited > self._policy().timeout or is_overtaken
 
 
 def _patience(pending: _PendingCommit, *, leaving: bool) -> float:

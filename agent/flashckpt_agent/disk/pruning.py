@@ -49,11 +49,13 @@ class Pruner:
         folders = catalog.RunFolders.of(self._run)
         self._forget_changed(folders)
         listing = folders.list(folders.names.difference(self._permanent, self._kept))
+        saves = listing.saves()
+        in_progress = {*in_progress, *_possible_ways_back(saves, SaveId.of(committed))}
         remove_failed = partial(_remove_failed_saves, committed=committed, in_progress=in_progress)
 
         folder_of = {manifest: name for name, manifest in self._kept.items()}
         removals: list[Callable[[], None]] = []
-        for stored in listing.saves():
+        for stored in saves:
             if stored.manifest and _is_replaced_in_place(stored.name):
                 continue
             if stored.manifest and stored.is_own([committed.run_id]):
@@ -121,6 +123,17 @@ class Pruner:
 def _is_replaced_in_place(name: str) -> bool:
     """Returns whether a folder is no member of a series, as `ema`, `best` and `best_f1` are not."""
     return not any(map(str.isdigit, name)) or (names_whole_save(name) and catalog.step_in(name) is None)
+
+
+def _possible_ways_back(saves: list[catalog.StoredSave], committed: SaveId) -> set[SaveId]:
+    """Returns the earlier attempts' saves that have files here, if the save `committed` is not finite.
+
+    Other nodes may be writing one as the way back, which a node that has replaced a lost one cannot know.
+    """
+    manifests = (stored.manifest for stored in saves if stored.manifest)
+    if not any(manifest.id == committed and manifest.finding.health for manifest in manifests):
+        return set()
+    return {save for stored in saves for save in stored.listing.save_ids if save.attempt < committed.attempt}
 
 
 def _is_unseen(save: Manifest, committed: pb.Seal) -> bool:

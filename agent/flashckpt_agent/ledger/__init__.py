@@ -32,7 +32,8 @@ goes to disk.
 11. Neither its slots nor those of the complete save before it are reused before that verdict. The next save
     waits for it, and gets no third slot.
 12. If its health is worse than that of the complete save before it, that one goes to disk, unless it has
-    abandoned or replaced that one.
+    abandoned or replaced that one. A save that a lost node has torn does not count as the one before. The
+    replicas of an earlier attempt's save stay for that verdict too, and until they have been written.
 """
 
 from flashckpt_agent.ledger import lost_copies, slot_choice

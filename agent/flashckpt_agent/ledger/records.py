@@ -73,6 +73,7 @@ class Save:
     )  # of the scanned parts and replicas, by rank
     verdict: Finding | None = None  # of all ranks' parts
     promoted: bool = False  # a verdict has sent it to disk
+    replicas_written: bool = False  # since this node's own part was, for the ranks whose files were missing
     alarm: str = ""  # if it is worse than the save before it
 
     @property
@@ -124,7 +125,13 @@ class Save:
 
         A requested save keeps them until its commit, so that an agent that adopts them knows to finish it.
         """
-        return self.disk in (Disk.WANTED, Disk.WRITING) or (self.requested and self.disk is Disk.WRITTEN)
+        is_owed = self.requested or self.needs_replicas
+        return self.disk in (Disk.WANTED, Disk.WRITING) or (is_owed and self.disk is Disk.WRITTEN)
+
+    @property
+    def needs_replicas(self) -> bool:
+        """Whether a verdict has sent it to disk, and a replica here may yet stand in for a lost node."""
+        return self.promoted and bool(self.replicas) and not self.replicas_written
 
     @property
     def awaits_replication(self) -> bool:

@@ -62,11 +62,15 @@ def needed(ledger: LedgerState, slot: Slot) -> bool:
     if slot.growing or slot.readers or slot.reserved:
         return True
     save = ledger.save_in(slot)
-    return save is not None and (
+    if save is None:
+        return False
+    # A replica of an earlier attempt's save may be the only copy that a lost node has left.
+    is_only_a_spare = slot.replica and save.id.attempt == ledger.attempt
+    return (
         not _obsolete(ledger, slot)
         or save.needs_slots
         or save.needed_for_failover
-        or (not slot.replica and ledger.is_held_for_verdict(save))
+        or (not is_only_a_spare and ledger.is_held_for_verdict(save))
     )
 
 
@@ -149,9 +153,7 @@ def _obsolete(ledger: LedgerState, slot: Slot) -> bool:
         return False
     if slot.replica:
         return True
-    # An earlier attempt's save that is newer than the newest whole one has lost a part along with a node.
-    torn = ledger.restorable is not None and ledger.restorable < save.id < SaveId(ledger.attempt, 0)
-    return torn or save.id < ledger.newest_complete or bool(save.error)
+    return ledger.is_torn(save) or save.id < ledger.newest_complete or bool(save.error)
 
 
 def _held_back(ledger: LedgerState, slot: Slot) -> bool:

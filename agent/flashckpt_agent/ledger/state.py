@@ -66,6 +66,14 @@ class LedgerState:
         """Returns whether this node's whole part of a save can be read from its slots."""
         return save.node_sealed and not save.error and len(self.slots_of(save.id)) == len(save.seals)
 
+    def is_torn(self, save: Save) -> bool:
+        """Returns whether an earlier attempt's save has lost a part: it is newer than any whole one."""
+        return self.restorable is not None and self.restorable < save.id < SaveId(self.attempt, 0)
+
+    def is_usable(self, save: Save) -> bool:
+        """Returns whether a save is complete, and no lost node has taken its only copy of a part along."""
+        return save.complete and (save.disk is Disk.COMMITTED or not self.is_torn(save))
+
     def trainer_is_copying(self) -> bool:
         """Returns whether one of this node's ranks is known to be filling a slot."""
         return any(slot.reserved and not slot.replica for slot in self.slots)
@@ -133,7 +141,7 @@ class LedgerState:
         if first is None or save.error:
             return False
         return save.id >= max(
-            (other.id for other in held if other.complete and other.id < first), default=first
+            (other.id for other in held if self.is_usable(other) and other.id < first), default=first
         )
 
     def news(self, trainer: pb.Trainer) -> pb.News:

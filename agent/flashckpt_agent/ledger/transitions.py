@@ -214,7 +214,7 @@ class Ledger(LedgerState):
         save.verdict = verdict
         if to_disk:
             self._promote(save)
-        complete = [other for other in self.saves.values() if other.complete and other.seals]
+        complete = [other for other in self.saves.values() if other.seals and self.is_usable(other)]
         before = max((other for other in complete if other.id < save_id), key=_id_of, default=None)
         after = min((other for other in complete if other.id > save_id), key=_id_of, default=None)
         for older, newer in ((before, save), (save, after)):
@@ -249,7 +249,11 @@ class Ledger(LedgerState):
 
     def finish_write(self, save: Save) -> None:
         """This node's part of the save is on disk, and waits for the commit."""
-        save.disk = Disk.WRITTEN
+        save.disk, save.replicas_written = Disk.WRITTEN, False
+
+    def finish_replica_writes(self, save: Save) -> None:
+        """Each replica of the save has been written, or its own node's file has appeared."""
+        save.replicas_written = True
 
     def fail_write(self, save: Save, error: str) -> None:
         """A write or a commit has failed. A rescue or a request may try it again."""

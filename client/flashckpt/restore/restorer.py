@@ -64,7 +64,8 @@ class Restorer:
     def __post_init__(self) -> None:
         folder = f", folder={self.request.folder!r}" if self.request.folder else ""
         self._call = f"restore(step={self.request.step}{folder})"  # the ranks check that all are in this call
-        self.newest_listed, self.newest_step = NO_SAVE, 0
+        self.newest_listed = NO_SAVE
+        self.listed: list[Candidate] = []
         self._live: LiveState | None = None
         self._lost: list[LostSave] = []
         self._unpinned: Mapping[int, OpenPart] = {}
@@ -164,7 +165,7 @@ class Restorer:
         candidates, lost, self.newest_listed = SaveList.from_json(self.group.agree(self._call, report, merge))
         if only_newest:
             self._lost = lost
-        self.newest_step = candidates[0].step if candidates else 0
+        self.listed = candidates
         return candidates
 
     def _in_time(self, work: Callable[[], Result]) -> Result:

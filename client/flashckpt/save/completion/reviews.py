@@ -13,6 +13,7 @@ from flashckpt_proto.errors import CheckpointError, OutdatedAgentError, Unavaila
 from flashckpt_proto.findings import Finding
 from flashckpt_proto.formats.index import Index, PackedLayout
 from flashckpt_proto.rpc import agent_pb2 as pb
+from flashckpt_proto.saves import SaveId
 
 
 class Reviews:
@@ -32,8 +33,9 @@ class Reviews:
         self._news = pb.News()
         self._warned_sequence = self._raised_sequence = 0
 
-    def start_from(self, restored: Candidate, own_part: Index, newest_step: int) -> None:
-        """Takes the baseline of a save that the job has gone back to."""
+    def start_from(self, restored: Candidate, own_part: Index, listed: list[Candidate]) -> None:
+        """Takes the baseline of a save that the job has restored. `listed` are the run's, newest first."""
+        newest_step = next((save.step for save in listed if not self._is_torn(save)), 0)
         self._tolerated, self._pieces, self._awaited = (
             restored.finding.tolerated,
             own_part.layout_digest[1],
@@ -44,6 +46,13 @@ class Reviews:
             restored if restored.whole and restored.folder is None and restored.step < newest_step else None
         )
         self._newest_step = newest_step
+
+    def _is_torn(self, save: Candidate) -> bool:
+        """Returns whether a lost node has taken a part of a save along, so that the agents disregard it."""
+        trainer = self._session.trainer
+        if save.folder is not None or not trainer.HasField("newest_whole"):
+            return False
+        return SaveId.of(trainer.newest_whole) < save.id < SaveId(trainer.attempt, 0)
 
     def add_terms(self, seal: pb.Seal, layout: PackedLayout) -> None:
         """Puts the terms into a seal."""
