@@ -211,7 +211,9 @@ class Run:
     def progress(self, save_id: SaveId) -> pb.Progress:
         """Tells a trainer how far a save has come. Of an unknown save, it says whether a newer one has."""
         save = self.ledger.saves.get(save_id)
-        if save is None or (save.replicas and not (save.seals or save.error)):
+        if save is None or (
+            save.replicas and not (save.seals or save.error or save.is_written_from_replicas)
+        ):
             newer = self.ledger.newest_replicated()
             return pb.Progress(
                 save=save_id.message(),
@@ -221,7 +223,7 @@ class Run:
         reply = pb.Progress(
             save=save_id.message(),
             known=True,
-            node_sealed=save.node_sealed,
+            node_sealed=save.node_sealed or save.is_written_from_replicas,
             complete=save.complete,
             committed=save.disk is Disk.COMMITTED and save.requested,
             error=save.error,

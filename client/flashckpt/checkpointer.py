@@ -266,9 +266,7 @@ class Checkpointer:
     @_collective
     def pin(self, step: int) -> None:
         """Keeps the save of `step` from being pruned. One that is only in memory goes to disk. Collective."""
-        step = options.whole_number("step", step, 0)
-        if save := pins.pin(self._session, self.internals, step):
-            self._tracker.follow(save, step, DISK, None).wait()
+        pins.pin(self._session, self.internals, self._tracker, options.whole_number("step", step, 0))
 
     @_collective
     def unpin(self, step: int) -> None:
@@ -398,7 +396,13 @@ class Checkpointer:
         if not session.trainer.run.rescue or session.read_only:
             return
         if newest is not None and (newest.storage is MEMORY or newest.error):
-            self._persist(SaveId(session.trainer.attempt, newest.sequence), newest.step)
+            save = SaveId(session.trainer.attempt, newest.sequence)
+            try:
+                self._persist(save, newest.step)
+            except UnavailableError:  # this node has lost its memory, and a peer may write its part
+                is_replicated = session.trainer.peering.holders and not newest.error
+                if not (is_replicated and self._tracker.wait_for_commit(save)):
+                    raise
         elif not session.last_sequence and resumed and resumed.whole:
             with suppress(UnavailableError):  # this node has none of it, or the job that made it has gone on
                 self._persist(resumed.id, resumed.step)

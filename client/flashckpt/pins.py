@@ -4,20 +4,22 @@ from collections.abc import Callable
 from functools import partial
 
 from flashckpt.internals import CheckpointerInternals
+from flashckpt.options import DISK
 from flashckpt.restore.records import Request
 from flashckpt.restore.restorer import Restorer
+from flashckpt.save.completion.tracker import Tracker
+from flashckpt.session.restorable import Candidate
 from flashckpt.session.run_session import RunSession
 from flashckpt_proto.catalog import marks
-from flashckpt_proto.errors import AbsentError, CheckpointError
+from flashckpt_proto.errors import AbsentError, CheckpointError, UnavailableError
 from flashckpt_proto.rpc import agent_pb2 as pb
-from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder
 
 
-def pin(session: RunSession, internals: CheckpointerInternals, step: int) -> SaveId | None:
-    """Pins a step. Returns its save if that is now on its way to disk. Collective."""
+def pin(session: RunSession, internals: CheckpointerInternals, tracker: Tracker, step: int) -> None:
+    """Pins a step, and returns once it is on disk. Collective."""
 
-    def work(restorer: Restorer) -> SaveId | None:
+    def work(restorer: Restorer) -> None:
         is_new = _on_rank_0(session, f"pin({step})", partial(marks.pin, step=step))  # ahead of any pruning
         try:
             save = restorer.find()
@@ -26,21 +28,43 @@ def pin(session: RunSession, internals: CheckpointerInternals, step: int) -> Sav
                 if save.foreign or _on_rank_0(
                     session, f"pin({step})", lambda run: marks.escapes_pruning(run.child(name))
                 ):
-                    return None
+                    return
                 raise AbsentError(f"Step {step} of {session.folder.location} has just been pruned.")
-            request = pb.PersistRequest(trainer=session.reference, save=save.id.message())
-            session.group.agree(f"pin({step})", lambda: session.agent.promote(request))
-            return save.id
+            _write_to_disk(session, tracker, save)
         except CheckpointError:
             if is_new and session.group.rank == 0:
                 session.with_deadline(partial(marks.unpin, step=step))
             raise
 
-    return internals.with_restorer(Request(template=False, step=step), work)
+    internals.with_restorer(Request(template=False, step=step), work)
 
 
 def unpin(session: RunSession, internals: CheckpointerInternals, step: int) -> None:
     internals.collective(lambda: _on_rank_0(session, f"unpin({step})", partial(marks.unpin, step=step)))
+
+
+def _write_to_disk(session: RunSession, tracker: Tracker, save: Candidate) -> None:
+    """Has the nodes that hold a save write it, while any others wait. Collective."""
+    call, holds_it = f"pin({save.step})", False
+
+    def promote() -> bool:
+        nonlocal holds_it
+        try:
+            session.agent.promote(pb.PersistRequest(trainer=session.reference, save=save.id.message()))
+        except UnavailableError:
+            if not save.whole:
+                raise
+            return False  # this node has joined since, or has lost its memory
+        holds_it = True
+        return True
+
+    def wait() -> None:
+        if holds_it:
+            tracker.follow(save.id, save.step, DISK, None).wait()
+
+    if not session.group.agree(call, promote, any):
+        raise UnavailableError(f"Step {save.step} of {session.folder.location} is no longer in memory.")
+    session.group.agree(call, wait)
 
 
 def _on_rank_0(session: RunSession, call: str, change: Callable[[Folder], object]) -> object:

@@ -240,6 +240,23 @@ def test_the_way_back_reaches_the_disk_though_the_job_dies_before_its_vote(nodes
         assert flashckpt.load(folder, trained(0)).step == 2
 
 
+def test_a_new_agent_finishes_the_way_back_to_the_last_jobs_save(folder, node):
+    node.start_agent()
+    first = Checkpointer(folder, rescue=False)
+    first.save_checkpoint(1, trained(1), MEMORY).wait()
+    first.abort()
+    with Checkpointer(folder, rescue=False) as ckpt:
+        ckpt.restore(trained(0))
+        node.hold_disk()
+        ckpt.save_checkpoint(2, diverged(2), MEMORY).wait()
+        node.wait_until_disk_is_held()
+        node.kill_agent()
+        node.release_disk()
+        for step in (3, 4, 5):
+            ckpt.save_checkpoint(step, diverged(step), MEMORY).wait()
+    until(lambda: on_disk(folder) == [1])
+
+
 def test_disk_interval_goes_by_the_clock_of_rank_0_alone(nodes, folder):
     def job(rank):
         from flashckpt.save.completion import reviews

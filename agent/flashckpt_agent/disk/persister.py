@@ -297,11 +297,12 @@ class Persister:
     def _under_way(self) -> list[SaveId]:
         """Returns the saves whose files must not be taken for those of a failed one."""
         ledger = self._slots.ledger
-        return [
+        from_here = (
             save.id
             for save in ledger.saves.values()
-            if ((save.requested or save.promoted) and (save.needs_slots or save.disk is Disk.WRITTEN))
-        ]
+            if (save.requested or save.promoted) and (save.needs_slots or save.disk is Disk.WRITTEN)
+        )
+        return [*from_here, *ledger.requested_elsewhere]
 
     def _advance(self, pending: _PendingCommit, requested: bool) -> CommitStatus:
         """Commits the save if all parts are there and it is this node's turn. Returns how it then stands."""

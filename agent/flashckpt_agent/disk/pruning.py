@@ -126,14 +126,14 @@ def _is_replaced_in_place(name: str) -> bool:
 
 
 def _possible_ways_back(saves: list[catalog.StoredSave], committed: SaveId) -> set[SaveId]:
-    """Returns the earlier attempts' saves that have files here, if the save `committed` is not finite.
+    """Returns the older saves that have files here, if the save `committed` is not finite.
 
     Other nodes may be writing one as the way back, which a node that has replaced a lost one cannot know.
     """
     manifests = (stored.manifest for stored in saves if stored.manifest)
     if not any(manifest.id == committed and manifest.finding.health for manifest in manifests):
         return set()
-    return {save for stored in saves for save in stored.listing.save_ids if save.attempt < committed.attempt}
+    return {save for stored in saves for save in stored.listing.save_ids if save < committed}
 
 
 def _is_unseen(save: Manifest, committed: pb.Seal) -> bool:

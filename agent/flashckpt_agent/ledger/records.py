@@ -1,5 +1,6 @@
 """What the ledger knows of each slot and each save. Only `Ledger` writes these fields."""
 
+import copy
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -97,8 +98,20 @@ class Save:
 
     @property
     def seal(self) -> pb.Seal:
-        """The seal of any one of this node's ranks, for the fields on which all agree."""
-        return next(iter(self.seals.values()))
+        """The seal of any one of this node's ranks, for the fields on which all agree.
+
+        A node that has only replicas of the save gets the seal of one, with no rank as its own.
+        """
+        if self.seals:
+            return next(iter(self.seals.values()))
+        seal = copy.copy(next(iter(self.replicas.values())))
+        seal.ClearField("node_ranks")
+        return seal
+
+    @property
+    def is_written_from_replicas(self) -> bool:
+        """Whether this node has no part of its own, and has been asked for the save on disk all the same."""
+        return not self.seals and self.disk is not Disk.NONE and self.requested
 
     @property
     def step(self) -> int:

@@ -15,6 +15,7 @@ class LedgerState:
         self.saves: dict[SaveId, Save] = {}
         self.newest_complete = NO_SAVE
         self.newest_committed = NO_SAVE
+        self.requested_elsewhere: tuple[SaveId, ...] = ()  # saves that only other nodes can write to disk
         self.replication_problem = ""  # while it is set, no save waits for the peers
 
         self.owner = 0  # the highest attempt that the run's folder has shown to have saved, on any node
@@ -65,6 +66,10 @@ class LedgerState:
     def in_memory(self, save: Save) -> bool:
         """Returns whether this node's whole part of a save can be read from its slots."""
         return save.node_sealed and not save.error and len(self.slots_of(save.id)) == len(save.seals)
+
+    def has_only_replicas(self, save: Save) -> bool:
+        """Returns whether this node has no part of its own in a complete save, and a replica of some part."""
+        return save.complete and not save.seals and bool(self.slots_of(save.id, replicas=True))
 
     def is_torn(self, save: Save) -> bool:
         """Returns whether an earlier attempt's save has lost a part: it is newer than any whole one."""

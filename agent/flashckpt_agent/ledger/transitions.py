@@ -20,6 +20,7 @@ OUSTED = (
     "A newer job has started to save into {}, so this one no longer may. Give each job its own folder, with "
     "more than a number for its name. The ranks of one job make their Checkpointer after init_process_group."
 )
+_MAX_REQUESTED_ELSEWHERE = 8
 
 
 def _id_of(save: Save) -> SaveId:
@@ -224,12 +225,13 @@ class Ledger(LedgerState):
     # The disk
 
     def request(self, save_id: SaveId) -> bool:
-        """A trainer asks for a save on disk. Returns False if this node no longer holds it."""
+        """A trainer asks for a save on disk. Returns False if this node holds nothing of it to write."""
         save = self.saves.get(save_id)
         if save is not None and save.requested and save.disk not in (Disk.NONE, Disk.FAILED):
             save.disk_error = ""  # it is that of an earlier try, which a rescue is repeating
             return True
-        if save is None or not self.in_memory(save):
+        if save is None or not (self.in_memory(save) or self.has_only_replicas(save)):
+            self.requested_elsewhere = (*self.requested_elsewhere, save_id)[-_MAX_REQUESTED_ELSEWHERE:]
             return False
         save.requested, save.disk_error = True, ""
         if save.disk is not Disk.WRITING:

@@ -19,6 +19,7 @@ from flashckpt_proto.errors import CheckpointError, DeadlineError
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SAME_SAVES, SaveId
 
+_LISTING_PAUSE = 0.25
 _WATCH_SECONDS = 0.5  # how long one Watch call blocks when nothing changes
 _MIN_VOTE_POLL, _MAX_VOTE_POLL = 0.001, 0.05  # the same while another node's vote is awaited
 _VERDICT_SECONDS = 10.0  # for the votes of nodes that have scanned as much as this one
@@ -104,6 +105,11 @@ class Tracker:
 
         poll(is_settled, self._session.timeout)
         self.reviews.ask(until_written=for_verdicts)
+
+    def wait_for_commit(self, save: SaveId) -> bool:
+        """Returns whether other nodes commit a save, or a newer one, in time."""
+        session = self._session
+        return poll(lambda: session.with_deadline(newest_committed) >= save, session.timeout, _LISTING_PAUSE)
 
     def warn(self) -> None:
         """Warns of saves that were not replicated, and once of old saves that could not be removed.
