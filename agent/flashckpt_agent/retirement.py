@@ -74,10 +74,8 @@ def dead_runs(shm: Path, live_keys: Collection[str]) -> str:
 
 def _retire_if_spare(run: Run) -> None:
     with run.slots.changed:
-        needs_no_storage = not run.ledger.saves_in_own_slots() or (
-            run.policy.rescue and not run.has_unwritten_save
-        )
-        if needs_no_storage and not any(slot.replica and not run.policy.rescue for slot in run.ledger.slots):
+        holds_saves = run.ledger.saves_in_own_slots() or any(slot.replica for slot in run.ledger.slots)
+        if not (run.has_unwritten_save if run.policy.rescue else holds_saves):
             run.free()
             return
     try:

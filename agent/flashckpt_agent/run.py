@@ -139,7 +139,7 @@ class Run:
     def promote(self, save: SaveId) -> bool:
         """Queues a save for the disk. Returns False if it is no longer in memory."""
         self.slots.tickets.revoke_all()
-        in_memory = self.ledger.request(save)
+        in_memory = self.ledger.choose(save)
         self.publish()
         return in_memory
 
@@ -211,9 +211,7 @@ class Run:
     def progress(self, save_id: SaveId) -> pb.Progress:
         """Tells a trainer how far a save has come. Of an unknown save, it says whether a newer one has."""
         save = self.ledger.saves.get(save_id)
-        if save is None or (
-            save.replicas and not (save.seals or save.error or save.is_written_from_replicas)
-        ):
+        if save is None or (save.replicas and not (save.seals or save.error or save.is_accepted_for_disk)):
             newer = self.ledger.newest_replicated()
             return pb.Progress(
                 save=save_id.message(),
@@ -223,7 +221,7 @@ class Run:
         reply = pb.Progress(
             save=save_id.message(),
             known=True,
-            node_sealed=save.node_sealed or save.is_written_from_replicas,
+            node_sealed=save.node_sealed or save.is_accepted_for_disk,
             complete=save.complete,
             committed=save.disk is Disk.COMMITTED and save.requested,
             error=save.error,

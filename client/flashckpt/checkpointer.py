@@ -5,18 +5,17 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec
 
 import torch.distributed as dist
 
-from flashckpt import exit_hooks, gc_pause, options, pins, user_warnings
+from flashckpt import exit_hooks, final_save, gc_pause, options, pins, user_warnings
 from flashckpt.call_guard import CallGuard, Result, keeping_modes
 from flashckpt.internals import CheckpointerInternals
 from flashckpt.journal import Journal
-from flashckpt.options import DISK, MEMORY, Local, StorageType
+from flashckpt.options import DISK, Local, StorageType
 from flashckpt.restore.match.warm_start import Rename, Skip, WarmStart
 from flashckpt.restore.records import LatestSave, Request, Restored
 from flashckpt.restore.restorer import Restorer
@@ -29,9 +28,8 @@ from flashckpt.session import fresh_start, restorable
 from flashckpt.session.agent_client import outdated_agent
 from flashckpt.session.group import Group
 from flashckpt.session.run_session import RunSession
-from flashckpt_proto.errors import CheckpointError, DeadlineError, UnavailableError, UsageError, some_of
+from flashckpt_proto.errors import CheckpointError, DeadlineError, UsageError, some_of
 from flashckpt_proto.helper_threads import Task, within
-from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 from flashckpt_proto.storage import Folder, open_folder, urls
 
@@ -355,7 +353,7 @@ class Checkpointer:
         def sign_off() -> None:
             self._tracker.end_at(self._session.last_sequence)
             self._tracker.wait_for_reviews(for_verdicts=True)
-            self._persist_newest()
+            final_save.persist_newest(self._session, self._tracker, self.internals.resumed_from)
             self.internals.wait_for_files()
             self._saver.close()
             self._tracker.close()
@@ -386,30 +384,6 @@ class Checkpointer:
         self._tracker.warn()
         self._outcomes.raise_unreported(but=but)
         self._tracker.reviews.report()
-
-    def _persist_newest(self) -> None:
-        """Writes the run's newest save to disk unless it is there, because `close` frees the memory next.
-
-        That is this attempt's newest complete save or, if it has made none, the one that it resumed from.
-        """
-        session, newest, resumed = self._session, self._outcomes.newest_complete, self.internals.resumed_from
-        if not session.trainer.run.rescue or session.read_only:
-            return
-        if newest is not None and (newest.storage is MEMORY or newest.error):
-            save = SaveId(session.trainer.attempt, newest.sequence)
-            try:
-                self._persist(save, newest.step)
-            except UnavailableError:  # this node has lost its memory, and a peer may write its part
-                is_replicated = session.trainer.peering.holders and not newest.error
-                if not (is_replicated and self._tracker.wait_for_commit(save)):
-                    raise
-        elif not session.last_sequence and resumed and resumed.whole:
-            with suppress(UnavailableError):  # this node has none of it, or the job that made it has gone on
-                self._persist(resumed.id, resumed.step)
-
-    def _persist(self, save: SaveId, step: int) -> None:
-        self._session.agent.persist(pb.PersistRequest(trainer=self._session.reference, save=save.message()))
-        self._tracker.follow(save, step, DISK, None).wait()
 
     def _leave(self) -> None:
         """Stops the background threads and gives up the lease. It is the end of `close` and of `abort`."""

@@ -171,10 +171,11 @@ def test_a_mask_may_be_new_after_a_restart(folder):
         assert ckpt.restore(trained(0)).step == 4
 
 
-def test_the_way_back_is_the_save_that_the_script_returned_to(folder):
+@pytest.mark.parametrize("storages", [(MEMORY, MEMORY), (MEMORY, DISK), (DISK, DISK)])
+def test_the_way_back_is_the_save_that_the_script_returned_to(folder, storages):
     with Checkpointer(folder, keep_last=1) as ckpt:
-        for step in (10, 20):
-            ckpt.save_checkpoint(step, trained(step), MEMORY)
+        for step, storage in zip((10, 20), storages):
+            ckpt.save_checkpoint(step, trained(step), storage).wait()
         ckpt.restore(trained(0), 10)
         for step in (11, 12, 13):
             ckpt.save_checkpoint(step, diverged(step))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import flashckpt
-from flashckpt import DISK, MEMORY, AbsentError, Checkpointer
+from flashckpt import DISK, MEMORY, AbsentError, Checkpointer, CheckpointWarning
 from flashckpt.cli import going_back
 from flashckpt_proto.catalog import marks
 from flashckpt_proto.errors import CheckpointError, UsageError
@@ -132,6 +132,23 @@ def test_a_step_that_is_only_in_memory_can_be_removed(folder):
     assert command("rm", folder, "--step", 2)[0] == 0
     with Checkpointer(folder) as ckpt:
         assert ckpt.restore(state(0)).step == 1
+
+
+def test_a_pruned_save_that_is_still_in_memory_is_written_again_for_a_pin(folder):
+    with Checkpointer(folder, keep_last=1) as ckpt:
+        save(ckpt, 1, 2)
+        ckpt.pin(1)
+        assert on_disk(folder) == [1, 2]
+
+
+def test_close_writes_a_pruned_save_again_once_it_is_the_newest(folder):
+    ckpt = Checkpointer(folder, keep_last=1)
+    save(ckpt, 1, 2)
+    ckpt.abort()
+    assert command("rm", folder, "--step", 2)[0] == 0
+    with Checkpointer(folder, keep_last=1) as ckpt, pytest.warns(CheckpointWarning, match="came from memory"):
+        assert ckpt.restore(state(0)).step == 1
+    assert on_disk(folder) == [1]
 
 
 def test_pinned_saves_stay_and_do_not_count(nodes, folder):

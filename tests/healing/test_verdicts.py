@@ -69,6 +69,17 @@ def test_a_save_that_waits_for_a_vote_is_rescued_until_a_newer_one_is_on_disk():
     assert ledger.all_written()
 
 
+@pytest.mark.parametrize(("owner", "waits"), [(1, True), (2, False)])
+def test_a_node_that_the_job_has_left_keeps_no_slot_for_parts_that_may_never_come(owner, waits):
+    ledger, trainer = one_node_of_two()
+    try_to_save(ledger, trainer, 1)
+    ledger.request(SaveId(1, 1))
+    ledger.leave(trainer.token, clean=False)
+    ledger.note_owner(owner)
+    ledger.finish_write(ledger.next_write())
+    assert ledger.disk_needs_slots() == waits
+
+
 @pytest.mark.filterwarnings("ignore:Step .* has a NaN or an infinity")
 @pytest.mark.parametrize(
     "dtype", [torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64]

@@ -9,18 +9,19 @@ import torch.distributed as dist
 
 import flashckpt
 from flashckpt import DISK, MEMORY, Checkpointer
+from flashckpt_proto.formats import slot
 from harness import run_ranks, until
 from harness.peers import save_and_die, status
 from harness.states import assert_same, stamped
 
 
-def assert_on_disk(folder, step):
+def assert_on_disk(folder, step, ranks=2):
     def load(rank):
         flashckpt.load(folder, state := stamped(0), step=step)
         assert_same(state, stamped(step, rank))
 
     until(lambda: list(folder.glob(f"step-{step}/*.manifest.json")))
-    run_ranks(2, load)
+    run_ranks(ranks, load)
 
 
 def save_two_steps(checkpointer, rank):
@@ -30,24 +31,43 @@ def save_two_steps(checkpointer, rank):
     dist.barrier()
 
 
-def test_close_writes_a_save_of_which_only_fetched_copies_are_left(nodes, folder):
+@pytest.mark.parametrize("restores", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_close_writes_a_save_of_which_only_fetched_copies_are_left(nodes, folder, restores):
     def lose_both_in_turn(rank):
-        save_two_steps(checkpointer := Checkpointer(folder, replicas=1), rank)
+        save_two_steps(checkpointer := Checkpointer(folder, replicas=1, rescue=False), rank)
         for lost in range(2):
             if rank == lost:
                 pair[lost].wipe_under_trainers()
                 checkpointer.steps()  # which starts a new agent
-                until(lambda: [slot.state for slot in status().runs[0].slots] == ["replica"] * 2)
+                until(lambda: [each.state for each in status().runs[0].slots] == ["replica"] * 2)
             dist.barrier()
 
     def restore_and_close(rank):
         with Checkpointer(folder, replicas=1) as checkpointer:
-            assert checkpointer.restore(stamped(0)).step == 2
+            assert (checkpointer.restore(stamped(0)) if restores else checkpointer.latest()).step == 2
 
     pair = nodes(2)
     run_ranks(pair, lose_both_in_turn)
     run_ranks(pair, restore_and_close)
     assert_on_disk(folder, 2)
+
+
+@pytest.mark.long
+def test_close_writes_a_save_of_which_each_node_has_lost_one_ranks_part(nodes, folder):
+    def restore_and_close(rank):
+        with Checkpointer(folder, replicas=1) as checkpointer:
+            assert checkpointer.restore(stamped(0)).step == 2
+
+    first, second = nodes(2)
+    run_ranks([first, first, second, second], save_and_die, folder, [1, 2])
+    for node in (first, second):
+        node.kill_agent()
+        for path in node.segments():
+            record = slot.read("", path.read_bytes()).record
+            if record.seal.rank % 2 and not record.replica:
+                path.unlink()
+    run_ranks([first, first, second, second], restore_and_close)
+    assert_on_disk(folder, 2, ranks=4)
 
 
 @pytest.mark.long

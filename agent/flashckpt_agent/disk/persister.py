@@ -158,7 +158,7 @@ class Persister:
 
     def _write(self, save: Save) -> None:
         """Writes the files of this node's ranks that the folder lacks, and adds a pending commit."""
-        started, commit = time.monotonic(), Commit(self.folder, save.seal)
+        started, commit = time.monotonic(), Commit(self.folder, self._slots.ledger.seal_to_write(save))
         first_try = save.seal.storage == pb.DISK and not save.disk_failed
         self._pending.pop(save.id, None)
         self._slots.ledger.start_write(save)
@@ -246,7 +246,7 @@ class Persister:
         """Tells the ledger once no replica here has yet to stand in."""
         save, ledger = pending.save, self._slots.ledger
         times = (pending.replica_write_at.get(slot.rank) for slot in ledger.slots_of(save.id, replicas=True))
-        if save.needs_replicas and all(at == math.inf for at in times):
+        if save.owes_replicas and all(at == math.inf for at in times):
             ledger.finish_replica_writes(save)
             self._slots.publish()
 
@@ -302,7 +302,7 @@ class Persister:
             for save in ledger.saves.values()
             if (save.requested or save.promoted) and (save.needs_slots or save.disk is Disk.WRITTEN)
         )
-        return [*from_here, *ledger.requested_elsewhere]
+        return [*from_here, *ledger.chosen_by_script]
 
     def _advance(self, pending: _PendingCommit, requested: bool) -> CommitStatus:
         """Commits the save if all parts are there and it is this node's turn. Returns how it then stands."""
@@ -317,7 +317,7 @@ class Persister:
             if time.monotonic() < pending.ready_since + delay:
                 return status
             try:
-                commit.publish(self._metadata, rescued=not requested)
+                commit.publish(self._metadata, rescued=not requested and commit.seal.storage != pb.DISK)
             except (DamagedError, FileNotFoundError):  # a newer save may have swept the files away
                 if commit.status(heed_failures=False) is not CommitStatus.OVERTAKEN:
                     raise
@@ -337,7 +337,8 @@ class Persister:
                 commit.remove_superseded(self._metadata)
             if may_prune:
                 retention = RetentionPolicy.of(policy, commit.seal)
-                self._pruner.prune(retention, commit.seal, under_way)
+                is_chosen = commit.save in self._slots.ledger.chosen_by_script
+                self._pruner.prune(retention, commit.seal, under_way, keeps_committed=is_chosen)
             self.prune_error = ""
             if may_prune and (steps := self._pruner.unseen):
                 self.prune_error = (
@@ -369,7 +370,7 @@ class Persister:
 
     def _outdated(self, save: Save, waited: float) -> bool:
         """Returns whether a rescue has waited too long, or a newer save has been committed."""
-        is_overtaken = self.newest is not None and self.newest.id > save.id and not save.needs_replicas
+        is_overtaken = self.newest is not None and self.newest.id > save.id and not save.needs_slots
         return waited > self._policy().timeout or is_overtaken
 
 

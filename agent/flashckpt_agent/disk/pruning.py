@@ -39,10 +39,18 @@ class Pruner:
         self._permanent: dict[str, SaveId] = {}  # by folder: the saves that are kept for good
         self._kept: dict[str, Manifest] = {}  # and those that will expire some day
 
-    def prune(self, policy: RetentionPolicy, committed: pb.Seal, in_progress: Collection[SaveId]) -> None:
+    def prune(
+        self,
+        policy: RetentionPolicy,
+        committed: pb.Seal,
+        in_progress: Collection[SaveId],
+        *,
+        keeps_committed: bool = False,
+    ) -> None:
         """Prunes after the save `committed`.
 
-        The saves `in_progress` are still on their way to this folder.
+        The saves `in_progress` are still on their way to this folder. `keeps_committed` is for a save that
+        the script has gone back to, which looks expired until a later save abandons the newer ones.
         """
         if policy != self._policy:
             self._policy, self._permanent, self._kept = policy, {}, {}
@@ -69,6 +77,8 @@ class Pruner:
             [save for save in folder_of if not _is_unseen(save, committed)], policy, marks.read(self._run)
         )
         for manifest in plan.expired:
+            if keeps_committed and manifest.id == SaveId.of(committed):
+                continue
             removals.append(
                 partial(
                     _remove_expired,

@@ -1,6 +1,5 @@
 """What the ledger knows of each slot and each save. Only `Ledger` writes these fields."""
 
-import copy
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -98,24 +97,17 @@ class Save:
 
     @property
     def seal(self) -> pb.Seal:
-        """The seal of any one of this node's ranks, for the fields on which all agree.
-
-        A node that has only replicas of the save gets the seal of one, with no rank as its own.
-        """
-        if self.seals:
-            return next(iter(self.seals.values()))
-        seal = copy.copy(next(iter(self.replicas.values())))
-        seal.ClearField("node_ranks")
-        return seal
+        """The seal of one of this node's ranks, or else of a replica, for the fields on which all agree."""
+        return next(iter((self.seals or self.replicas).values()))
 
     @property
-    def is_written_from_replicas(self) -> bool:
-        """Whether this node has no part of its own, and has been asked for the save on disk all the same."""
-        return not self.seals and self.disk is not Disk.NONE and self.requested
+    def is_accepted_for_disk(self) -> bool:
+        """Whether this node has taken a request for it on, though it may lack some of its own parts."""
+        return self.requested and self.complete and self.disk is not Disk.NONE
 
     @property
     def step(self) -> int:
-        return next(iter((self.seals or self.replicas).values())).step
+        return self.seal.step
 
     @property
     def node_sealed(self) -> bool:
@@ -137,14 +129,15 @@ class Save:
         """Whether the disk still needs its slots.
 
         A requested save keeps them until its commit, so that an agent that adopts them knows to finish it.
+        One that a verdict has sent to disk keeps them until its replicas have stood in.
         """
-        is_owed = self.requested or self.needs_replicas
+        is_owed = self.requested or (self.promoted and self.owes_replicas)
         return self.disk in (Disk.WANTED, Disk.WRITING) or (is_owed and self.disk is Disk.WRITTEN)
 
     @property
-    def needs_replicas(self) -> bool:
-        """Whether a verdict has sent it to disk, and a replica here may yet stand in for a lost node."""
-        return self.promoted and bool(self.replicas) and not self.replicas_written
+    def owes_replicas(self) -> bool:
+        """Whether a replica here may yet have to be written in the place of a lost node's part."""
+        return bool(self.replicas) and not self.replicas_written
 
     @property
     def awaits_replication(self) -> bool:

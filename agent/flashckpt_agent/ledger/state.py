@@ -1,5 +1,7 @@
 """The ledger's fields, and the questions that can be asked of them. Nothing here changes anything."""
 
+import copy
+
 from flashckpt_agent.ledger.records import Disk, Peers, Save, Slot
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import NO_SAVE, SaveId
@@ -15,7 +17,8 @@ class LedgerState:
         self.saves: dict[SaveId, Save] = {}
         self.newest_complete = NO_SAVE
         self.newest_committed = NO_SAVE
-        self.requested_elsewhere: tuple[SaveId, ...] = ()  # saves that only other nodes can write to disk
+        # The last saves that a script has pinned or gone back to. Only other nodes may have their parts.
+        self.chosen_by_script: tuple[SaveId, ...] = ()
         self.replication_problem = ""  # while it is set, no save waits for the peers
 
         self.owner = 0  # the highest attempt that the run's folder has shown to have saved, on any node
@@ -67,9 +70,17 @@ class LedgerState:
         """Returns whether this node's whole part of a save can be read from its slots."""
         return save.node_sealed and not save.error and len(self.slots_of(save.id)) == len(save.seals)
 
-    def has_only_replicas(self, save: Save) -> bool:
-        """Returns whether this node has no part of its own in a complete save, and a replica of some part."""
-        return save.complete and not save.seals and bool(self.slots_of(save.id, replicas=True))
+    def can_write(self, save: Save) -> bool:
+        """Returns whether this node has its whole part of a save, or any part of one that has replicas."""
+        is_held = any(slot.save == save.id for slot in self.readable_slots())
+        return self.in_memory(save) or (is_held and save.complete and save.seal.replicas > 0)
+
+    def seal_to_write(self, save: Save) -> pb.Seal:
+        """Returns the seal for this node's write. With replicas, it names only the parts that are left."""
+        seal = copy.copy(save.seal)
+        if seal.replicas:
+            seal.node_ranks[:] = sorted(slot.rank for slot in self.slots_of(save.id))
+        return seal
 
     def is_torn(self, save: Save) -> bool:
         """Returns whether an earlier attempt's save has lost a part: it is newer than any whole one."""
@@ -98,15 +109,15 @@ class LedgerState:
             if save.id >= self.newest_complete
             or (save.id > self.newest_committed and (save.needed_for_failover or self._awaits_a_vote(save)))
         )
-        return [save for save in recent if self.in_memory(save) and save.disk is not Disk.COMMITTED]
+        return [save for save in recent if self.can_write(save) and save.disk is not Disk.COMMITTED]
 
     def _awaits_a_vote(self, save: Save) -> bool:
         spans_nodes = bool(save.seals) and len(save.seal.node_ranks) < save.seal.world_size
         return spans_nodes and self.is_held_for_verdict(save)
 
     def all_written(self) -> bool:
-        """Returns whether this node's part of every save at risk is on disk."""
-        return all(save.disk is Disk.WRITTEN for save in self.at_risk())
+        """Returns whether this node's part of every save at risk is on disk, and so are its replicas."""
+        return all(save.disk is Disk.WRITTEN and not save.owes_replicas for save in self.at_risk())
 
     def next_write(self) -> Save | None:
         """Returns the save to write next: requested ones in their order, then rescues, newest first."""

@@ -20,7 +20,7 @@ OUSTED = (
     "A newer job has started to save into {}, so this one no longer may. Give each job its own folder, with "
     "more than a number for its name. The ranks of one job make their Checkpointer after init_process_group."
 )
-_MAX_REQUESTED_ELSEWHERE = 8
+_MAX_CHOSEN = 8
 
 
 def _id_of(save: Save) -> SaveId:
@@ -230,13 +230,22 @@ class Ledger(LedgerState):
         if save is not None and save.requested and save.disk not in (Disk.NONE, Disk.FAILED):
             save.disk_error = ""  # it is that of an earlier try, which a rescue is repeating
             return True
-        if save is None or not (self.in_memory(save) or self.has_only_replicas(save)):
-            self.requested_elsewhere = (*self.requested_elsewhere, save_id)[-_MAX_REQUESTED_ELSEWHERE:]
+        if save is None or not self.can_write(save):
             return False
         save.requested, save.disk_error = True, ""
         if save.disk is not Disk.WRITING:
             save.disk = Disk.WANTED
         return True
+
+    def choose(self, save_id: SaveId) -> bool:
+        """A script pins or goes back to a save that is not on disk, and perhaps pruned. It is requested."""
+        others = (other for other in self.chosen_by_script if other != save_id)
+        self.chosen_by_script = (*others, save_id)[-_MAX_CHOSEN:]
+        if (save := self.saves.get(save_id)) and save.disk is Disk.COMMITTED:
+            if not self.can_write(save):
+                return False
+            save.disk = Disk.NONE
+        return self.request(save_id)
 
     def rescue(self) -> None:
         """The job or the agent is ending, so the saves at risk go to disk, unless the policy forbids it."""
@@ -250,7 +259,11 @@ class Ledger(LedgerState):
         save.disk = Disk.WRITING
 
     def finish_write(self, save: Save) -> None:
-        """This node's part of the save is on disk, and waits for the commit."""
+        """This node's part of the save is on disk, and waits for the commit.
+
+        If the job has gone on elsewhere, the other parts may never come, so it waits only as a rescue does.
+        """
+        save.requested &= bool(self.trainers) or self.owner <= save.id.attempt
         save.disk, save.replicas_written = Disk.WRITTEN, False
 
     def finish_replica_writes(self, save: Save) -> None:
@@ -368,10 +381,13 @@ class Ledger(LedgerState):
         if flags & (Flag.COMPLETE | Flag.COMMITTED):
             self.confirm(save.id)
         save.requested |= Flag.PROMOTED in flags
+        save.promoted |= Flag.WAY_BACK in flags
         if Flag.COMMITTED in flags:
             self.commit(save)
         elif save.requested and save.disk is Disk.NONE:
             self.request(save.id)
+        elif save.promoted and save.disk is Disk.NONE and self.can_write(save):
+            save.disk = Disk.WANTED
         return slot
 
     def finish_adoption(self) -> None:

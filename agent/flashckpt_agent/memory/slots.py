@@ -265,7 +265,8 @@ def _flags_of(save: Save) -> Flag:
     """Returns the header flags that tell a later agent what the ledger knows of a save."""
     facts = {
         Flag.COMPLETE: save.complete,
-        Flag.PROMOTED: save.requested or (save.promoted and save.disk is not Disk.NONE),
+        Flag.PROMOTED: save.requested,
+        Flag.WAY_BACK: save.promoted and not save.requested and save.disk is not Disk.NONE,
         Flag.COMMITTED: save.disk is Disk.COMMITTED,
         Flag.REPLICATED: save.peers is Peers.REPLICATED,
         Flag.GIVEN_UP: save.peers is Peers.GIVEN_UP,

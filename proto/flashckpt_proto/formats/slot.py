@@ -40,6 +40,7 @@ class Flag(enum.IntFlag):
     REPLICATED = 16  # every rank's part has reached its peers
     GIVEN_UP = 32  # it never will
     KEPT = 64  # the job falls back to it if a node is lost
+    WAY_BACK = 128  # an earlier attempt's save that a verdict has sent to disk
 
 
 class Header(NamedTuple):
