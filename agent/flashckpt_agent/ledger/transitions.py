@@ -384,9 +384,10 @@ class Ledger(LedgerState):
         save.promoted |= Flag.WAY_BACK in flags
         if Flag.COMMITTED in flags:
             self.commit(save)
-        elif save.requested and save.disk is Disk.NONE:
-            self.request(save.id)
-        elif save.promoted and save.disk is Disk.NONE and self.can_write(save):
+        elif save.disk is Disk.NONE and save.requested:
+            if save.kept or self.in_memory(save):  # and not what is left of an old write that has failed
+                self.request(save.id)
+        elif save.disk is Disk.NONE and save.promoted and self.can_write(save):
             save.disk = Disk.WANTED
         return slot
 
