@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-long test-frameworks bench-frameworks bench-finetuning chaos goodput test-gpu bench-gpu bench figures lint format stubs
+.PHONY: setup demo test test-slow test-long test-frameworks bench-frameworks bench-finetuning chaos goodput test-gpu bench-gpu bench figures lint format stubs
 
 setup: $(VENV)/.ready
 
@@ -51,7 +51,10 @@ demo: $(VENV)/.installed
 # The tests start hundreds of agents, which should not each compile the source.
 test: setup .venv-libraries
 	$(BIN)/python -m compileall -q proto agent client
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300 -m 'not (slow or long or frameworks)'
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300 -m 'slow and not long'
 
 test-long: setup .venv-libraries .venv-finetuning .venv-timm
 	$(BIN)/pytest -m long --timeout 3600

@@ -11,6 +11,7 @@ from harness import until
 from harness.nodes import ended
 
 
+@pytest.mark.slow
 def test_the_demo_resumes_from_memory_with_equal_weights_and_leaves_nothing(node, monkeypatch, cold_starts):
     monkeypatch.setenv("FLASHCKPT_SHM_DIR", str(shm := node.shm / "not made yet"))
     output = subprocess.check_output([sys.executable, "-m", "flashckpt", "demo"], text=True)

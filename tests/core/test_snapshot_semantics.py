@@ -175,6 +175,7 @@ def test_loaded_tensors_alias_no_slot(folder):
     assert_same(loaded, stamped(1))
 
 
+@pytest.mark.slow
 def test_fifty_thousand_tensors_and_a_large_value(folder):
     numbers = torch.arange(50_000.0)
     state = {f"{'layer.' * 30}{n}": tensor for n, tensor in enumerate(numbers.split(1))}

@@ -18,6 +18,7 @@ PER_ATTEMPT = {
     "command",
     [["job/introspect.py", "a b"], pytest.param(["-m", "job.introspect", "--code"], marks=pytest.mark.long)],
 )
+@pytest.mark.slow
 def test_a_spare_runs_the_script_as_a_cold_start_does(launch, tmp_path, command):
     (tmp_path / "job").mkdir()
     shutil.copy(Path(__file__).with_name("scripts") / "introspect.py", tmp_path / "job")

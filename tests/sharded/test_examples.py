@@ -50,6 +50,7 @@ def shards(state):
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_qwen3_moe_with_expert_parallel_resumes_bit_for_bit_from_memory_and_from_disk(folder, ranks):
     def first(rank):
         example = run_script("mixture_of_experts.py", "--folder", folder / "disk", "--steps", 2)

@@ -36,6 +36,7 @@ def half_precision(seed, orig):
 
 
 @pytest.mark.parametrize("orig", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_fp16_with_adam_on_eight_ranks_resumes_on_four_three_and_one(folder, orig):
     def first(rank):
         state = half_precision(0, orig)

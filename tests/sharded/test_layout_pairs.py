@@ -69,6 +69,7 @@ def assert_plain_model_loads(folder, expected):
     assert state["model"].head.weight is state["model"].embed.weight
 
 
+@pytest.mark.slow
 def test_each_layout_saves_with_no_collective_and_restores_into_itself_another_and_a_plain_model(folder):
     def job(rank):  # one for all, because a process's first use of DTensor costs more than the rest
         found = {}

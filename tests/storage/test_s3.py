@@ -33,6 +33,7 @@ def become(monkeypatch, name):
         monkeypatch.setenv(variable, value)
 
 
+@pytest.mark.slow
 def test_each_run_writes_with_its_trainers_credentials_and_they_show_nowhere(s3, node, monkeypatch, capfd):
     agent = node.start_agent(
         env={**credentials("unknown"), "AWS_PROFILE": "absent", "AWS_SESSION_TOKEN": "x"}
