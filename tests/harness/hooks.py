@@ -165,7 +165,6 @@ def hanging_share(control):
 
 
 def _hang(control):
-    if Path(control, "hang").exists():
-        Path(control, "hanging").touch()
     while Path(control, "hang").exists():
+        Path(control, "hanging").touch()
         time.sleep(0.01)
