@@ -9,6 +9,7 @@ import torch
 from flashckpt import MEMORY, Checkpointer
 from flashckpt_agent.ledger import Disk, Ledger, slot_choice
 from flashckpt_proto.findings import Finding, Health
+from flashckpt_proto.formats.slot import Flag, Header, State
 from flashckpt_proto.rpc import agent_pb2 as pb
 from flashckpt_proto.saves import SaveId
 
@@ -67,6 +68,18 @@ def test_a_save_that_waits_for_a_vote_is_rescued_until_a_newer_one_is_on_disk():
     assert [save.step for save in ledger.at_risk()] == [1, 2]
     ledger.commit(ledger.saves[SaveId(1, 2)])
     assert ledger.all_written()
+
+
+def test_a_failed_save_that_a_new_agent_finds_sealed_holds_no_later_slot():
+    ledger, run = Ledger(pb.Run()), pb.Run()
+    for attempt, step, flags, health in [(1, 1, 0, None), (2, 2, Flag.COMPLETE, 0), (2, 3, Flag.COMPLETE, 0)]:
+        seal = pb.Seal(
+            attempt=attempt, sequence=step, world_size=2, node_ranks=[0], review=pb.Review(scan=True)
+        )
+        ledger.adopt(Header(State.SEALED, Flag(flags), pb.SlotRecord(run=run, seal=seal), health))
+    ledger.join(pb.Trainer(token="t", attempt=2, node_ranks=[0], run=run))
+    ledger.finish_adoption()
+    assert slot_choice.choose_slot(ledger, 0, SaveId(2, 4))
 
 
 @pytest.mark.parametrize(("owner", "waits"), [(1, True), (2, False)])

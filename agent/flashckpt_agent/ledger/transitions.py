@@ -398,6 +398,7 @@ class Ledger(LedgerState):
         absent = {rank for save in saves for rank in save.seal.node_ranks} - present
         for rank in absent:
             self.depart(self.attempt, rank)
+        self._judge_earlier_attempts({})  # a header does not tell that its save had failed
         if absent or not self.trainers:
             self.rescue()
 
@@ -417,8 +418,12 @@ class Ledger(LedgerState):
             if save.peers is not Peers.NONE:
                 save.peers = Peers.REPLICATED if replicated else Peers.GIVEN_UP
         verdicts = {SaveId.of(verdict.save): Finding.of(verdict.finding) for verdict in trainer.verdicts}
+        self._judge_earlier_attempts(verdicts)
+
+    def _judge_earlier_attempts(self, verdicts: dict[SaveId, Finding]) -> None:
+        """No vote on their saves is to come, and every later save would wait for it."""
         for save in sorted(self.saves.values(), key=_id_of):
-            if save.id.attempt < self.attempt:  # no vote on it is to come
+            if save.id.attempt < self.attempt:
                 self.judge(save.id, verdicts.get(save.id) or merge(save.findings.values()))
 
     def _judge_if_all_parts_are_here(self, save: Save) -> None:
