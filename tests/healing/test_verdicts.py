@@ -82,6 +82,18 @@ def test_a_failed_save_that_a_new_agent_finds_sealed_holds_no_later_slot():
     assert slot_choice.choose_slot(ledger, 0, SaveId(2, 4))
 
 
+def test_a_rank_that_runs_ahead_leaves_a_slot_for_the_job_that_may_oust_it():
+    ledger, trainer = one_node_of_two()
+    for _ in range(4):
+        ledger.add(0)
+    for step in range(1, 5):
+        try_to_save(ledger, trainer, step)
+        ledger.confirm(SaveId(1, 1))
+    ledger.join(newer := pb.Trainer(token="n", attempt=2, node_ranks=[0]))
+    ledger.begin_save(newer, SaveId(2, 1))
+    assert slot_choice.choose_slot(ledger, 0, SaveId(2, 1))
+
+
 @pytest.mark.parametrize(("owner", "waits"), [(1, True), (2, False)])
 def test_a_node_that_the_job_has_left_keeps_no_slot_for_parts_that_may_never_come(owner, waits):
     ledger, trainer = one_node_of_two()

@@ -16,6 +16,7 @@ The rules:
 4. Once an attempt has reserved a slot, or is known to have saved elsewhere, no older one reserves or seals.
 5. A rank has two slots, and a third only while a reader, the disk or an earlier attempt holds one back.
    It gets a fourth if a job that it has ousted left three saves, of which any may be the newest complete.
+   So that none leaves four, a rank runs at most two saves ahead of the newest complete one.
 6. A rank has a ticket, which lets it take a slot without a call, only for the slot that a reservation would
    get. A ticket erases nothing until it is claimed, and it is revoked before anyone reads that slot.
 

@@ -17,6 +17,10 @@ def choose_slot(ledger: LedgerState, rank: int, save: SaveId) -> Slot | None:
         # A slot that the rank has reserved already: it is repeating the call, or it gave up its last copy.
         if slot.reserved and slot.save and slot.save.attempt == save.attempt and not slot.growing:
             return slot
+    held = filter(None, map(ledger.save_in, own))
+    ahead = [each for each in held if each.id.attempt == save.attempt and not (each.complete or each.error)]
+    if sum(each.id > ledger.newest_complete for each in ahead) >= SLOTS:
+        return None  # rule 5
     return next((slot for slot in own if reusable(ledger, slot)), None)
 
 
